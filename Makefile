@@ -1,0 +1,27 @@
+PYTHON ?= python3
+PROMPT ?= Explain in one sentence what a compiler does.
+BIN := .venv/bin
+SOURCES := core dialects frontends lowering passes runtime tools
+
+.PHONY: demo test lint
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/meshloom generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 --precision bf16 \
+		--chat --prompt "$(PROMPT)"
+
+test: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# mypy does not follow the package-dir mapping, so it reads a tree of links with the installed shape.
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typing/meshloom
+	mkdir -p build/typing/meshloom
+	cd build/typing/meshloom && ln -s ../../../api/*.py $(addprefix ../../../,$(SOURCES)) .
+	cd build/typing && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml -p meshloom

@@ -1,0 +1,174 @@
+"""What can be proved about sizes, given the ranges of their variables.
+
+Every answer errs on the safe side: "not proved" costs a mask or a copy, never a wrong result.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from meshloom.core.sizes import (
+    FUNCTIONS,
+    Atom,
+    Call,
+    Expr,
+    Leaf,
+    Size,
+    atoms,
+    evaluate,
+    in_order,
+    leaves,
+    linear_in,
+    map_atoms,
+    of,
+    substitute,
+    terms,
+)
+
+TYPICAL_SIZE = 128
+
+
+class Axis(NamedTuple):
+    """A variable that runs from 0 up to `extent`."""
+
+    var: Expr
+    extent: Size
+
+
+Ranges: TypeAlias = tuple[Axis, ...]
+"""Outermost first: an extent may use the variables before it."""
+
+
+def _each_rank(size: Size) -> list[Size] | None:
+    """The size on each worker along one mesh axis that it depends on."""
+    for name in in_order(leaves(size)):
+        if name.leaf.kind == "rank":
+            return [substitute(size, {name: worker}) for worker in range(name.leaf.workers)]
+    return None
+
+
+@lru_cache(maxsize=1 << 16)
+def is_nonnegative(size: Size, ranges: Ranges = ()) -> bool:
+    """Eliminates variables from the innermost outwards, each at its worst end."""
+    if isinstance(size, int):
+        return size >= 0
+    calls = [atom for atom in atoms(size) if isinstance(atom, Call)]
+    if not calls and all(c >= 0 for _, c in size.terms):
+        return True
+    axis = next((axis for axis in reversed(ranges) if axis.var in size.leaves), None)
+    if axis is None:
+        if (cases := _each_rank(size)) is not None:
+            return all(is_nonnegative(case, ranges) for case in cases)
+        return bool(calls) and _without_call(size, calls[0], ranges)
+    for call in calls:
+        if axis.var in of(call).leaves:
+            return _without_call(size, call, ranges)
+    if (parts := linear_in(size, axis.var)) is None:
+        return False
+    scale, rest = parts
+    if is_nonnegative(scale, ranges):
+        return is_nonnegative(rest, ranges)
+    return is_nonnegative(-scale, ranges) and is_nonnegative(
+        rest + scale * (axis.extent - 1), ranges
+    )
+
+
+def _without_call(size: Size, call: Call, ranges: Ranges) -> bool:
+    if (parts := linear_in(size, of(call))) is None:
+        return False
+    scale, rest = parts
+    rising = is_nonnegative(scale, ranges)
+    if not rising and not is_nonnegative(-scale, ranges):
+        return False
+    left, right = call.left, call.right
+
+    def holds(case: Size) -> bool:
+        return is_nonnegative(case, ranges)
+
+    if call.function in ("min", "max"):
+        combine = all if rising == (call.function == "min") else any
+        return combine(holds(rest + scale * side) for side in (left, right))
+    if not holds(right):
+        return False
+    if call.function == "mod":
+        return holds(rest if rising else rest + scale * (right - 1))
+    if scale == 1:
+        return holds(left + right * rest)
+    if scale == -1:
+        return holds(right * (rest + 1) - 1 - left)
+    if rising:
+        return (holds(left) and holds(rest)) or holds(scale * (left - right + 1) + right * rest)
+    return holds(scale * left + right * rest)
+
+
+def is_within(index: Size, extent: Size, ranges: Ranges) -> bool:
+    return is_nonnegative(index, ranges) and is_nonnegative(extent - 1 - index, ranges)
+
+
+@lru_cache(maxsize=1 << 16)
+def simplify(size: Size, ranges: Ranges) -> Size:
+    """Removes the calls that the ranges decide, and rejoins quotients with their remainders."""
+
+    def replace(atom: Atom) -> Size:
+        if isinstance(atom, Leaf):
+            return of(atom)
+        left, right = simplify(atom.left, ranges), simplify(atom.right, ranges)
+        if atom.function in ("floordiv", "mod"):
+            if is_within(left, right, ranges):
+                return left if atom.function == "mod" else 0
+        else:
+            for low, high in ((left, right), (right, left)):
+                if is_nonnegative(high - low, ranges):
+                    return low if atom.function == "min" else high
+        return FUNCTIONS[atom.function](left, right)
+
+    size = map_atoms(size, replace)
+    for atom in atoms(size):
+        if isinstance(atom, Call) and atom.function == "mod" and (p := linear_in(size, of(atom))):
+            joined = p[1] + p[0] * (atom.left - atom.left // atom.right * atom.right)
+            if len(atoms(joined)) < len(atoms(size)) or set(atoms(joined)) <= set(atoms(atom.left)):
+                size = joined
+    return size
+
+
+@lru_cache(maxsize=1 << 12)
+def upper_bound(size: Size) -> int | None:
+    """A constant that the size never exceeds, on any worker and in any call."""
+    if isinstance(size, int):
+        return size
+    if (cases := _each_rank(size)) is not None:
+        bounds = [bound for bound in map(upper_bound, cases) if bound is not None]
+        return max(bounds) if len(bounds) == len(cases) else None
+    result = 0
+    for monomial, c in terms(size):
+        if c < 0 and monomial and all(is_nonnegative(of(atom)) for atom in monomial):
+            continue
+        if monomial:
+            bound = _bound_atom(monomial[0]) if c > 0 and len(monomial) == 1 else None
+            if bound is None:
+                return None
+            c *= bound
+        result += c
+    return result
+
+
+def _bound_atom(atom: Atom) -> int | None:
+    if isinstance(atom, Leaf):
+        return None
+    left, right = upper_bound(atom.left), upper_bound(atom.right)
+    if atom.function == "min":
+        return min((bound for bound in (left, right) if bound is not None), default=None)
+    if atom.function == "mod":
+        return right
+    if left is None or right is None:
+        return None
+    return max(left, right) if atom.function == "max" else max(left, 0) // _least(atom.right)
+
+
+def _least(divisor: Size) -> int:
+    return divisor if isinstance(divisor, int) else 1
+
+
+@lru_cache(maxsize=1 << 12)
+def typical(size: Size) -> int:
+    """The size on the first worker with a middling value for each symbol, to compare costs."""
+    return evaluate(size, {n: 0 if n.leaf.kind == "rank" else TYPICAL_SIZE for n in leaves(size)})

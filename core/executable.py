@@ -1,0 +1,144 @@
+"""A compiled program as plain data: what the compiler writes and the runtime reads.
+
+One executable serves all workers. Its sizes are in terms of symbols, which the inputs of a call
+fix, and of the worker's coordinates. Tensors are dense, row-major, and named by their position in
+`Executable.tensors`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from meshloom.core.dtypes import DType
+from meshloom.core.layout import Layout
+from meshloom.core.mesh import Mesh
+from meshloom.core.sizes import Expr, Shape, Size, product
+
+Target: TypeAlias = Literal["cpu", "cuda", "interpret"]
+
+ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One worker's piece. `offset` is its place in the arena in bytes, if it lives there."""
+
+    shape: Shape
+    dtype: DType
+    offset: Size | None = None
+
+    @property
+    def nbytes(self) -> Size:
+        return product(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Port:
+    """A whole tensor that crosses between the caller and the workers, or stays on them as state.
+
+    `bound` says that it indexes a dimension of that length, so each value must be in `[0, bound)`.
+    """
+
+    name: str
+    layout: Layout
+    tensor: int
+    bound: Size | None = None
+
+
+@dataclass(frozen=True)
+class Read:
+    """The worker's piece of the stored tensor `name`, converted to `dtype`."""
+
+    name: str
+    layout: Layout
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A named step on local pieces: `cast(dtype)`, `transpose(*order)` or `concatenate(axis)`."""
+
+    step: str
+    arguments: tuple[int | str, ...]
+    inputs: tuple[Recipe, ...]
+
+
+Recipe: TypeAlias = Read | Transform
+
+
+def reads(recipe: Recipe) -> list[Read]:
+    if isinstance(recipe, Read):
+        return [recipe]
+    return [read for source in recipe.inputs for read in reads(source)]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that is loaded once and stays on the worker."""
+
+    recipe: Recipe
+    tensor: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A Python module that defines the function `name`.
+
+    The function takes its tensors, then the values of `sizes`. On the `cpu` target the tensors are
+    NumPy arrays, and the function is simply called. On the others it is a Triton kernel, launched
+    on a one-dimensional grid of `programs`. It is skipped unless each of `conditions` is
+    non-negative and `programs` is positive.
+    """
+
+    name: str
+    source: str
+    sizes: tuple[Expr, ...] = ()
+    conditions: tuple[Size, ...] = ()
+    programs: Size = 1
+    warps: int = 4
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    tensors: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Collective:
+    """An exchange among the W workers along one mesh axis, whose shapes agree.
+
+    | kind             | source   | target   |
+    | `all_reduce`     | [...]    | [...]    | (they may be the same memory)
+    | `all_gather`     | [...]    | [W, ...] |
+    | `reduce_scatter` | [W, ...] | [...]    |
+    | `all_to_all`     | [W, ...] | [W, ...] | (row j goes to worker j)
+    """
+
+    kind: str
+    axis: str
+    source: int
+    target: int
+    reduction: str | None = None
+
+
+@dataclass(frozen=True)
+class Executable:
+    """`states` start as zeros and keep their contents between calls.
+
+    `checks` are computed indices: like `outputs` they are read after a call, but only to be held
+    against their bounds. An output may be the same tensor as an input, a weight or another output.
+    """
+
+    mesh: Mesh
+    target: Target
+    tensors: tuple[Tensor, ...]
+    inputs: tuple[Port, ...]
+    weights: tuple[Weight, ...]
+    states: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    checks: tuple[Port, ...]
+    steps: tuple[Launch | Collective, ...]
+    arena_bytes: Size

@@ -1,0 +1,76 @@
+"""The mesh: workers arranged along named axes."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import re
+from dataclasses import dataclass
+
+from meshloom.core.errors import ShardingError
+from meshloom.core.sizes import Expr, Size, rank
+
+MAX_WORKERS = 4096
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Mesh:
+    """Named axes of workers, the first outermost: `Mesh(dp=2, tp=4)`. `Mesh()` is one worker."""
+
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+
+    def __init__(self, /, **axes: int) -> None:
+        for name, size in axes.items():
+            if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+                raise ShardingError(f'mesh: "{name}" cannot name an axis')
+            if type(size) is not int or size < 1:
+                raise ShardingError(f"mesh: the size of {name} must be 1 or more, not {size!r}")
+        if math.prod(axes.values()) > MAX_WORKERS:
+            raise ShardingError(f"mesh: {math.prod(axes.values())} workers exceed {MAX_WORKERS}")
+        object.__setattr__(self, "axes", tuple(axes))
+        object.__setattr__(self, "shape", tuple(axes.values()))
+
+    @staticmethod
+    def parse(text: str) -> Mesh:
+        """Reads `dp=2,tp=4`."""
+        axes: dict[str, int] = {}
+        for part in text.split(","):
+            match = re.fullmatch(r"\s*(\w+)\s*=\s*(-?\d{1,18})\s*", part)
+            if match is None:
+                raise ShardingError(f'mesh: cannot read "{text}"; write it as tp=2 or dp=2,tp=4')
+            if match[1] in axes:
+                raise ShardingError(f'mesh: "{text}" names the axis {match[1]} twice')
+            axes[match[1]] = int(match[2])
+        return Mesh(**axes)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{a}={n}" for a, n in zip(self.axes, self.shape, strict=True))
+
+    def __repr__(self) -> str:
+        return f"Mesh({self})"
+
+    @property
+    def size(self) -> int:
+        """The number of workers."""
+        return math.prod(self.shape)
+
+    @property
+    def ranks(self) -> tuple[Size, ...]:
+        """The coordinates of the worker that runs a program, as sizes."""
+        return tuple(map(rank, self.axes, self.shape))
+
+    def coordinates(self, worker: int) -> tuple[int, ...]:
+        return tuple(worker // math.prod(self.shape[i + 1 :]) % n for i, n in enumerate(self.shape))
+
+    def rank_values(self, worker: int) -> dict[Expr, int]:
+        """What `ranks` stand for on one worker."""
+        pairs = zip(self.ranks, self.coordinates(worker), strict=True)
+        return {name: value for name, value in pairs if isinstance(name, Expr)}
+
+    def groups(self, axis: str) -> list[tuple[int, ...]]:
+        """The sets of workers that differ only along `axis`, each in the order of that axis."""
+        position = self.axes.index(axis)
+        stride, count = math.prod(self.shape[position + 1 :]), self.shape[position]
+        firsts = (w for w in range(self.size) if self.coordinates(w)[position] == 0)
+        return [tuple(range(first, first + count * stride, stride)) for first in firsts]

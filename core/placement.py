@@ -1,0 +1,160 @@
+"""Placements: what each worker along a mesh axis holds of a tensor."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from meshloom.core.errors import CompileError, ShardingError
+from meshloom.core.sizes import Size, ceildiv, parse_size, total
+
+REDUCTIONS = ("sum", "prod", "min", "max")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """`count` units of `unit` elements. Neighbours may hold the same unit of a `shared` one."""
+
+    count: Size
+    unit: Size = 1
+    shared: bool = False
+
+    def __str__(self) -> str:
+        return "~" * self.shared + str(self.count) + (f" x {self.unit}" if self.unit != 1 else "")
+
+    @property
+    def length(self) -> Size:
+        return self.count * self.unit
+
+    @property
+    def owned(self) -> Segment:
+        """The cut in which each unit has exactly one of its holders."""
+        return replace(self, shared=False)
+
+    def first(self, worker: Size, workers: int) -> Size:
+        """The index of the first element that `worker` holds."""
+        share = worker * self.count
+        return (share // workers if self.shared else ceildiv(share, workers)) * self.unit
+
+    def held(self, worker: Size, workers: int) -> Size:
+        """How many elements `worker` holds."""
+        return self.owned.first(worker + 1, workers) - self.first(worker, workers)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A dimension as a list of segments, each divided by itself, repeated `repeat` times."""
+
+    segments: tuple[Segment, ...]
+    repeat: Size = 1
+
+    def __str__(self) -> str:
+        times = f"{self.repeat} times " if self.repeat != 1 else ""
+        return times + " | ".join(map(str, self.segments))
+
+    @property
+    def length(self) -> Size:
+        return self.repeat * total(segment.length for segment in self.segments)
+
+    @property
+    def single(self) -> Segment | None:
+        """The only segment, if each worker holds one contiguous range."""
+        return self.segments[0] if len(self.segments) == 1 and self.repeat == 1 else None
+
+    def held(self, worker: Size, workers: int) -> Size:
+        return self.repeat * total(segment.held(worker, workers) for segment in self.segments)
+
+    def canonical(self, workers: int) -> Cut | None:
+        """The one form of all equal cuts, or None if every worker holds everything."""
+        kept: list[Segment] = []
+        for segment in self.segments:
+            if segment.length == 0:
+                continue
+            if segment.count % workers == 0:
+                segment = Segment(segment.length)
+            elif segment.count == 1:
+                before = kept.pop().unit if kept and kept[-1].count == 1 else 0
+                segment = Segment(1, before + segment.unit, shared=True)
+            kept.append(segment)
+        if workers == 1 or self.repeat == 0 or all(segment.count == 1 for segment in kept):
+            return None
+        period = next(n for n in range(1, len(kept) + 1) if kept == kept[:n] * (len(kept) // n))
+        return Cut(tuple(kept[:period]), self.repeat * (len(kept) // period))
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """Every worker holds the whole."""
+
+    def __str__(self) -> str:
+        return "R"
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The tensor is the `reduction` of what the workers hold."""
+
+    reduction: str = "sum"
+
+    def __str__(self) -> str:
+        return f"P({self.reduction})"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Dimension `dim` is divided. Without a cut: by single elements, or as inference finds."""
+
+    dim: int
+    cut: Cut | None = None
+
+    def __str__(self) -> str:
+        return f"S[{self.dim}]" if self.cut is None else f"S[{self.dim}: {self.cut}]"
+
+
+Entry: TypeAlias = Replicated | Partial | Shard
+Placement: TypeAlias = tuple[Entry, ...]
+"""One entry for each mesh axis, in the mesh's order."""
+
+R = Replicated()
+
+
+def format_placement(placement: Placement) -> str:
+    return ", ".join(map(str, placement)) or "R"
+
+
+def parse_placement(text: str) -> Placement:
+    # A comma inside brackets belongs to a symbolic size.
+    return tuple(_parse_entry(entry.strip()) for entry in re.split(r",(?![^\[]*\])", text))
+
+
+def _parse_entry(text: str) -> Entry:
+    if text.upper() == "R":
+        return R
+    partial = re.fullmatch(r"p\s*\(\s*(\w+)\s*\)", text.lower())
+    if partial and partial[1] in REDUCTIONS:
+        return Partial(partial[1])
+    shard = re.fullmatch(r"[Ss]\s*\[\s*(\d{1,9})\s*(?::(?:(.+?)\stimes\s)?(.+))?\]", text)
+    if shard is None:
+        raise ShardingError(
+            f'cannot read the placement "{text}"; write R, S[0], S[0: 9 x 64] or P(sum)'
+        )
+    if shard[3] is None:
+        return Shard(int(shard[1]))
+    segments = tuple(_parse_segment(part.strip()) for part in shard[3].split("|"))
+    return Shard(int(shard[1]), Cut(segments, _parse_count(shard[2] or "1")))
+
+
+def _parse_segment(text: str) -> Segment:
+    count, *unit = re.split(r"\s+x\s+|(?<=\d)x(?=\d)", text.removeprefix("~"), maxsplit=1)
+    return Segment(_parse_count(count), _parse_count(unit[0]) if unit else 1, text.startswith("~"))
+
+
+def _parse_count(text: str) -> Size:
+    try:
+        count = parse_size(text)
+    except CompileError as error:
+        raise ShardingError(f"in a placement, {error}") from None
+    if isinstance(count, int) and count < 0:
+        raise ShardingError(f"a placement cannot count {count} elements")
+    return count

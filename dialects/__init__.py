@@ -1,0 +1,1 @@
+"""The IR: types, ops, verifiers and syntax."""

@@ -1,0 +1,1 @@
+"""Transformations that stay on one level of the IR."""

@@ -1,0 +1,1 @@
+"""Passes that decide what is held in memory, and where."""

@@ -1,0 +1,1 @@
+"""Passes that merge kernels and tile their loops."""

@@ -1,0 +1,1 @@
+"""Passes that place tensors on a mesh and derive one worker's program."""

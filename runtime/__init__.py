@@ -1,0 +1,1 @@
+"""Runs executables on workers. Imports no compiler code."""
