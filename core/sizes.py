@@ -18,9 +18,6 @@ from typing import Literal, TypeAlias
 
 from meshloom.core.errors import CompileError
 
-Size: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Size, ...]"
-
 
 @dataclass(frozen=True)
 class Leaf:
@@ -131,6 +128,10 @@ class Expr:
         for atom in atoms(self):
             found |= {of(atom)} if isinstance(atom, Leaf) else leaves(atom.left, atom.right)
         return frozenset(found)
+
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
 
 
 def _key(size: Size) -> str:

@@ -1,1 +1,13 @@
-"""x"""
+"""The relax dialect: graphs of tensor operators with symbolic sizes."""
+
+from xdsl.ir import Dialect
+
+from meshloom.dialects.relax import contractions, pointwise, reductions, structural  # noqa: F401
+from meshloom.dialects.relax.operator import OPS
+from meshloom.dialects.relax.ops import CallTIROp, TupleGetOp, TupleOp
+from meshloom.dialects.relax.options import OptionsAttr
+from meshloom.dialects.relax.types import SizesAttr, TensorType
+
+RELAX = Dialect(
+    "relax", [*OPS.values(), CallTIROp, TupleOp, TupleGetOp], [TensorType, OptionsAttr, SizesAttr]
+)

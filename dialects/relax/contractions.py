@@ -1,0 +1,129 @@
+"""Products and attention. They accumulate wide, and round once to the result's type."""
+
+import math
+from collections.abc import Callable
+
+from meshloom.core.dtypes import DType
+from meshloom.core.sizes import Shape, Size, format_shape
+from meshloom.dialects.relax.operator import ALWAYS, expect, operator
+from meshloom.dialects.relax.rules import (
+    broadcast_index,
+    broadcast_shapes,
+    common_dtype,
+    expect_float,
+    resized,
+)
+from meshloom.dialects.tir.builder import KernelBuilder
+from meshloom.dialects.tir.terms import Buffer, Term, apply, cast, const, is_less, select, widen
+
+
+def _contract(
+    k: KernelBuilder,
+    shape: Shape,
+    length: Size,
+    factors: Callable[[Shape, Size], tuple[Term, Term]],
+    name: str = "product",
+) -> Buffer:
+    def element(i: Shape, r: Shape) -> Term:
+        left, right = factors(i, r[0])
+        return widen(left) * widen(right)
+
+    return k.reduce("sum", shape, (length,), element, name)
+
+
+def _mismatch(*buffers: Buffer) -> str:
+    return f"the shapes {' and '.join(format_shape(b.shape) for b in buffers)} do not fit"
+
+
+def _rounded(k: KernelBuilder, product: Buffer, dtype: DType) -> Buffer:
+    if dtype is product.dtype:
+        return product
+    return k.compute(product.shape, lambda i: cast(product[i], dtype))
+
+
+@operator(ALWAYS)
+def matmul(k: KernelBuilder, a: Buffer, b: Buffer, *, dtype: DType | None = None) -> Buffer:
+    """`[..., m, k]` by `[..., k, n]`. The leading dimensions broadcast."""
+    expect(min(len(a.shape), len(b.shape)) >= 2 and a.shape[-1] == b.shape[-2], _mismatch(a, b))
+    operand_type = common_dtype(a, b)
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+
+    def factors(i: Shape, r: Size) -> tuple[Term, Term]:
+        left, right = (broadcast_index(x.shape[:-2], i[:-2]) for x in (a, b))
+        return a[(*left, i[-2], r)], b[(*right, r, i[-1])]
+
+    return _rounded(k, _contract(k, shape, a.shape[-1], factors), dtype or operand_type)
+
+
+@operator(ALWAYS)
+def linear(k: KernelBuilder, x: Buffer, weight: Buffer, *, dtype: DType | None = None) -> Buffer:
+    """`[..., k]` by the transpose of `[n, k]`."""
+    expect(len(weight.shape) == 2 and x.shape[-1:] == weight.shape[1:], _mismatch(x, weight))
+    operand_type = common_dtype(x, weight)
+    shape = (*x.shape[:-1], weight.shape[0])
+    product = _contract(k, shape, x.shape[-1], lambda i, r: (x[(*i[:-1], r)], weight[i[-1], r]))
+    return _rounded(k, product, dtype or operand_type)
+
+
+@operator(ALWAYS, exempt=(3,))
+def attention(
+    k: KernelBuilder,
+    query: Buffer,
+    key: Buffer,
+    value: Buffer,
+    mask: Buffer | None = None,
+    *,
+    scale: float,
+    causal: bool = False,
+) -> Buffer:
+    """`softmax(scale * query key^T) value`, on `[..., heads, tokens, width]`.
+
+    Key and value may have fewer heads, each serving a run of query heads. A boolean mask keeps the
+    scores where it is true, and a float mask is added to them. A row with no score left gives zero.
+    """
+    dtype, rank = expect_float(query, key, value), len(query.shape)
+    wide, mismatch = dtype.wide, _mismatch(query, key, value)
+    expect(rank >= 3 and len(key.shape) == rank and key.shape[:-1] == value.shape[:-1], mismatch)
+    expect(key.shape[-1] == query.shape[-1] and key.shape[:-3] == query.shape[:-3], mismatch)
+    expect(key.shape[-3] != 0 and query.shape[-3] % key.shape[-3] == 0, mismatch)
+    group, rows, keys = query.shape[-3] // key.shape[-3], query.shape[:-1], key.shape[-2]
+    if mask:
+        expect(broadcast_shapes(mask.shape, (*rows, keys)) == (*rows, keys), _mismatch(mask, query))
+        expect(mask.dtype.is_float or mask.dtype is DType.BOOL, "the mask is i1 or a float")
+
+    def head(i: Shape) -> Shape:
+        return resized(i[: rank - 2], rank - 3, i[rank - 3] // group)
+
+    scores = _contract(
+        k,
+        (*rows, keys),
+        query.shape[-1],
+        lambda i, r: (query[(*i[:-1], r)], key[(*head(i), i[-1], r)]),
+        "scores",
+    )
+
+    def score(row: Shape, j: Size) -> Term:
+        result, hidden = scores[(*row, j)] * scale, const(-math.inf, wide)
+        if mask:
+            given = mask[broadcast_index(mask.shape, (*row, j))]
+            result = (
+                result + cast(given, wide) if mask.dtype.is_float else select(given, result, hidden)
+            )
+        return select(is_less(j, row[-1] + 1), result, hidden) if causal else result
+
+    top = k.reduce("max", rows, (keys,), lambda i, r: score(i, r[0]), "top")
+
+    def weight(row: Shape, j: Size) -> Term:
+        return apply("exp", score(row, j) - apply("max", top[row], wide.limits[0]))
+
+    total = k.reduce("sum", rows, (keys,), lambda i, r: weight(i, r[0]), "total")
+    shape = (*rows, value.shape[-1])
+    mixed = _contract(
+        k,
+        shape,
+        keys,
+        lambda i, j: (cast(weight(i[:-1], j), dtype), value[(*head(i), j, i[-1])]),
+        "mixed",
+    )
+    # The greatest score has weight 1, so the total is less only if the whole row is hidden.
+    return k.compute(shape, lambda i: cast(mixed[i] / apply("max", total[i[:-1]], 1), dtype))

@@ -1,0 +1,194 @@
+"""The relax ops that are not operators: calls of kernels, and tuples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.dialects.builtin import IntAttr, SymbolRefAttr, TupleType
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import (
+    EffectInstance,
+    MemoryEffect,
+    MemoryEffectKind,
+    Pure,
+    SymbolTable,
+)
+from xdsl.utils.exceptions import VerifyException
+
+from meshloom.core.binding import bind_symbols
+from meshloom.core.sizes import Expr, Size, substitute
+from meshloom.dialects.relax.function import verify_update
+from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.syntax import Spec, parse_list, parse_tuple, require
+from meshloom.dialects.tir.ops import KernelOp, SubscriptAttr, parameter_spec
+
+
+def bind_call(declared: Sequence[Spec], actual: Sequence[Spec]) -> dict[Expr, Size]:
+    """What a kernel's symbols stand for in one call. The rest are the caller's, by name."""
+    pairs = zip(declared, actual, strict=True)
+    values = bind_symbols(pair for d, a in pairs for pair in zip(d.shape, a.shape, strict=False))
+    return {name: value for name, value in values.items() if name != value}
+
+
+class CallEffect(MemoryEffect):
+    @classmethod
+    def get_effects(cls, op: Operation) -> set[EffectInstance]:
+        assert isinstance(op, CallTIROp)
+        return {EffectInstance(MemoryEffectKind.WRITE)} if op.updated else set()
+
+
+@irdl_op_definition
+class CallTIROp(IRDLOperation):
+    """`%y = relax.call_tir @kernel(%x, %w) : type`, with `in_place [0]` if it updates operands."""
+
+    name = "relax.call_tir"
+    inputs = var_operand_def()
+    callee = prop_def(SymbolRefAttr)
+    in_place = prop_def(SubscriptAttr)
+    outputs = var_result_def()
+    traits = traits_def(CallEffect())
+
+    def __init__(
+        self,
+        callee: str,
+        inputs: Sequence[SSAValue],
+        results: Sequence[Attribute],
+        updated: Sequence[Size] = (),
+    ) -> None:
+        properties = {"callee": SymbolRefAttr(callee), "in_place": SubscriptAttr(tuple(updated))}
+        super().__init__(operands=[inputs], properties=properties, result_types=[results])
+
+    @property
+    def kernel_name(self) -> str:
+        return self.callee.string_value()
+
+    @property
+    def updated(self) -> list[int]:
+        """The positions of the operands that it overwrites."""
+        return [position for position in self.in_place.data if isinstance(position, int)]
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return tuple(map(spec_of, (*self.inputs, *self.outputs)))
+
+    def verify_(self) -> None:
+        name, kernel = f"@{self.kernel_name}", SymbolTable.lookup_symbol(self, self.callee)
+        if not isinstance(kernel, KernelOp):
+            raise VerifyException(f"there is no kernel {name}")
+        counts = len(kernel.inputs), len(kernel.outputs)
+        require(
+            counts == (len(self.inputs), len(self.outputs)),
+            f"{name} takes {counts[0]} operands and gives {counts[1]} results",
+        )
+        declared = [parameter_spec(value) for value in (*kernel.inputs, *kernel.outputs)]
+        values = bind_call(declared, self.specs)
+        for spec, actual in zip(declared, self.specs, strict=True):
+            wanted = Spec(tuple(substitute(size, values) for size in spec.shape), spec.dtype)
+            require(wanted == actual, f"{name} needs <{wanted}> where the call has <{actual}>")
+        updated = [position for position in kernel.positions if position < counts[0]]
+        require(updated == self.updated, f"a call of {name} must say in_place {updated}")
+        for position in updated:
+            verify_update(self, self.inputs[position])
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        callee = parser.parse_symbol_name().data
+        inputs = parse_tuple(parser, parser.parse_operand)
+        in_place = parser.parse_optional_keyword("in_place")
+        updated = parse_list(parser, parser.parse_integer) if in_place else ()
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        results = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        op = cls(callee, inputs, results, updated)
+        op.attributes |= attributes
+        return op
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_attribute(self.callee)
+        printer.print_operands(self.inputs)
+        printer.print_string(f" in_place {self.updated}" if self.updated else "")
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+        printer.print_list(self.result_types, printer.print_attribute)
+
+
+@irdl_op_definition
+class TupleOp(IRDLOperation):
+    """`%t = relax.tuple(%a, %b)`"""
+
+    name = "relax.tuple"
+    items = var_operand_def()
+    result = result_def(TupleType)
+    traits = traits_def(Pure())
+
+    def __init__(self, items: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[items], result_types=[_tuple_type(items)])
+
+    def verify_(self) -> None:
+        require(self.result.type == _tuple_type(self.items), "a tuple has its items' types")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls(parse_tuple(parser, parser.parse_operand))
+
+    def print(self, printer: Printer) -> None:
+        printer.print_operands(self.items)
+
+
+def _tuple_type(items: Sequence[SSAValue]) -> TupleType:
+    return TupleType([item.type for item in items])
+
+
+def _item_type(source: SSAValue, position: int) -> Attribute | None:
+    types = source.type.types.data if isinstance(source.type, TupleType) else ()
+    return types[position] if 0 <= position < len(types) else None
+
+
+@irdl_op_definition
+class TupleGetOp(IRDLOperation):
+    """`%a = relax.tuple_get %t[0]`"""
+
+    name = "relax.tuple_get"
+    source = operand_def(TupleType)
+    position = prop_def(IntAttr[int])
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, position: int) -> None:
+        super().__init__(
+            operands=[source],
+            properties={"position": IntAttr(position)},
+            result_types=[_item_type(source, position)],
+        )
+
+    def verify_(self) -> None:
+        item = _item_type(self.source, self.position.data)
+        require(self.result.type == item, "the result must have the item's type")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        source = parser.parse_operand()
+        with parser.in_square_brackets():
+            position = parser.parse_integer()
+        if _item_type(source, position) is None:
+            parser.raise_error(f"{source.type} has no item {position}")
+        return cls(source, position)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_operand(self.source)
+        printer.print_string(f"[{self.position.data}]")

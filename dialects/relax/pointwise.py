@@ -1,0 +1,170 @@
+"""Operators that compute each element from the same element of their operands."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from meshloom.core.dtypes import DType
+from meshloom.core.sizes import Shape, Size, product
+from meshloom.dialects.relax.function import role_of
+from meshloom.dialects.relax.operator import (
+    FOLLOW,
+    NEVER,
+    PrecisionClass,
+    TensorOp,
+    expect,
+    operator,
+    producer,
+)
+from meshloom.dialects.relax.rules import broadcast_index, broadcast_shapes, common_dtype
+from meshloom.dialects.relax.structural import flat_index
+from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.tir import terms
+from meshloom.dialects.tir.builder import KernelBuilder
+from meshloom.dialects.tir.terms import (
+    Buffer,
+    Term,
+    apply,
+    const,
+    index_value,
+    is_less,
+    select,
+    widen,
+)
+
+MAX_INLINE_ELEMENTS = 16
+
+FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
+ANY = frozenset(DType)
+NUMBERS = ANY - {DType.BOOL}
+BITS = ANY - FLOATS
+
+
+def _map(
+    k: KernelBuilder, scalar: Callable[..., Term], allowed: frozenset[DType], *operands: Buffer
+) -> Buffer:
+    """Broadcasts the operands, and computes narrow floats in f32."""
+    dtype = common_dtype(*operands)
+    expect(dtype in allowed, f"it is not defined on {dtype}")
+
+    def element(i: Shape) -> Term:
+        value = scalar(*(widen(x[broadcast_index(x.shape, i)]) for x in operands))
+        return terms.cast(value, dtype) if value.dtype.is_float else value
+
+    return k.compute(broadcast_shapes(*(x.shape for x in operands)), element)
+
+
+def _unary(
+    name: str,
+    precision: PrecisionClass,
+    allowed: frozenset[DType],
+    scalar: Callable[[Term], Term] | None = None,
+) -> None:
+    @operator(precision, name)
+    def define(k: KernelBuilder, x: Buffer) -> Buffer:
+        return _map(k, scalar or partial(apply, name), allowed, x)
+
+
+def _binary(
+    name: str,
+    precision: PrecisionClass | Callable[[TensorOp], PrecisionClass],
+    allowed: frozenset[DType],
+    scalar: str | Callable[[Term, Term], Term],
+) -> None:
+    @operator(precision, name)
+    def define(k: KernelBuilder, a: Buffer, b: Buffer) -> Buffer:
+        return _map(k, partial(apply, scalar) if isinstance(scalar, str) else scalar, allowed, a, b)
+
+
+def _sigmoid(x: Term) -> Term:
+    return apply("div", 1, apply("exp", -x) + 1)
+
+
+def _sum_class(op: TensorOp) -> PrecisionClass:
+    """A sum of two whole activations is a residual, whose rounding errors would add up."""
+    residual = all(
+        spec_of(value) == spec_of(op.result)
+        and role_of(value) != "weight"
+        and not producer(value, "constant")
+        for value in op.inputs
+    )
+    return NEVER if residual else FOLLOW
+
+
+for _name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos"):
+    _unary(_name, NEVER, FLOATS)
+for _name in ("tanh", "erf", "floor", "ceil"):
+    _unary(_name, FOLLOW, FLOATS)
+_unary("abs", FOLLOW, NUMBERS)
+_unary("negative", FOLLOW, NUMBERS, lambda x: -x)
+_unary("relu", FOLLOW, NUMBERS, lambda x: apply("max", x, 0))
+_unary("sigmoid", FOLLOW, FLOATS, _sigmoid)
+_unary("silu", FOLLOW, FLOATS, lambda x: x * _sigmoid(x))
+_unary("gelu", FOLLOW, FLOATS, lambda x: x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1))
+_unary(
+    "gelu_tanh",
+    FOLLOW,
+    FLOATS,
+    lambda x: x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1),
+)
+_unary("square", NEVER, NUMBERS, lambda x: x * x)
+_unary("not", FOLLOW, BITS, lambda x: apply("xor", x, -1))
+
+_binary("add", _sum_class, ANY, "add")
+_binary("subtract", FOLLOW, NUMBERS, "sub")
+_binary("multiply", FOLLOW, ANY, "mul")
+_binary("divide", FOLLOW, FLOATS, "div")
+_binary("floor_divide", FOLLOW, NUMBERS - FLOATS, "floordiv")
+_binary("power", NEVER, FLOATS, "pow")
+_binary("maximum", FOLLOW, ANY, "max")
+_binary("minimum", FOLLOW, ANY, "min")
+_binary("and", FOLLOW, BITS, "and")
+_binary("or", FOLLOW, BITS, "or")
+_binary("xor", FOLLOW, BITS, "xor")
+_binary("equal", NEVER, ANY, "eq")
+_binary("not_equal", NEVER, ANY, "ne")
+_binary("less", NEVER, NUMBERS, "lt")
+_binary("less_equal", NEVER, NUMBERS, "le")
+
+
+@operator(FOLLOW)
+def where(k: KernelBuilder, condition: Buffer, a: Buffer, b: Buffer) -> Buffer:
+    expect(condition.dtype is DType.BOOL, f"the condition must be i1, not {condition.dtype}")
+    common_dtype(a, b)
+    return k.compute(
+        broadcast_shapes(condition.shape, a.shape, b.shape),
+        lambda i: select(*(x[broadcast_index(x.shape, i)] for x in (condition, a, b))),
+    )
+
+
+@operator(NEVER)
+def cast(k: KernelBuilder, x: Buffer, *, dtype: DType) -> Buffer:
+    return k.compute(x.shape, lambda i: terms.cast(x[i], dtype))
+
+
+@operator(NEVER)
+def constant(k: KernelBuilder, *, shape: Shape, dtype: DType, values: tuple[float, ...]) -> Buffer:
+    """One value for every element, or each element's in row-major order."""
+    expect(len(values) <= MAX_INLINE_ELEMENTS, f"over {MAX_INLINE_ELEMENTS} values need a weight")
+    expect(values and len(values) in (1, product(shape)), "it needs one value, or one an element")
+    low, high = dtype.limits
+    fits = dtype.is_float or all(low <= value <= high and value == int(value) for value in values)
+    expect(fits, f"{list(values)} are not all {dtype} values")
+
+    def element(i: Shape) -> Term:
+        result: Term = const(values[-1], dtype)
+        for position in reversed(range(len(values) - 1)):
+            here = is_less(flat_index(shape, i), position + 1)
+            result = select(here, const(values[position], dtype), result)
+        return result
+
+    return k.compute(shape, element)
+
+
+@operator(NEVER)
+def arange(
+    k: KernelBuilder, *, shape: Shape, dtype: DType, start: Size = 0, step: int = 1
+) -> Buffer:
+    """`start + step * i`. With rank 0 it gives the size `start` as a value."""
+    expect(len(shape) <= 1, "its result has rank 0 or 1")
+    return k.compute(shape, lambda i: terms.cast(index_value(start + step * sum(i)), dtype))

@@ -1,0 +1,151 @@
+"""Operators that rearrange elements and compute nothing."""
+
+from itertools import accumulate
+
+from meshloom.core.bounds import is_nonnegative
+from meshloom.core.sizes import Shape, Size, format_shape, product, total
+from meshloom.dialects.relax.function import role_of
+from meshloom.dialects.relax.operator import (
+    ALWAYS,
+    FOLLOW,
+    NEVER,
+    PrecisionClass,
+    TensorOp,
+    expect,
+    operator,
+)
+from meshloom.dialects.relax.rules import (
+    broadcast_index,
+    broadcast_shapes,
+    common_dtype,
+    dimension,
+    expect_index,
+    reindexed,
+    resized,
+)
+from meshloom.dialects.tir.builder import KernelBuilder, axes_over
+from meshloom.dialects.tir.kernel import Block
+from meshloom.dialects.tir.terms import Buffer, Term, is_less, select
+
+
+def flat_index(shape: Shape, index: Shape) -> Size:
+    return total(entry * product(shape[dim + 1 :]) for dim, entry in enumerate(index))
+
+
+def _reshaped_index(source: Shape, target: Shape, index: Shape) -> Shape:
+    """Pairs off runs of dimensions with equal products, so that no index mixes more than it must."""
+    if not source or 0 in source:
+        return (0,) * len(source)
+    ours, theirs = next(
+        (
+            (m, n)
+            for m in range(1, len(source))
+            for n in range(len(target) + 1)
+            if product(source[:m]) == product(target[:n])
+        ),
+        (len(source), len(target)),
+    )
+    flat = flat_index(target[:theirs], index[:theirs])
+    head = [flat // product(source[dim + 1 : ours]) for dim in range(ours)]
+    wrapped = (entry % source[dim] if dim else entry for dim, entry in enumerate(head))
+    return (*wrapped, *_reshaped_index(source[ours:], target[theirs:], index[theirs:]))
+
+
+@operator(FOLLOW)
+def reshape(k: KernelBuilder, x: Buffer, *, shape: Shape) -> Buffer:
+    expect(
+        product(x.shape) == product(shape),
+        f"{format_shape(x.shape)} and {format_shape(shape)} differ in their number of elements",
+    )
+    return k.compute(shape, lambda i: x[_reshaped_index(x.shape, shape, i)])
+
+
+@operator(FOLLOW)
+def transpose(k: KernelBuilder, x: Buffer, *, order: tuple[int, ...]) -> Buffer:
+    """Dimension `d` of the result is dimension `order[d]` of the operand."""
+    dims = list(range(len(x.shape)))
+    expect(sorted(order) == dims, f"{list(order)} is not an order of {dims}")
+    shape = tuple(x.shape[dim] for dim in order)
+    return k.compute(shape, lambda i: x[tuple(i[order.index(dim)] for dim in dims)])
+
+
+@operator(FOLLOW)
+def broadcast(k: KernelBuilder, x: Buffer, *, shape: Shape) -> Buffer:
+    fits = broadcast_shapes(x.shape, shape) == shape
+    expect(fits, f"cannot broadcast {format_shape(x.shape)} to {format_shape(shape)}")
+    return k.compute(shape, lambda i: x[broadcast_index(x.shape, i)])
+
+
+@operator(FOLLOW)
+def repeat(k: KernelBuilder, x: Buffer, *, axis: int, times: int) -> Buffer:
+    """Each element `times` times in a row."""
+    axis = dimension(x, axis)
+    expect(times > 0, "times must be positive")
+    shape = resized(x.shape, axis, x.shape[axis] * times)
+    return k.compute(shape, lambda i: x[resized(i, axis, i[axis] // times)])
+
+
+@operator(FOLLOW, "slice")
+def slice_(
+    k: KernelBuilder, x: Buffer, *, shape: Shape, axis: int, start: Size = 0, step: int = 1
+) -> Buffer:
+    """The elements `start + step * i` along `axis`, as many as the result type says."""
+    axis = dimension(x, axis)
+    same = len(shape) == len(x.shape) and resized(x.shape, axis, shape[axis]) == shape
+    expect(same, f"{format_shape(shape)} is no slice of {format_shape(x.shape)} on axis {axis}")
+    outside = any(
+        is_nonnegative(-1 - end) or is_nonnegative(end - x.shape[axis])
+        for end in (start, start + step * (shape[axis] - 1))
+    )
+    expect(shape[axis] == 0 or not outside, f"it reaches outside the {x.shape[axis]} elements")
+    return k.compute(shape, lambda i: x[resized(i, axis, start + step * i[axis])])
+
+
+@operator(FOLLOW)
+def concat(k: KernelBuilder, *parts: Buffer, axis: int) -> Buffer:
+    expect(parts, "it needs an operand")
+    common_dtype(*parts)
+    axis = dimension(parts[0], axis)
+    agree = len({(len(part.shape), resized(part.shape, axis, 0)) for part in parts}) == 1
+    expect(agree, f"the operands may differ only on axis {axis}")
+    starts: list[Size] = [0, *accumulate(part.shape[axis] for part in parts)]
+
+    def element(i: Shape) -> Term:
+        pieces = [x[resized(i, axis, i[axis] - at)] for x, at in zip(parts, starts, strict=False)]
+        result: Term = pieces[-1]
+        for n in reversed(range(len(parts) - 1)):
+            result = select(is_less(i[axis], starts[n + 1]), pieces[n], result)
+        return result
+
+    return k.compute(resized(parts[0].shape, axis, starts[-1]), element)
+
+
+def _lookup_class(op: TensorOp) -> PrecisionClass:
+    """An embedding table is stored narrow, like the weights of products that it may be tied to."""
+    return ALWAYS if role_of(op.inputs[0]) == "weight" else FOLLOW
+
+
+@operator(_lookup_class)
+def take(k: KernelBuilder, table: Buffer, indices: Buffer, *, axis: int = 0) -> Buffer:
+    """Looks up `indices` along `axis`; their dimensions take its place."""
+    expect_index(indices)
+    axis = dimension(table, axis)
+    end = axis + len(indices.shape)
+    shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+    return k.compute(shape, lambda i: table[(*i[:axis], indices[i[axis:end]], *i[end:])])
+
+
+@operator(NEVER, pure=False)
+def update(
+    k: KernelBuilder, state: Buffer, indices: Buffer, values: Buffer, *, axis: int
+) -> Buffer:
+    """Overwrites, in place, the slices of `state` that `indices` name along `axis`."""
+    expect_index(indices)
+    common_dtype(state, values)
+    axis = dimension(state, axis)
+    expect(len(indices.shape) == 1, "the indices have rank 1")
+    wanted = resized(state.shape, axis, indices.shape[0])
+    expect(values.shape == wanted, f"the values must have the shape {format_shape(wanted)}")
+    axes, i = axes_over(values.shape)
+    k.add(Block(axes, state[reindexed(i, axis, (indices[i[axis]],))], values[i]))
+    return state

@@ -1,0 +1,50 @@
+"""Writing a kernel in Python, one tensor at a time."""
+
+from collections.abc import Callable, Sequence
+
+from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.naming import Namer
+from meshloom.core.sizes import Shape, var
+from meshloom.dialects.tir.kernel import Block, Kernel
+from meshloom.dialects.tir.terms import Buffer, Term
+
+
+def axes_over(shape: Shape, prefix: str = "i") -> tuple[Ranges, Shape]:
+    """Axes that cover a shape, and the index that they spell. A dimension of 1 needs no axis."""
+    axes = [Axis(var(f"{prefix}{dim}"), size) for dim, size in enumerate(shape)]
+    index = tuple(0 if axis.extent == 1 else axis.var for axis in axes)
+    return tuple(axis for axis in axes if axis.extent != 1), index
+
+
+class KernelBuilder:
+    """Collects blocks. Each `element` function gets indices and returns a scalar term."""
+
+    def __init__(self, inputs: Sequence[Buffer]) -> None:
+        self.inputs = tuple(inputs)
+        self._blocks: list[Block] = []
+        self._name = Namer(buffer.name for buffer in inputs)
+
+    def compute(self, shape: Shape, element: Callable[[Shape], Term], name: str = "out") -> Buffer:
+        return self.reduce("sum", shape, (), lambda i, _: element(i), name)
+
+    def reduce(
+        self,
+        combiner: str,
+        shape: Shape,
+        extents: Shape,
+        element: Callable[[Shape, Shape], Term],
+        name: str,
+    ) -> Buffer:
+        (spatial, i), (reduce, r) = axes_over(shape), axes_over(extents, "r")
+        value = element(i, r)
+        buffer = Buffer(self._name(name), shape, value.dtype)
+        self.add(Block(spatial, buffer[i], value, reduce, combiner if reduce else None))
+        return buffer
+
+    def add(self, block: Block) -> None:
+        self._blocks.append(block.simplified())
+
+    def finish(self, output: Buffer) -> Kernel:
+        written = dict.fromkeys(block.buffer for block in self._blocks)
+        scratch = tuple(buffer for buffer in written if buffer is not output)
+        return Kernel(self.inputs, (output,), tuple(self._blocks), scratch)

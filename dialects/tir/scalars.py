@@ -1,0 +1,59 @@
+"""Which `arith` or `math` op stands for each operation on terms."""
+
+from typing import Any
+
+from xdsl.dialects import arith, math
+
+from meshloom.core.dtypes import DType
+
+FLOAT_OPS: dict[str, Any] = {
+    "add": arith.AddfOp,
+    "sub": arith.SubfOp,
+    "mul": arith.MulfOp,
+    "div": arith.DivfOp,
+    "neg": arith.NegfOp,
+    "max": arith.MaximumfOp,
+    "min": arith.MinimumfOp,
+    "abs": math.AbsFOp,
+    "ceil": math.CeilOp,
+    "cos": math.CosOp,
+    "erf": math.ErfOp,
+    "exp": math.ExpOp,
+    "floor": math.FloorOp,
+    "log": math.LogOp,
+    "pow": math.PowFOp,
+    "rsqrt": math.RsqrtOp,
+    "sin": math.SinOp,
+    "sqrt": math.SqrtOp,
+    "tanh": math.TanhOp,
+}
+
+INTEGER_OPS: dict[str, Any] = {
+    "add": arith.AddiOp,
+    "sub": arith.SubiOp,
+    "mul": arith.MuliOp,
+    "floordiv": arith.FloorDivSIOp,
+    "max": arith.MaxSIOp,
+    "min": arith.MinSIOp,
+    "and": arith.AndIOp,
+    "or": arith.OrIOp,
+    "xor": arith.XOrIOp,
+    "abs": math.AbsIOp,
+}
+
+FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"}
+INTEGER_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle"}
+MIRRORED_PREDICATES = {"ogt": "olt", "oge": "ole", "sgt": "slt", "sge": "sle"}
+
+
+def cast_op(source: DType, target: DType) -> Any:
+    """The op for a conversion. There is none between f16 and bf16, or to i1."""
+    if source is DType.BOOL:
+        return arith.UIToFPOp if target.is_float else arith.ExtUIOp
+    if target is DType.BOOL or (source.is_narrow and target.is_narrow):
+        return None
+    if source.is_float != target.is_float:
+        return arith.FPToSIOp if source.is_float else arith.SIToFPOp
+    if source.itemsize < target.itemsize:
+        return arith.ExtFOp if source.is_float else arith.ExtSIOp
+    return arith.TruncFOp if source.is_float else arith.TruncIOp

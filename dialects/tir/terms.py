@@ -1,0 +1,298 @@
+"""Scalar computations as immutable expression graphs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import ml_dtypes  # noqa: F401  (registers bfloat16 with NumPy)
+import numpy as np
+
+from meshloom.core.bounds import Ranges, is_nonnegative
+from meshloom.core.dtypes import DType
+from meshloom.core.sizes import Expr, Shape, Size, from_terms, leaves, substitute, terms
+
+COMPARISONS = ("eq", "ne", "lt", "le")
+COMBINERS = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
+"""Each reduction, and the operation that it repeats."""
+
+_instances: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
+
+
+class Interned(type):
+    """Makes equal instances one object, so that comparing and hashing a graph takes one step."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        made = super().__call__(*args, **kwargs)
+        # By their text, 0.0 differs from -0.0, and NaN equals itself.
+        fields = (repr(value) if type(value) is float else value for value in vars(made).values())
+        return _instances.setdefault((cls, *fields), made)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(metaclass=Interned):
+    name: str
+    shape: Shape
+    dtype: DType
+
+    def __getitem__(self, index: Subscript | Size | Term) -> Load:
+        return Load(self.dtype, self, index if isinstance(index, tuple) else (index,))
+
+
+@dataclass(frozen=True, eq=False)
+class Term(metaclass=Interned):
+    """A scalar. Python's arithmetic operators build larger terms; `==` compares structure."""
+
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Term, ...]:
+        return ()
+
+    @cached_property
+    def leaves(self) -> frozenset[Expr]:
+        """The variables, symbols and ranks on which the value depends."""
+        found = frozenset[Expr]().union(*(operand.leaves for operand in self.operands))
+        match self:
+            case Index(_, size):
+                return leaves(size)
+            case Load(_, _, index):
+                return found | leaves(*sizes_in(index))
+            case Reduce(_, _, axes, _):
+                return (found | leaves(*(a.extent for a in axes))) - {a.var for a in axes}
+        return found
+
+    def __add__(self, other: Term | float) -> Term:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Term | float) -> Term:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Term | float) -> Term:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return apply("div", self, other)
+
+    def __neg__(self) -> Term:
+        return apply("neg", self) if self.dtype.is_float else apply("sub", 0, self)
+
+
+Subscript: TypeAlias = "tuple[Size | Term, ...]"
+"""An entry that is a `Term` depends on data."""
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Term):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Term):
+    """A size or an index used as a value."""
+
+    size: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Term):
+    """An element of a buffer, or zero if the index lies outside it."""
+
+    buffer: Buffer
+    index: Subscript
+
+    @property
+    def operands(self) -> tuple[Term, ...]:
+        return tuple(entry for entry in self.index if isinstance(entry, Term))
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Term):
+    op: str
+    args: tuple[Term, ...]
+
+    @property
+    def operands(self) -> tuple[Term, ...]:
+        return self.args
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Term):
+    """A reduction inside a term. Analyses use it; in the IR each is a block of its own."""
+
+    combiner: str
+    axes: Ranges
+    body: Term
+
+    @property
+    def operands(self) -> tuple[Term, ...]:
+        return (self.body,)
+
+
+def sizes_in(index: Subscript) -> list[Size]:
+    return [entry for entry in index if not isinstance(entry, Term)]
+
+
+def const(value: float, dtype: DType) -> Const:
+    with np.errstate(over="ignore"):
+        return Const(dtype, np.array(value).astype(dtype.library_name).item())
+
+
+def index_value(size: Size) -> Term:
+    return const(size, DType.I64) if isinstance(size, int) else Index(DType.I64, size)
+
+
+def identity(combiner: str, dtype: DType) -> Const:
+    """The value that leaves any other unchanged when they are combined."""
+    least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return const({"sum": 0, "prod": 1, "min": greatest, "max": least}[combiner], dtype)
+
+
+def apply(op: str, *args: Term | float) -> Term:
+    """A Python number takes the type of the term beside it."""
+    dtype = next(arg.dtype for arg in args if isinstance(arg, Term))
+    typed = tuple(arg if isinstance(arg, Term) else const(arg, dtype) for arg in args)
+    if dtype is DType.BOOL:
+        op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
+    if op in ("mul", "div") and typed[1] is const(1, dtype):
+        return typed[0]
+    return Apply(DType.BOOL if op in COMPARISONS else dtype, op, typed)
+
+
+def is_exact(source: DType, target: DType) -> bool:
+    """Whether converting from `source` to `target` keeps every value."""
+    return source in (target, DType.BOOL) or (
+        source.is_float == target.is_float and source.itemsize < target.itemsize
+    )
+
+
+def cast(term: Term, dtype: DType) -> Term:
+    if term.dtype is dtype:
+        return term
+    if dtype is DType.BOOL:
+        return apply("ne", term, 0)
+    if isinstance(term, Const) and (dtype.is_float or not term.dtype.is_float):
+        return const(term.value, dtype)
+    if isinstance(term, Apply) and term.op == "cast" and is_exact(term.args[0].dtype, term.dtype):
+        return cast(term.args[0], dtype)
+    return Apply(dtype, "cast", (term,))
+
+
+def widen(term: Term) -> Term:
+    return cast(term, term.dtype.wide)
+
+
+def unwidened(term: Term) -> Term:
+    """The narrow float that this term only widens, or else the term."""
+    if isinstance(term, Apply) and term.op == "cast" and term.args[0].dtype.is_narrow:
+        return term.args[0] if term.dtype is DType.F32 else term
+    return term
+
+
+def select(condition: Term, then: Term, otherwise: Term) -> Term:
+    if isinstance(condition, Const):
+        return then if condition.value else otherwise
+    if isinstance(then, Apply) and then.op == "select" and then.args[0] is condition:
+        then = then.args[1]
+    if isinstance(otherwise, Apply) and otherwise.op == "select" and otherwise.args[0] is condition:
+        otherwise = otherwise.args[2]
+    return Apply(then.dtype, "select", (condition, then, otherwise))
+
+
+def is_less(left: Size, right: Size, ranges: Ranges = ()) -> Term:
+    """`left < right`, in one form for all equal comparisons, and constant if `ranges` decide it."""
+    if is_nonnegative(right - left - 1, ranges) or is_nonnegative(left - right, ranges):
+        return const(is_nonnegative(right - left - 1, ranges), DType.BOOL)
+    positive = from_terms(term for term in terms(left - right) if term[1] > 0)
+    return apply("lt", index_value(positive), index_value(positive - (left - right)))
+
+
+def walk(*roots: Term) -> Iterator[Term]:
+    """Each distinct term once, after its operands."""
+    seen: set[Term] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        term, expanded = stack.pop()
+        if expanded:
+            yield term
+        elif term not in seen:
+            seen.add(term)
+            stack.append((term, True))
+            stack.extend((operand, False) for operand in reversed(term.operands))
+
+
+def loads(*roots: Term) -> list[Load]:
+    return [term for term in walk(*roots) if isinstance(term, Load)]
+
+
+def reductions(*roots: Term) -> list[Reduce]:
+    return [term for term in walk(*roots) if isinstance(term, Reduce)]
+
+
+def with_operands(term: Term, new: Callable[[Term], Term]) -> Term:
+    """The term rebuilt on `new(operand)` for each of its operands."""
+    match term:
+        case Load(_, buffer, index):
+            return buffer[tuple(new(e) if isinstance(e, Term) else e for e in index)]
+        case Apply(dtype, "cast", (operand,)):
+            return cast(new(operand), dtype)
+        case Apply(_, "select", args):
+            return select(*map(new, args))
+        case Apply(_, op, args):
+            return apply(op, *map(new, args))
+        case Reduce(dtype, combiner, axes, body):
+            return Reduce(dtype, combiner, axes, new(body))
+    return term
+
+
+def transform(root: Term, rewrite: Callable[[Term], Term]) -> Term:
+    """Applies `rewrite` to every term, operands first."""
+    done: dict[Term, Term] = {}
+    for term in walk(root):
+        done[term] = rewrite(with_operands(term, done.__getitem__))
+    return done[root]
+
+
+def replace_terms(root: Term, replacements: Mapping[Term, Term]) -> Term:
+    """Replaces the outermost occurrences of the given terms."""
+    done = dict(replacements)
+    for term in walk(root):
+        if term not in done:
+            done[term] = with_operands(term, done.__getitem__)
+    return done[root]
+
+
+def map_subscript(index: Subscript, rewrite: Callable[[Size], Size]) -> Subscript:
+    return tuple(entry if isinstance(entry, Term) else rewrite(entry) for entry in index)
+
+
+def map_sizes(term: Term, rewrite: Callable[[Size], Size]) -> Term:
+    """Rewrites the sizes that the term itself holds, and not those of its operands."""
+    match term:
+        case Index(_, size):
+            return index_value(rewrite(size))
+        case Load(_, buffer, index):
+            return buffer[map_subscript(index, rewrite)]
+    return term
+
+
+def substitute_term(root: Term, values: Mapping[Expr, Size]) -> Term:
+    """Replaces free variables. No value may use a variable that a `Reduce` in `root` binds."""
+    done: dict[Term, Term] = {}
+    for term in walk(root):
+        if term.leaves.isdisjoint(values):
+            done[term] = term
+        elif isinstance(term, Reduce):
+            free = {name: values[name] for name in term.leaves if name in values}
+            done[term] = Reduce(
+                term.dtype, term.combiner, term.axes, substitute_term(term.body, free)
+            )
+        else:
+            rebuilt = with_operands(term, done.__getitem__)
+            own = isinstance(term, Index | Load)
+            done[term] = map_sizes(rebuilt, lambda s: substitute(s, values)) if own else rebuilt
+    return done[root]
