@@ -1,0 +1,69 @@
+"""Conversions between element types, NumPy arrays and torch tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import ExecutionError
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = npt.NDArray[Any]
+
+_NUMPY_DTYPES: dict[DType, np.dtype[Any]] = {
+    dtype: np.dtype(ml_dtypes.bfloat16 if dtype is DType.BF16 else dtype.library_name)
+    for dtype in DType
+}
+_DTYPES = {value: key for key, value in _NUMPY_DTYPES.items()}
+
+
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    return _NUMPY_DTYPES[dtype]
+
+
+def dtype_of(dtype: np.dtype[Any]) -> DType:
+    if dtype not in _DTYPES:
+        raise _unsupported(dtype)
+    return _DTYPES[dtype]
+
+
+def to_numpy(value: torch.Tensor | npt.ArrayLike) -> Array:
+    """The value as an array, which shares its memory where it can."""
+    # Looking for a method rather than the class spares NumPy's users the import of torch.
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    import torch
+
+    tensor = torch.as_tensor(value).detach()
+    dtype = DType.named(str(tensor.dtype))
+    if dtype is None:
+        raise _unsupported(tensor.dtype)
+    if tensor.is_meta:
+        raise ExecutionError("a tensor on the meta device has no values")
+    if dtype is DType.BF16:
+        return tensor.cpu().resolve_neg().view(torch.int16).numpy().view(numpy_dtype(dtype))
+    return tensor.numpy(force=True)
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    """The array as a tensor, which shares its memory where it can."""
+    import torch
+
+    dtype = dtype_of(array.dtype)
+    # torch has no read-only tensors, and counts strides in whole elements, forwards.
+    if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
+        array = np.array(array, order="C")
+    if dtype is DType.BF16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _unsupported(dtype: object) -> ExecutionError:
+    known = ", ".join(each.library_name for each in DType)
+    return ExecutionError(f"the element type {dtype} is not supported; use one of {known}")

@@ -1,0 +1,84 @@
+"""Collectives among processes of one worker each, on `torch.distributed`.
+
+gloo and NCCL lack some element types, and their minimum and maximum may drop NaN. So they are
+trusted with sums of floats only. Everything else travels as bytes and is reduced on arrival.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from meshloom.runtime.arrays import to_torch
+from meshloom.runtime.collectives.backend import Backend, Exchange, Membership
+from meshloom.runtime.targets.tensors import reduce_tensors
+
+
+def _renamed(new: str, old: str) -> Callable[..., object]:
+    function: Callable[..., object] = getattr(dist, new if hasattr(dist, new) else old)
+    return function
+
+
+_all_gather = _renamed("all_gather_single", "all_gather_into_tensor")
+_reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
+
+
+class DistributedBackend(Backend):
+    def __init__(self, transport: str, membership: Membership) -> None:
+        mesh = membership.mesh
+        ((worker, gpu),) = membership.gpus.items()
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        store = dist.FileStore(str(membership.rendezvous), mesh.size)  # type: ignore[attr-defined]
+        dist.init_process_group(transport, store=store, rank=worker, world_size=mesh.size)
+        self._groups: dict[str, dist.ProcessGroup] = {}
+        for axis in mesh.axes:
+            for members in mesh.groups(axis):
+                # Every process has to make every group, in the same order.
+                group = dist.new_group(list(members))
+                if worker in members:
+                    self._groups[axis] = group
+        self._summed = {torch.float32, torch.float64}
+        if transport == "nccl":
+            # It rounds at each hop, but on GPUs that is worth the bandwidth saved.
+            self._summed |= {torch.float16, torch.bfloat16}
+
+    def all_reduce(self, exchange: Exchange) -> None:
+        source, target, group = self._operands(exchange)
+        if exchange.reduction == "sum" and source.dtype in self._summed:
+            if target.data_ptr() != source.data_ptr():
+                target.copy_(source)
+            dist.all_reduce(target, group=group)
+            return
+        parts = source.new_empty(group.size() * source.numel())
+        _all_gather(_bytes(parts), _bytes(source), group=group)
+        reduce_tensors(exchange.reduction, parts.chunk(group.size()), target)
+
+    def all_gather(self, exchange: Exchange) -> None:
+        source, target, group = self._operands(exchange)
+        _all_gather(_bytes(target), _bytes(source), group=group)
+
+    def reduce_scatter(self, exchange: Exchange) -> None:
+        source, target, group = self._operands(exchange)
+        if exchange.reduction == "sum" and source.dtype in self._summed:
+            _reduce_scatter(target, source, group=group)
+            return
+        parts = torch.empty_like(source)
+        dist.all_to_all_single(_bytes(parts), _bytes(source), group=group)
+        reduce_tensors(exchange.reduction, parts.chunk(group.size()), target)
+
+    def all_to_all(self, exchange: Exchange) -> None:
+        source, target, group = self._operands(exchange)
+        dist.all_to_all_single(_bytes(target), _bytes(source), group=group)
+
+    def _operands(self, exchange: Exchange) -> tuple[torch.Tensor, torch.Tensor, dist.ProcessGroup]:
+        """The source and the target as flat tensors over the same memory, and the group."""
+        source, target = (
+            (buffer if isinstance(buffer, torch.Tensor) else to_torch(buffer)).view(-1)
+            for buffer in (*exchange.sources, *exchange.targets)
+        )
+        return source, target, self._groups[exchange.axis]
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8)

@@ -1,0 +1,26 @@
+"""Collectives among workers in one process: array operations over all of their buffers."""
+
+from meshloom.runtime.collectives.backend import Backend, Exchange
+
+
+class LocalBackend(Backend):
+    def all_reduce(self, exchange: Exchange) -> None:
+        first, *others = exchange.targets
+        exchange.device.reduce(exchange.reduction, exchange.sources, first)
+        for target in others:
+            exchange.device.copy(target, first)
+
+    def all_gather(self, exchange: Exchange) -> None:
+        for target in exchange.targets:
+            for sender, source in enumerate(exchange.sources):
+                exchange.device.copy(target[sender, ...], source)
+
+    def reduce_scatter(self, exchange: Exchange) -> None:
+        for receiver, target in enumerate(exchange.targets):
+            rows = [source[receiver, ...] for source in exchange.sources]
+            exchange.device.reduce(exchange.reduction, rows, target)
+
+    def all_to_all(self, exchange: Exchange) -> None:
+        for receiver, target in enumerate(exchange.targets):
+            for sender, source in enumerate(exchange.sources):
+                exchange.device.copy(target[sender, ...], source[receiver, ...])

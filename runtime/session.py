@@ -1,0 +1,130 @@
+"""Sessions: an executable loaded on workers, called with whole tensors."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+
+import numpy as np
+
+from meshloom.core.errors import ExecutionError
+from meshloom.core.executable import Executable
+from meshloom.runtime import devices
+from meshloom.runtime.arrays import Array
+from meshloom.runtime.checkpoint import Weights
+from meshloom.runtime.collectives.backend import Membership
+from meshloom.runtime.loader import check_weights, pack
+from meshloom.runtime.processes import Processes
+from meshloom.runtime.signature import Signature, check_addressable, check_types
+from meshloom.runtime.team import KEPT_PLANS, Team, Workers
+
+
+def _in_this_process(executable: Executable, gpus: Mapping[int, int | None]) -> Workers:
+    return Team(executable, "local", Membership(executable.mesh, gpus))
+
+
+KINDS: dict[str, Callable[[Executable, Mapping[int, int | None]], Workers]] = {
+    "thread": _in_this_process,
+    "process": Processes,
+}
+
+
+class Session:
+    """Made by `open_session`. Any thread may call it; calls run one at a time.
+
+    `weight_bytes` and `pids` have an entry for each worker.
+    """
+
+    def __init__(self, executable: Executable, workers: Workers, weight_bytes: list[int]) -> None:
+        self.weight_bytes = weight_bytes
+        self.pids = workers.pids
+        self._executable = executable
+        self._workers = workers
+        self._signature = lru_cache(KEPT_PLANS)(partial(Signature, executable))
+        self._lock = threading.RLock()
+        self._finalizer = weakref.finalize(self, workers.close)
+
+    def call(self, inputs: Sequence[Array]) -> list[Array]:
+        """Runs the program. Inputs that are refused leave the session as it was."""
+        arrays = [np.asarray(each) for each in inputs]
+        with self._turn():
+            check_types(self._executable, arrays)
+            signature = self._signature(tuple(array.shape for array in arrays))
+            results = self._workers.run(signature.symbols, signature.cut(arrays))
+        return signature.assemble(results)
+
+    def reset(self) -> None:
+        """Zeroes the states."""
+        with self._turn():
+            self._workers.reset()
+
+    def close(self) -> None:
+        """Stops the workers and frees their memory, as garbage collection and exit also do."""
+        with self._lock:
+            self._finalizer()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            if not self._finalizer.alive:
+                raise ExecutionError("the session is closed")
+            yield
+
+
+def open_session(
+    executable: Executable,
+    weights: Weights,
+    kind: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Session:
+    """Starts the workers and loads their weights, telling `progress` how many of how many.
+
+    `kind` defaults to "process" where the workers are on several GPUs, and otherwise to "thread".
+    """
+    if kind is not None and kind not in KINDS:
+        raise ExecutionError(f'there is no session "{kind}"; there are {", ".join(KINDS)}')
+    devices.require(executable.target)
+    check_addressable(executable, {})
+    check_weights(executable, weights)
+    gpus = _place_workers(executable)
+    default = "process" if len(set(gpus.values())) > 1 else "thread"
+    workers = KINDS[kind or default](executable, gpus)
+    try:
+        return Session(executable, workers, _load(executable, weights, workers, progress))
+    except BaseException:
+        workers.close()
+        raise
+
+
+def _place_workers(executable: Executable) -> Mapping[int, int | None]:
+    count = executable.mesh.size
+    if executable.target != "cuda":
+        return dict.fromkeys(range(count))
+    gpus = devices.assign_gpus(count)
+    used = len(set(gpus))
+    if used < count:
+        warnings.warn(
+            f"{count} workers share {used} GPU{'s' * (used > 1)}: "
+            "the results are the same, but sharing gains no speed or memory",
+            stacklevel=3,
+        )
+    return dict(enumerate(gpus))
+
+
+def _load(
+    executable: Executable,
+    weights: Weights,
+    workers: Workers,
+    progress: Callable[[int, int], None] | None,
+) -> list[int]:
+    """Goes one weight at a time, so that little is in flight beyond what stays resident."""
+    resident = [0] * executable.mesh.size
+    for position, weight in enumerate(executable.weights):
+        parcels = {worker: pack(weight.recipe, weights, worker) for worker in range(len(resident))}
+        for worker, nbytes in workers.load(position, parcels).items():
+            resident[worker] += nbytes
+        if progress is not None:
+            progress(position + 1, len(executable.weights))
+    return resident

@@ -1,0 +1,128 @@
+"""Holding a call's arguments and results against an executable's ports."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from meshloom.core.binding import bind_symbols
+from meshloom.core.errors import ExecutionError
+from meshloom.core.executable import Executable, Port
+from meshloom.core.sizes import (
+    Expr,
+    Shape,
+    evaluate,
+    format_shape,
+    in_order,
+    leaves,
+    substitute,
+)
+from meshloom.runtime.arrays import Array, numpy_dtype
+from meshloom.runtime.pieces import Pieces
+from meshloom.runtime.team import Results
+
+MAX_TRITON_ELEMENTS = 2**31 - 1
+
+
+class Signature:
+    """An executable's ports, for inputs of the given shapes. Refuses shapes that do not fit."""
+
+    def __init__(self, executable: Executable, shapes: tuple[tuple[int, ...], ...]) -> None:
+        values = _bind(executable.inputs, shapes)
+        check_addressable(executable, values)
+        self.symbols = tuple((name, values[name]) for name in in_order(values))
+        self._executable = executable
+
+        def pieces(ports: Sequence[Port]) -> list[Pieces]:
+            return [Pieces(p.layout, executable.tensors[p.tensor].dtype, values) for p in ports]
+
+        def bounds(ports: Sequence[Port]) -> list[int | None]:
+            return [None if p.bound is None else evaluate(p.bound, values) for p in ports]
+
+        self._inputs = pieces(executable.inputs)
+        self._results = pieces((*executable.outputs, *executable.checks))
+        self._input_bounds = bounds(executable.inputs)
+        self._check_bounds = bounds(executable.checks)
+
+    def cut(self, inputs: Sequence[Array]) -> dict[int, list[Array]]:
+        """Each worker's pieces of the inputs."""
+        ports = self._executable.inputs
+        for port, array, bound in zip(ports, inputs, self._input_bounds, strict=True):
+            _check_bound(f'the input "{port.name}"', array, bound)
+        pairs = list(zip(self._inputs, inputs, strict=True))
+        return {
+            worker: [pieces.cut(array, worker) for pieces, array in pairs]
+            for worker in range(self._executable.mesh.size)
+        }
+
+    def assemble(self, results: Results) -> list[Array]:
+        """The whole outputs, provided that the checks hold."""
+        wholes = [
+            pieces.assemble({worker: held[i] for worker, held in results.items() if i in held})
+            for i, pieces in enumerate(self._results)
+        ]
+        count, checks = len(self._executable.outputs), self._executable.checks
+        for port, array, bound in zip(checks, wholes[count:], self._check_bounds, strict=True):
+            _check_bound(port.name, array, bound)
+        return wholes[:count]
+
+
+def check_types(executable: Executable, inputs: Sequence[Array]) -> None:
+    ports = executable.inputs
+    if len(inputs) != len(ports):
+        names = ", ".join(port.name for port in ports)
+        count = f"{len(ports)} input{'s' * (len(ports) != 1)}"
+        raise ExecutionError(f"the program takes {count} ({names}), not {len(inputs)}")
+    for port, array in zip(ports, inputs, strict=True):
+        dtype = numpy_dtype(executable.tensors[port.tensor].dtype)
+        if array.dtype != dtype:
+            raise ExecutionError(f'the input "{port.name}" must be {dtype}, not {array.dtype}')
+
+
+def check_addressable(executable: Executable, symbols: Mapping[Expr, int]) -> None:
+    """Refuses tensors beyond Triton kernels' offsets, among those whose sizes `symbols` fix."""
+    if executable.target == "cpu":
+        return
+    shapes = {tensor.shape for tensor in executable.tensors}
+    for worker in range(executable.mesh.size):
+        values = {**symbols, **executable.mesh.rank_values(worker)}
+        for shape in shapes:
+            if not leaves(*shape) <= values.keys():
+                continue
+            sizes = [evaluate(size, values) for size in shape]
+            if math.prod(sizes) > MAX_TRITON_ELEMENTS:
+                raise ExecutionError(
+                    f"worker {worker} would hold a tensor of shape {format_shape(sizes)}, but the "
+                    f'target "{executable.target}" needs fewer than 2**31 elements in each; '
+                    "shard it over more workers, or use smaller inputs"
+                )
+
+
+def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[Expr, int]:
+    pairs = list(zip(ports, shapes, strict=True))
+    for port, shape in pairs:
+        if len(shape) != len(port.layout.shape):
+            raise _misfit(port, shape, {})
+    solved = bind_symbols(
+        pair for port, shape in pairs for pair in zip(port.layout.shape, shape, strict=True)
+    )
+    values = {name: n for name, n in solved.items() if isinstance(n, int) and n >= 0}
+    for port, shape in pairs:
+        if tuple(substitute(size, values) for size in port.layout.shape) != shape:
+            raise _misfit(port, shape, values)
+    return values
+
+
+def _misfit(port: Port, shape: Shape, values: Mapping[Expr, int]) -> ExecutionError:
+    known = in_order(leaves(*port.layout.shape) & values.keys())
+    where = " with " + ", ".join(f"{name} = {values[name]}" for name in known) if known else ""
+    return ExecutionError(
+        f'the input "{port.name}" must have shape {format_shape(port.layout.shape)}{where}, '
+        f"not {format_shape(shape)}"
+    )
+
+
+def _check_bound(subject: str, indices: Array, bound: int | None) -> None:
+    if bound is None or indices.size == 0:
+        return
+    for index in (int(indices.min()), int(indices.max())):
+        if not 0 <= index < bound:
+            raise ExecutionError(f"{subject} holds the index {index}, outside [0, {bound})")

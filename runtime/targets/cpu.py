@@ -1,0 +1,48 @@
+"""The `cpu` target: NumPy kernels on NumPy arrays."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from meshloom.core.dtypes import DType
+from meshloom.core.executable import ALIGNMENT, Kernel
+from meshloom.runtime.arrays import Array, numpy_dtype
+from meshloom.runtime.reductions import reduce_arrays
+from meshloom.runtime.targets.device import Action, Device
+from meshloom.runtime.targets.source import define
+
+_define = cache(define)
+
+
+class CpuDevice(Device[Array]):
+    def allocate(self, nbytes: int) -> Array:
+        memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ALIGNMENT
+        return memory[start : start + nbytes]
+
+    def view(self, memory: Array, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.ndarray(shape, numpy_dtype(dtype), memory, offset)
+
+    def write(self, target: Array, array: Array) -> None:
+        target[...] = array
+
+    def read(self, source: Array) -> Array:
+        return source.copy()
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+    def reduce(self, reduction: str, parts: Sequence[Array], target: Array) -> None:
+        reduce_arrays(reduction, parts, target)
+
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[Array], sizes: Sequence[int], programs: int
+    ) -> Action:
+        return partial(_define(kernel.name, kernel.source), *buffers, *sizes)
+
+    def schedule(self, work: Action) -> Action:
+        return np.errstate(all="ignore")(work)
+
+    def synchronize(self) -> None:
+        pass

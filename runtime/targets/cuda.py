@@ -1,0 +1,83 @@
+"""The `cuda` target: compiled Triton kernels, replayed from CUDA graphs."""
+
+import gc
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import triton
+import triton.language as tl
+
+from meshloom.core.errors import ExecutionError
+from meshloom.core.executable import Kernel
+from meshloom.runtime.targets.device import Action
+from meshloom.runtime.targets.launching import bind_launch
+from meshloom.runtime.targets.tensors import TensorDevice
+
+_CAPTURE_LOCK = threading.Lock()
+"""torch allows one capture at a time in a process."""
+
+
+class CudaDevice(TensorDevice):
+    def __init__(self, gpu: int) -> None:
+        if not isinstance(tl.sum, triton.JITFunction):
+            raise ExecutionError('the target "cuda" cannot run with TRITON_INTERPRET set; unset it')
+        super().__init__(torch.device("cuda", gpu))
+
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[torch.Tensor], sizes: Sequence[int], programs: int
+    ) -> Action:
+        return bind_launch(kernel, (*buffers, *sizes), programs, interpret=False)
+
+    def schedule(self, work: Action) -> Action:
+        return _Replay(work, self._place)
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self._place).synchronize()
+
+
+class _Replay:
+    """Runs `work` eagerly the first time, and from a graph after that.
+
+    The eager run compiles the kernels and connects NCCL, neither of which a capture allows.
+    """
+
+    def __init__(self, work: Action, place: torch.device) -> None:
+        self._work = work
+        self._place = place
+        self._warm = False
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> None:
+        # Triton launches on the current device, wherever its arguments lie.
+        with torch.cuda.device(self._place):
+            if not self._warm:
+                self._work()
+                self._warm = True
+                return
+            if self._graph is None:
+                self._graph = self._capture()
+            self._graph.replay()
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        # torch's default capture stream belongs to the first device that used it.
+        stream = torch.cuda.Stream(self._place)  # type: ignore[no-untyped-call]
+        # Other threads, NCCL's watchdog among them, must stay free to call CUDA.
+        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with _CAPTURE_LOCK, _collector_paused(), capture:
+            self._work()
+        return graph
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collecting another session's graphs in the middle of a capture would invalidate it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,46 @@
+"""What a worker needs from a target: memory, and a way to launch kernels on it."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, TypeVar
+
+from meshloom.core.dtypes import DType
+from meshloom.core.executable import Kernel
+from meshloom.runtime.arrays import Array
+
+Buffer = TypeVar("Buffer")
+"""A dense tensor in a device's memory. It has `shape` and `nbytes`, and indexing gives views."""
+
+Action: TypeAlias = Callable[[], object]
+
+
+class Device(Protocol[Buffer]):
+    """Workers of one process that use the same hardware share one device."""
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Aligned bytes, all zero."""
+
+    def view(self, memory: Buffer, offset: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        """A tensor in the bytes of `memory`."""
+
+    def write(self, target: Buffer, array: Array) -> None:
+        """Copies from the host. A scalar fills the target."""
+
+    def read(self, source: Buffer) -> Array:
+        """A copy on the host."""
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        """Copies between any two devices of this kind."""
+
+    def reduce(self, reduction: str, parts: Sequence[Buffer], target: Buffer) -> None:
+        """Combines `parts` in order and rounds once. `target` may be one of them."""
+
+    def bind(
+        self, kernel: Kernel, buffers: Sequence[Buffer], sizes: Sequence[int], programs: int
+    ) -> Action:
+        """A launch with all of its arguments."""
+
+    def schedule(self, work: Action) -> Action:
+        """Prepares to repeat `work`, which touches only this device and never waits for it."""
+
+    def synchronize(self) -> None:
+        """Waits for the work that has been started."""
