@@ -1,7 +1,8 @@
 """Collectives among processes of one worker each, on `torch.distributed`.
 
 gloo and NCCL lack some element types, and their minimum and maximum may drop NaN. So they are
-trusted with sums of floats only. Everything else travels as bytes and is reduced on arrival.
+trusted with sums of floats only. Everything else travels as bytes and is reduced on arrival, in
+the workers' order, as it would be in one process.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,9 @@ import torch.distributed as dist
 from meshloom.runtime.arrays import to_torch
 from meshloom.runtime.collectives.backend import Backend, Exchange, Membership
 from meshloom.runtime.targets.tensors import reduce_tensors
+
+_GLOO_RING_BYTES = 1 << 20
+"""Below this, one direct exchange is several times faster than the rounds of gloo's ring."""
 
 
 def _renamed(new: str, old: str) -> Callable[..., object]:
@@ -38,21 +42,15 @@ class DistributedBackend(Backend):
                 group = dist.new_group(list(members))
                 if worker in members:
                     self._groups[axis] = group
-        self._summed = {torch.float32, torch.float64}
-        if transport == "nccl":
-            # It rounds at each hop, but on GPUs that is worth the bandwidth saved.
-            self._summed |= {torch.float16, torch.bfloat16}
 
     def all_reduce(self, exchange: Exchange) -> None:
         source, target, group = self._operands(exchange)
-        if exchange.reduction == "sum" and source.dtype in self._summed:
+        if _is_native(exchange.reduction, source):
             if target.data_ptr() != source.data_ptr():
                 target.copy_(source)
             dist.all_reduce(target, group=group)
             return
-        parts = source.new_empty(group.size() * source.numel())
-        _all_gather(_bytes(parts), _bytes(source), group=group)
-        reduce_tensors(exchange.reduction, parts.chunk(group.size()), target)
+        _reduce_on_arrival(exchange.reduction, source.repeat(group.size()), target, group)
 
     def all_gather(self, exchange: Exchange) -> None:
         source, target, group = self._operands(exchange)
@@ -60,12 +58,10 @@ class DistributedBackend(Backend):
 
     def reduce_scatter(self, exchange: Exchange) -> None:
         source, target, group = self._operands(exchange)
-        if exchange.reduction == "sum" and source.dtype in self._summed:
+        if _is_native(exchange.reduction, source):
             _reduce_scatter(target, source, group=group)
             return
-        parts = torch.empty_like(source)
-        dist.all_to_all_single(_bytes(parts), _bytes(source), group=group)
-        reduce_tensors(exchange.reduction, parts.chunk(group.size()), target)
+        _reduce_on_arrival(exchange.reduction, source, target, group)
 
     def all_to_all(self, exchange: Exchange) -> None:
         source, target, group = self._operands(exchange)
@@ -78,6 +74,21 @@ class DistributedBackend(Backend):
             for buffer in (*exchange.sources, *exchange.targets)
         )
         return source, target, self._groups[exchange.axis]
+
+
+def _is_native(reduction: str, source: torch.Tensor) -> bool:
+    if reduction != "sum" or not source.is_floating_point():
+        return False
+    # Both libraries round a narrow sum at each hop. Only between GPUs is that worth the speed.
+    return source.is_cuda or (source.itemsize >= 4 and source.nbytes >= _GLOO_RING_BYTES)
+
+
+def _reduce_on_arrival(
+    reduction: str, rows: torch.Tensor, target: torch.Tensor, group: dist.ProcessGroup
+) -> None:
+    parts = torch.empty_like(rows)
+    dist.all_to_all_single(_bytes(parts), _bytes(rows), group=group)
+    reduce_tensors(reduction, parts.chunk(group.size()), target)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

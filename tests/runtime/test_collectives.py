@@ -102,6 +102,17 @@ def test_narrow_sums_accumulate_in_f32(build, target):
     assert b.open().call([x])[0].tolist() == [[60000, 2050]] * 3
 
 
+def test_large_sums_between_processes_agree_to_the_bit(build):
+    b, random = build(tp=3), np.random.default_rng(0)
+    exchange(b, "all_reduce", "tp", "sum", DType.F32)
+    exchange(b, "reduce_scatter", "tp", "sum", DType.F32)
+    x, rows = random.random((3, 1 << 18), np.float32), random.random((3, 3, 1 << 18), np.float32)
+    totals, scattered = b.open("process").call([x, rows])
+    assert (totals == totals[0]).all()
+    np.testing.assert_allclose(totals[0], x.sum(0), rtol=1e-6)
+    np.testing.assert_allclose(scattered, rows.sum(0), rtol=1e-6)
+
+
 def test_an_unknown_back_end_lists_those_that_exist():
     with pytest.raises(ExecutionError, match="there are local, gloo, nccl"):
         connect("mpi", Membership(Mesh(), {0: None}))
