@@ -1,0 +1,62 @@
+"""What an imported graph assumes about its symbols."""
+
+from collections.abc import Iterable, Mapping
+
+from meshloom.core.bounds import Axis, is_nonnegative, simplify
+from meshloom.core.errors import ModelError
+from meshloom.core.sizes import Expr, Size, evaluate, leaves, substitute
+
+
+class Assumptions:
+    """Sizes that must be non-negative in every call. All hold for the `example` values.
+
+    Only the bounds among the initial `facts` are used in proofs, so a size simplifies to the same
+    form wherever it stands in the graph.
+    """
+
+    def __init__(self, example: Mapping[Expr, int], facts: Iterable[Size]) -> None:
+        self._example = example
+        least, most, others = dict.fromkeys(example, 0), dict[Expr, int](), []
+        for fact in facts:
+            name = next(iter(leaves(fact)), None)
+            if name is not None and isinstance(low := name - fact, int):
+                least[name] = max(least[name], low)
+            elif name is not None and isinstance(high := name + fact, int):
+                most[name] = min(most.get(name, high), high)
+            else:
+                others.append(fact)
+        # The prover knows that a symbol is non-negative, so each is counted from its least value.
+        self._shift = {name: name + low for name, low in least.items()}
+        self._unshift = {name: name - low for name, low in least.items()}
+        self._ranges = tuple(Axis(name, high - least[name] + 1) for name, high in most.items())
+        self.requirements: list[Size] = [
+            *(name - low for name, low in least.items() if low),
+            *(high - name for name, high in most.items()),
+        ]
+        for fact in others:
+            self.require(fact)
+
+    def example(self, size: Size) -> int:
+        return evaluate(size, self._example)
+
+    def simplify(self, size: Size) -> Size:
+        return substitute(simplify(substitute(size, self._shift), self._ranges), self._unshift)
+
+    def require(self, size: Size) -> None:
+        """Makes every call check that `size` is non-negative, unless that can be proved."""
+        size = self.simplify(size)
+        if size in self.requirements or is_nonnegative(substitute(size, self._shift), self._ranges):
+            return
+        if self.example(size) < 0:
+            raise ModelError(f"it needs {size} >= 0, which is false for the example inputs")
+        self.requirements.append(size)
+
+    def require_equal(self, left: Size, right: Size) -> None:
+        self.require(left - right)
+        self.require(right - left)
+
+    def is_negative(self, size: Size) -> bool:
+        """Answers for the example, and requires the same answer of every call."""
+        negative = self.example(size) < 0
+        self.require(-1 - size if negative else size)
+        return negative

@@ -1,0 +1,143 @@
+"""A causal language model from transformers, built without its weights."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.failures import reported
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_FIXED_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
+
+
+@dataclass(frozen=True)
+class CausalModel:
+    module: transformers.PreTrainedModel
+    """On the meta device, in f32."""
+
+    computed: dict[str, torch.Tensor]
+    """The values of the buffers that no checkpoint holds."""
+
+    stored_names: dict[str, str]
+    """For each name in the module's state dict, the one in the checkpoint. Tied ones share it."""
+
+    aliases: dict[str, str]
+    """The other names of a tied weight, with the one in the checkpoint."""
+
+    stop_tokens: frozenset[int]
+
+    @staticmethod
+    def read(folder: Path, stored: Collection[str]) -> CausalModel:
+        """`stored` are the names of the checkpoint's tensors."""
+        with reported(f"cannot read {folder / 'config.json'}"):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        _check(config)
+        with (
+            reported(f"cannot build the {config.model_type} model"),
+            register_module_parameter_registration_hook(_without_values),
+        ):
+            # Other implementations would add a boolean mask to the scores.
+            module = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                config, dtype=torch.float32, attn_implementation="sdpa"
+            )
+        if not {"cache", "position_ids"} <= inspect.signature(module.forward).parameters.keys():
+            raise ModelError(f"{type(module).__name__} takes no KV cache or no token positions")
+        names, aliases = _match(module, stored)
+        computed = {name: value for name, value in module.named_buffers() if name not in names}
+        stop_tokens = _stop_tokens(folder, module.generation_config)
+        return CausalModel(module.to("meta").eval(), computed, names, aliases, stop_tokens)
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.module.config.vocab_size)
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest sequence for which the model was made, if its config says."""
+        return getattr(self.module.config, "max_position_embeddings", None)
+
+    @property
+    def layer_types(self) -> list[str]:
+        return _layer_types(self.module.config)
+
+    @property
+    def kv_heads(self) -> int:
+        config = self.module.config
+        return int(getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+
+    @property
+    def head_width(self) -> int:
+        config = self.module.config
+        width = getattr(config, "head_dim", None)
+        return int(width or config.hidden_size // config.num_attention_heads)
+
+
+def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    """Only parameters move to the meta device, so that the constructors still compute buffers."""
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+
+def _match(
+    module: transformers.PreTrainedModel, stored: Collection[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """A checkpoint may hold a tied weight under any of its names, and lack the base's prefix."""
+    ties: dict[int, list[str]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        ties.setdefault(id(tensor), []).append(name)
+    names, aliases, missing = dict[str, str](), dict[str, str](), []
+    for tied in ties.values():
+        short = (name.removeprefix(f"{module.base_model_prefix}.") for name in tied)
+        if kept := next((name for name in (*tied, *short) if name in stored), None):
+            names |= dict.fromkeys(tied, kept)
+            aliases |= {name: kept for name in tied if name != kept}
+        else:
+            missing.append(tied[0])
+    if missing:
+        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        raise ModelError(f'the checkpoint lacks "{missing[0]}"{more}, which its config calls for')
+    return names, aliases
+
+
+def _stop_tokens(folder: Path, default: Any) -> frozenset[int]:
+    settings, file = default, folder / "generation_config.json"
+    with reported(f"cannot read {file}"):
+        if file.is_file():
+            settings = transformers.GenerationConfig.from_pretrained(folder)
+        stop = settings.eos_token_id
+        return frozenset([stop] if isinstance(stop, int) else stop or ())
+
+
+def _layer_types(config: Any) -> list[str]:
+    kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
+
+
+def _check(config: Any) -> None:
+    """Refuses a model that a causal mask over a plain KV cache would get wrong."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    saved = config.architectures or [causal.__name__ if causal else config.model_type]
+    is_encoder = not getattr(config, "is_causal", True) or not getattr(config, "is_decoder", True)
+    if not causal or causal.__name__ not in saved or is_encoder or config.is_encoder_decoder:
+        raise ModelError(f"{saved[0]} is not a causal language model, so it cannot generate text")
+    if config.get_text_config() is not config:
+        raise ModelError(f"{saved[0]} is multimodal, which is not supported")
+    if getattr(config, "quantization_config", None):
+        raise ModelError("the checkpoint is quantised, which is not supported")
+    if unknown := sorted(set(_layer_types(config)) - _LAYER_TYPES):
+        raise ModelError(f"layers of the type {unknown[0]} are not supported")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(each for each in rope.values() if isinstance(each, dict))):
+        if (kind := parameters.get("rope_type", "default")) not in _FIXED_ROPE_TYPES:
+            raise ModelError(
+                f'the rope type "{kind}" is not supported: its frequencies depend on the length'
+            )

@@ -1,0 +1,29 @@
+"""What a frontend makes of a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A relax module whose `@main` takes and gives flat tensors, and the way to call it."""
+
+    module: ModuleOp
+
+    weights: Mapping[str, Any]
+    """The weights that have values, as the model holds them, by their names in the IR."""
+
+    aliases: Mapping[str, str]
+    """Every other name of a tied weight, with the one name that it has in the IR."""
+
+    examples: Sequence[Any]
+    """The example inputs, flat."""
+
+    flatten: Callable[[Sequence[Any], Mapping[str, Any]], list[Any]]
+    """From a call's `args` and `kwargs` to the inputs of `@main`. Raises `Error` on a misfit."""
+
+    unflatten: Callable[[Sequence[Any]], Any]
+    """From the results of `@main` to what the model returns."""

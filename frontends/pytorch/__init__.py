@@ -1,0 +1,5 @@
+"""The PyTorch frontend: modules and exported programs to relax, through `torch.export`."""
+
+from meshloom.frontends.pytorch.frontend import import_torch
+
+__all__ = ["import_torch"]

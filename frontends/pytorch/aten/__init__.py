@@ -1,0 +1,12 @@
+"""The rules that import ATen ops, one module for each family. Importing it fills the table."""
+
+from meshloom.frontends.pytorch.aten import (  # noqa: F401
+    activations,
+    arithmetic,
+    contractions,
+    creation,
+    indexing,
+    logic,
+    reductions,
+    shapes,
+)

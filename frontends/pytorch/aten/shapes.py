@@ -1,0 +1,116 @@
+"""Ops that rearrange, repeat or join whole tensors."""
+
+from collections.abc import Sequence
+
+from meshloom.core.errors import ModelError
+from meshloom.core.sizes import Size, product
+from meshloom.dialects.relax.rules import resized
+from meshloom.frontends.graph import Value
+from meshloom.frontends.pytorch.table import Call, axis_of, rule
+
+
+@rule(
+    *("view.default", "_unsafe_view", "view_as", "reshape", "reshape_as"),
+    *("flatten", "unflatten", "ravel", "unsqueeze"),
+    ignores=["size", "sizes", "shape", "other", "dim", "start_dim", "end_dim"],
+)
+def reshape(call: Call, x: Value) -> Value:
+    return x.reshape(call.shape)
+
+
+@rule("squeeze")
+def squeeze(call: Call, x: Value, dim: int | Sequence[int] | None = None) -> Value:
+    """A dynamic size that was kept must never be 1, for the result would then lose it."""
+    dims = range(x.rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    assumptions = call.graph.assumptions
+    for size in (x.shape[each] for each in dims if x.rank):
+        if assumptions.example(size) > 1:
+            assumptions.require(size - 2)
+    return x.reshape(call.shape)
+
+
+@rule("expand", "expand_as", "broadcast_to", ignores=["size", "other", "implicit"])
+def expand(call: Call, x: Value) -> Value:
+    return x.broadcast(call.shape)
+
+
+@rule("permute")
+def permute(call: Call, x: Value, dim: Sequence[int]) -> Value:
+    return x.transpose([axis_of(x, each) for each in dim])
+
+
+@rule("transpose", "swapdims", "mT")
+def transpose(call: Call, x: Value, dim0: int = -2, dim1: int = -1) -> Value:
+    first, second = axis_of(x, dim0), axis_of(x, dim1)
+    return x.transpose([{first: second, second: first}.get(d, d) for d in range(x.rank)])
+
+
+@rule("t", "numpy_T")
+def reverse_dimensions(call: Call, x: Value) -> Value:
+    return x.transpose(range(x.rank)[::-1])
+
+
+@rule("flip")
+def flip(call: Call, x: Value, dim: Sequence[int]) -> Value:
+    for axis in (axis_of(x, each) for each in dim if x.rank):
+        x = x.slice(axis, x.shape[axis] - 1, x.shape[axis], step=-1)
+    return x
+
+
+@rule("cat", "concat", "concatenate")
+def concat(call: Call, tensors: Sequence[Value], dim: int) -> Value:
+    """PyTorch passes over an operand of shape `[0]`, whatever the others' rank."""
+    axis = dim % len(call.shape)
+    parts = [
+        call.typed(x).fit(resized(call.shape, axis, x.shape[axis]))
+        for x in tensors
+        if x.rank == len(call.shape)
+    ]
+    filled = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    return filled[0] if len(filled) == 1 else call.graph.emit("concat", *filled, axis=axis)
+
+
+@rule("stack")
+def stack(call: Call, tensors: Sequence[Value], dim: int) -> Value:
+    shape = resized(call.shape, dim % len(call.shape), 1)
+    return concat(call, [x.reshape(shape) for x in tensors], dim)
+
+
+@rule("repeat")
+def tile(call: Call, x: Value, repeats: Sequence[Size]) -> Value:
+    source, target = list[Size](), list[Size]()
+    for times, size in zip(repeats, (1,) * (len(repeats) - x.rank) + x.shape, strict=True):
+        source += [size] if times == 1 else [1, size]
+        target += [size] if times == 1 else [times, size]
+    return x.reshape(tuple(source)).broadcast(tuple(target)).reshape(call.shape)
+
+
+@rule("repeat_interleave.self_int", ignores=["output_size"])
+def repeat(call: Call, x: Value, repeats: Size, dim: int | None) -> Value:
+    if dim is None or x.rank == 0:
+        x, dim = x.reshape((product(x.shape),)), 0
+    axis = axis_of(x, dim)
+    if isinstance(repeats, int) and repeats > 0:
+        return call.graph.emit("repeat", x, axis=axis, times=repeats)
+    before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+    return x.reshape((*before, 1, *after)).broadcast((*before, repeats, *after)).reshape(call.shape)
+
+
+@rule("pad", "constant_pad_nd")
+def pad(
+    call: Call, x: Value, pad: Sequence[Size], value: float | None, mode: str = "constant"
+) -> Value:
+    """A negative width crops."""
+    if mode != "constant":
+        raise ModelError(f'its mode "{mode}" is not supported')
+    is_negative = call.graph.assumptions.is_negative
+    for axis, *widths in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
+        front, back = (-width if is_negative(width) else 0 for width in widths)
+        x = x.slice(axis, front, x.shape[axis] - front - back)
+        before, after = (
+            [call.typed(value or 0).broadcast(resized(x.shape, axis, n))] if n != 0 else []
+            for n in (widths[0] + front, widths[1] + back)
+        )
+        if before or after:
+            x = call.graph.emit("concat", *before, x, *after, axis=axis)
+    return x

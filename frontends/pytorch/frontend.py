@@ -1,0 +1,55 @@
+"""The steps from a PyTorch model to an `Imported`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from meshloom.core.errors import ModelError
+from meshloom.frontends.imported import Imported
+from meshloom.frontends.pytorch.calling import Inputs, Outputs, signature_of
+from meshloom.frontends.pytorch.decomposing import decomposed
+from meshloom.frontends.pytorch.dynamic import Dynamic, named_dimensions
+from meshloom.frontends.pytorch.exporting import export
+from meshloom.frontends.pytorch.importer import import_graph
+from meshloom.frontends.pytorch.symbols import Symbols
+from meshloom.frontends.pytorch.weights import Weights
+
+
+def import_torch(
+    model: nn.Module | ExportedProgram,
+    inputs: Any = None,
+    dynamic: Dynamic | None = None,
+    *,
+    rename: Callable[[str], str] = str,
+) -> Imported:
+    """Imports a model, which it leaves unchanged.
+
+    `inputs` are example arguments of `forward`: a tuple of them, or a single one. An exported
+    program brings its own. `dynamic` maps an input's name and a dimension to the name of a symbol.
+    `rename` gives the IR's name for each path to a weight or a submodule.
+    """
+    kwargs: Mapping[str, Any] = {}
+    args: Sequence[Any] = () if inputs is None else (inputs,)
+    if isinstance(inputs, tuple | list):
+        args = inputs
+    if isinstance(model, ExportedProgram):
+        program = model
+        if inputs is None and model.example_inputs is not None:
+            args, kwargs = model.example_inputs
+        elif inputs is None:
+            raise ModelError("the exported program has no example inputs; pass some")
+    else:
+        program = export(model, tuple(args), dynamic or {})
+    parameters = Inputs.of(program, signature_of(model))
+    examples = parameters.flatten(args, kwargs)
+    dimensions = named_dimensions(dynamic or {}, dict(zip(parameters.names, examples, strict=True)))
+    weights = Weights.of(program, rename)
+    program = decomposed(program)
+    symbols = Symbols(program, parameters.names, dimensions)
+    module = import_graph(program, symbols, parameters.names, weights.names, rename)
+    unflatten = Outputs.of(program).unflatten
+    return Imported(
+        module, weights.values, weights.aliases, examples, parameters.flatten, unflatten
+    )

@@ -1,0 +1,156 @@
+"""The walk over an exported graph that writes its relax function."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, TensorArgument
+from torch.fx import Node, map_arg
+from torch.utils import _pytree as pytree
+from xdsl.dialects.builtin import ModuleOp
+
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import Error, ModelError
+from meshloom.dialects.relax.function import Role
+from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.syntax import Spec
+from meshloom.frontends.graph import Graph, Value
+from meshloom.frontends.pytorch import aten  # noqa: F401  (fills the table)
+from meshloom.frontends.pytorch.mutation import state_updates
+from meshloom.frontends.pytorch.source import location, place
+from meshloom.frontends.pytorch.symbols import Symbols, input_nodes
+from meshloom.frontends.pytorch.table import Call, axis_of, rule_for
+
+_ASSERT_SIZES = torch.ops.aten._assert_scalar.default
+ASSERTIONS = {_ASSERT_SIZES, torch.ops.aten._assert_tensor_metadata.default}
+
+# Arithmetic on floats that come from dynamic sizes, which is done on tensors of rank 0.
+_REAL_OPS: dict[Any, str] = {
+    operator.add: "add",
+    operator.sub: "subtract",
+    operator.mul: "multiply",
+    operator.truediv: "divide",
+    operator.pow: "power",
+    operator.neg: "negative",
+    torch.sym_sqrt: "sqrt",
+}
+
+
+def import_graph(
+    program: ExportedProgram,
+    symbols: Symbols,
+    inputs: Sequence[str],
+    weights: Mapping[str, str],
+    rename: Callable[[str], str],
+) -> ModuleOp:
+    """`inputs` name the tensor inputs in order, and `weights` gives each path's name in the IR."""
+    importer = _Importer(symbols, state_updates(program))
+    importer.declare(program, inputs, weights)
+    problems: dict[tuple[str, str], Node] = {}
+    for node in program.graph.nodes:
+        if node.op == "call_function":
+            importer.graph.location = location(node, rename)
+            try:
+                importer.run(node)
+            except Error as error:
+                problems.setdefault((str(node.target), str(error)), node)
+                importer.skip(node)
+    if problems:
+        lines = (
+            f"  {op}: {why}\n   {place(node)}".rstrip() for (op, why), node in problems.items()
+        )
+        raise ModelError("\n".join(["cannot import these operations of the model:", *lines]))
+    nodes = {node.name: node for node in program.graph.nodes}
+    return importer.graph.finish(
+        [
+            importer.values[nodes[spec.arg.name]]
+            for spec in program.graph_signature.output_specs
+            if spec.kind is OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)
+        ]
+    )
+
+
+class _Importer:
+    def __init__(self, symbols: Symbols, updates: Mapping[Node, str]) -> None:
+        self.graph = Graph(symbols.assumptions)
+        self.values: dict[Node, Any] = {}
+        self._symbols = symbols
+        self._updates = updates
+
+    def declare(
+        self, program: ExportedProgram, inputs: Sequence[str], weights: Mapping[str, str]
+    ) -> None:
+        """Adds the function's arguments: the inputs, then weights and state."""
+
+        def argument(role: Role, name: str, node: Node) -> Value:
+            spec = self._symbols.spec(node.meta["val"], f'the {role} "{name}"')
+            return self.graph.argument(role, name, spec)
+
+        for name, node in zip(inputs, input_nodes(program), strict=True):
+            self.values[node] = argument("input", name, node)
+        state, declared = {weights[path] for path in self._updates.values()}, {}
+        nodes = program.graph.find_nodes(op="placeholder")
+        for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+            if spec.target is not None:
+                name = weights[spec.target]
+                if name not in declared:
+                    declared[name] = argument("state" if name in state else "weight", name, node)
+                self.values[node] = declared[name]
+            elif node not in self.values:
+                self.values[node] = node.meta["val"]
+
+    def run(self, node: Node) -> None:
+        expected = node.meta.get("val")
+        if node.target in ASSERTIONS:
+            if node.target is _ASSERT_SIZES and node.all_input_nodes[0] in self.values:
+                self._symbols.require(self.values[node.all_input_nodes[0]])
+        elif not all(operand in self.values for operand in node.all_input_nodes):
+            self.skip(node)
+        elif node.target is operator.getitem:
+            self.values[node] = operator.getitem(*self._resolve(node.args))
+        elif node.target in _REAL_OPS and isinstance(expected, torch.SymFloat):
+            reals = (self.graph.tensor(x, DType.F64) for x in self._resolve(node.args))
+            self.values[node] = self.graph.pointwise(_REAL_OPS[node.target], *reals)
+        elif node.target is torch.sym_float:
+            self.values[node] = self.graph.tensor(self._resolve(node.args[0]), DType.F64)
+        elif isinstance(expected, torch.SymInt):
+            self.values[node] = self._symbols.size(expected)
+        elif isinstance(expected, torch.SymBool | int) and not rule_for(node.target):
+            self.values[node] = expected
+        elif node in self._updates:
+            state, dim, index, source = self._resolve(node.args)
+            self.values[node] = self.graph.emit(
+                "update", state, index, source, axis=axis_of(state, dim)
+            )
+        else:
+            self.values[node] = self._call(node)
+
+    def skip(self, node: Node) -> None:
+        """Stands in for what could not be imported, so that later problems are found too."""
+        with contextlib.suppress(Error):
+            if isinstance(expected := node.meta.get("val"), torch.Tensor):
+                spec = self._symbols.spec(expected, "its result")
+                self.values[node] = self.graph.argument("input", node.name, spec)
+
+    def _resolve(self, arguments: Any) -> Any:
+        return map_arg(arguments, self.values.__getitem__)
+
+    def _call(self, node: Node) -> Value | list[Value]:
+        expected = node.meta.get("val")
+        tensors = [t for t in pytree.tree_leaves(expected) if isinstance(t, torch.Tensor)]
+        specs = [self._symbols.spec(tensor, "its result") for tensor in tensors]
+        if (rule := rule_for(node.target)) is None:
+            raise ModelError("it is not supported")
+        made = rule.function(Call(self.graph, specs), **self._resolve(rule.arguments(node)))
+        if isinstance(made, Value):
+            return _checked(made, specs[0])
+        return [_checked(value, spec) for value, spec in zip(made, specs, strict=True)]
+
+
+def _checked(value: Value, spec: Spec) -> Value:
+    if value.dtype not in (spec.dtype, spec.dtype.wide) or value.rank != len(spec.shape):
+        raise ModelError(f"it imports as <{spec_of(value.ssa)}>, but PyTorch gives <{spec}>")
+    return value.cast(spec.dtype).fit(spec.shape)

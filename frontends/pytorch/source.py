@@ -1,0 +1,45 @@
+"""Where in the user's model a node came from."""
+
+import re
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, NameLoc, NoneAttr, StringAttr
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
+
+
+@cache
+def is_users(filename: str) -> bool:
+    """Whether a file is no part of PyTorch, of the frontends or of Python itself."""
+    path = Path(filename)
+    packages = Path(torch.__file__).parent, Path(__file__).parents[1]
+    is_standard = path.parent == Path(sysconfig.get_path("stdlib"))
+    return not (is_standard or any(map(path.is_relative_to, packages)))
+
+
+def _frame(node: Node) -> tuple[str, str, str] | None:
+    """The file, line number and text of the user's innermost frame, or else of the innermost."""
+    frames: list[tuple[str, str, str]] = _FRAME.findall(node.stack_trace or "")
+    return max(reversed(frames), key=lambda frame: is_users(frame[0]), default=None)
+
+
+def _module_path(node: Node) -> str:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0]) if stack else ""
+
+
+def location(node: Node, rename: Callable[[str], str]) -> NameLoc:
+    frame = _frame(node)
+    line = frame and FileLineColLoc(StringAttr(frame[0]), IntAttr(int(frame[1])), IntAttr(0))
+    return NameLoc(StringAttr(rename(_module_path(node))), line or NoneAttr())
+
+
+def place(node: Node) -> str:
+    """A phrase to follow the name of the node's op in a message."""
+    frame, path = _frame(node), _module_path(node)
+    return f' in "{path}"' * bool(path) + (" at {}:{}: {}".format(*frame) if frame else "")
