@@ -1,1 +1,24 @@
-"""Meshloom."""
+"""Meshloom compiles a model written for one device for a mesh of devices.
+
+Names are imported on first use, so that a worker never loads the compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from meshloom.core.errors import Error
+from meshloom.core.mesh import Mesh
+
+if TYPE_CHECKING:
+    from meshloom.compiler import compile, trace
+    from meshloom.program import Program
+
+__all__ = ["Error", "Mesh", "Program", "compile", "trace"]
+
+_LAZY = {"compile": "compiler", "trace": "compiler", "Program": "program"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'meshloom' has no attribute {name!r}")
+    return getattr(import_module(f"meshloom.{_LAZY[name]}"), name)

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 from meshloom.core.dtypes import DType
 from meshloom.core.layout import Layout
 from meshloom.core.mesh import Mesh
-from meshloom.core.sizes import Expr, Shape, Size, product
+from meshloom.core.sizes import Shape, Size, product
 
 Target: TypeAlias = Literal["cpu", "cuda", "interpret"]
 
@@ -93,7 +93,7 @@ class Kernel:
 
     name: str
     source: str
-    sizes: tuple[Expr, ...] = ()
+    sizes: tuple[Size, ...] = ()
     conditions: tuple[Size, ...] = ()
     programs: Size = 1
     warps: int = 4
@@ -122,6 +122,7 @@ class Collective:
     source: int
     target: int
     reduction: str | None = None
+    cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class Executable:
 
     `checks` are computed indices: like `outputs` they are read after a call, but only to be held
     against their bounds. An output may be the same tensor as an input, a weight or another output.
+    A call is refused unless each size in `requires` is non-negative.
     """
 
     mesh: Mesh
@@ -142,3 +144,4 @@ class Executable:
     checks: tuple[Port, ...]
     steps: tuple[Launch | Collective, ...]
     arena_bytes: Size
+    requires: tuple[Size, ...] = ()

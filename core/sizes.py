@@ -201,6 +201,11 @@ def ceildiv(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
 def linear_in(size: Size, atom: Expr) -> tuple[Size, Size] | None:
     """`(scale, rest)` with `size == scale * atom + rest`, unless `atom` has a higher power."""
     if any(monomial.count(atom.atom) > 1 for monomial, _ in terms(size)):

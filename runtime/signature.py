@@ -26,7 +26,7 @@ class Signature:
     """An executable's ports, for inputs of the given shapes. Refuses shapes that do not fit."""
 
     def __init__(self, executable: Executable, shapes: tuple[tuple[int, ...], ...]) -> None:
-        values = _bind(executable.inputs, shapes)
+        values = bind_inputs(executable, shapes)
         check_addressable(executable, values)
         self.symbols = tuple((name, values[name]) for name in in_order(values))
         self._executable = executable
@@ -96,8 +96,9 @@ def check_addressable(executable: Executable, symbols: Mapping[Expr, int]) -> No
                 )
 
 
-def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[Expr, int]:
-    pairs = list(zip(ports, shapes, strict=True))
+def bind_inputs(executable: Executable, shapes: Sequence[tuple[int, ...]]) -> dict[Expr, int]:
+    """The symbols' values for inputs of these shapes."""
+    pairs = list(zip(executable.inputs, shapes, strict=True))
     for port, shape in pairs:
         if len(shape) != len(port.layout.shape):
             raise _misfit(port, shape, {})
@@ -108,6 +109,10 @@ def _bind(ports: Sequence[Port], shapes: Sequence[tuple[int, ...]]) -> dict[Expr
     for port, shape in pairs:
         if tuple(substitute(size, values) for size in port.layout.shape) != shape:
             raise _misfit(port, shape, values)
+    for size in executable.requires:
+        if evaluate(size, values) < 0:
+            given = ", ".join(f"{name} = {values[name]}" for name in in_order(leaves(size)))
+            raise ExecutionError(f"the model needs {size} >= 0, and the inputs give {given}")
     return values
 
 

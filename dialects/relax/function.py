@@ -24,6 +24,10 @@ ROLES: tuple[Role, ...] = ("weight", "state", "input")
 BOUND, CHECK, REQUIRES = "relax.bound", "relax.check", "relax.requires"
 
 
+class Annotation:
+    """Marks an op whose result is its one operand, with a remark on it."""
+
+
 class Parameter(NamedTuple):
     value: BlockArgument
     role: Role
@@ -81,8 +85,15 @@ def result_attributes(function: func.FuncOp) -> list[dict[str, Attribute]]:
     return _unpack(function.res_attrs, len(return_op(function).operands))
 
 
+def unannotated(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, Operation) and isinstance(value.owner, Annotation):
+        value = value.owner.operands[0]
+    return value
+
+
 def role_of(value: SSAValue) -> Role:
     """What a function argument is. Any other value counts as an input."""
+    value = unannotated(value)
     function = value.owner.parent_op() if isinstance(value.owner, Block) else None
     if not (isinstance(function, func.FuncOp) and function.arg_attrs):
         return "input"
@@ -109,7 +120,7 @@ def update_signature(
 def verify_update(op: Operation, old: SSAValue) -> None:
     """An update in place must be the last use of what it overwrites, and not of a caller's value."""
     require(
-        not isinstance(old, BlockArgument) or role_of(old) == "state",
+        not isinstance(unannotated(old), BlockArgument) or role_of(old) == "state",
         "only a relax.state argument can be updated in place",
     )
     require(

@@ -206,14 +206,15 @@ class Kernel(metaclass=Interned):
     def substituted(self, values: Mapping[Expr, Size]) -> Kernel:
         return self.rewritten(lambda size: substitute(size, values))
 
+    def with_buffers(self, replacements: Mapping[Buffer, Buffer]) -> Kernel:
+        return self.rewritten(lambda size: size, replacements)
+
     def rewritten(
-        self, resize: Callable[[Size], Size], names: Mapping[Buffer, str] | None = None
+        self, resize: Callable[[Size], Size], replacements: Mapping[Buffer, Buffer] | None = None
     ) -> Kernel:
-        """The kernel with `resize` applied to every size and variable, and buffers renamed."""
-        new = {
-            b: Buffer((names or {}).get(b, b.name), tuple(map(resize, b.shape)), b.dtype)
-            for b in self.buffers
-        }
+        """The kernel with buffers replaced, and `resize` applied to every size and variable."""
+        new = {old: (replacements or {}).get(old, old) for old in self.buffers}
+        new = {old: replace(b, shape=tuple(map(resize, b.shape))) for old, b in new.items()}
 
         def buffers(old: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
             return tuple(new[buffer] for buffer in old)
@@ -251,5 +252,5 @@ class Kernel(metaclass=Interned):
             for axis in ((s.axis,) if isinstance(s, Bind) else s.axes)
         ]
         values = {old: var(f"v{n}") for n, old in enumerate(dict.fromkeys(bound))}
-        names = {buffer: f"b{n}" for n, buffer in enumerate(self.buffers)}
+        names = {buffer: replace(buffer, name=f"b{n}") for n, buffer in enumerate(self.buffers)}
         return self.rewritten(lambda size: substitute(size, values), names)

@@ -152,12 +152,17 @@ def identity(combiner: str, dtype: DType) -> Const:
     return const({"sum": 0, "prod": 1, "min": greatest, "max": least}[combiner], dtype)
 
 
+def for_dtype(op: str, dtype: DType) -> str:
+    """On booleans, arithmetic is logic."""
+    logic = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+    return logic.get(op, op) if dtype is DType.BOOL else op
+
+
 def apply(op: str, *args: Term | float) -> Term:
     """A Python number takes the type of the term beside it."""
     dtype = next(arg.dtype for arg in args if isinstance(arg, Term))
     typed = tuple(arg if isinstance(arg, Term) else const(arg, dtype) for arg in args)
-    if dtype is DType.BOOL:
-        op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
+    op = for_dtype(op, dtype)
     if op in ("mul", "div") and typed[1] is const(1, dtype):
         return typed[0]
     return Apply(DType.BOOL if op in COMPARISONS else dtype, op, typed)

@@ -1,1 +1,1 @@
-"""Passes that merge kernels and tile their loops."""
+"""The pass that merges kernels, and the analysis of their structure."""

@@ -1,0 +1,150 @@
+"""`compile` and `trace`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from os import PathLike
+from typing import Any, TypeAlias, get_args
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+
+from meshloom.annotate import annotate
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import CompileError, ModelError
+from meshloom.core.executable import Executable, Target
+from meshloom.core.mesh import Mesh
+from meshloom.dialects.text import verify
+from meshloom.frontends.imported import Imported
+from meshloom.frontends.ir import import_ir
+from meshloom.lowering.assemble import assemble
+from meshloom.passes.flatten import flatten
+from meshloom.pipeline import parse_precision, pipeline
+from meshloom.program import Program
+from meshloom.report import describe, is_redundant
+from meshloom.runtime import devices
+from meshloom.runtime.arrays import to_numpy
+from meshloom.runtime.checkpoint import ArrayWeights, Checkpoint, Weights, combine
+from meshloom.runtime.session import open_session
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+Dynamic: TypeAlias = Mapping[str, Mapping[int, str]]
+
+
+def _import(
+    model: Any,
+    inputs: Any,
+    mesh: Mesh | None,
+    shard: Mapping[str, str] | None,
+    dynamic: Dynamic | None,
+) -> Imported:
+    if isinstance(model, ModuleOp | str | PathLike):
+        if dynamic:
+            raise ModelError("dynamic: IR declares its own symbolic sizes")
+        imported = import_ir(model, inputs)
+        flatten(imported.module)
+    else:
+        from meshloom.frontends.pytorch import import_torch
+
+        imported = import_torch(model, inputs, dynamic)
+    annotate(imported.module, mesh, shard, imported.aliases)
+    return imported
+
+
+def trace(
+    model: Any,
+    inputs: Any = None,
+    *,
+    mesh: Mesh | None = None,
+    shard: Mapping[str, str] | None = None,
+    dynamic: Dynamic | None = None,
+) -> ModuleOp:
+    """The model as an annotated relax module, before any pass. The arguments are `compile`'s."""
+    return _import(model, inputs, mesh, shard, dynamic).module
+
+
+def _weights(imported: Imported, given: Any) -> Weights:
+    """What the caller gives comes before what the model holds. A tied weight has any of its names."""
+
+    def in_memory(arrays: Mapping[str, Any]) -> Weights:
+        return ArrayWeights({name: to_numpy(array) for name, array in arrays.items()})
+
+    if given is None or isinstance(given, Mapping):
+        source = in_memory(given or {})
+    elif isinstance(given, str | PathLike):
+        source = Checkpoint(given)
+    elif hasattr(given, "names"):
+        source = given
+    else:
+        raise ModelError("weights: expected a safetensors checkpoint's path, or names to arrays")
+    others = {own: name for name, own in imported.aliases.items() if name in source.names}
+    return combine(source, in_memory(imported.weights), aliases=others)
+
+
+def build_executable(
+    module: ModuleOp,
+    target: Target,
+    precision: DType | None = None,
+    progress: Progress | None = None,
+) -> Executable:
+    """Lowers the module in place. Without a card, `cuda` kernels are sized for sm_90."""
+    if target == "cuda" and devices.gpu_count():
+        passes = pipeline(target, precision, devices.shared_memory_limit())
+    else:
+        passes = pipeline(target, precision)
+    for done, step in enumerate(passes):
+        if progress:
+            progress("compiling", done, len(passes))
+        step.apply(Context(), module)
+    verify(module)
+    executable = assemble(module, target)
+    if progress:
+        progress("compiling", len(passes), len(passes))
+    return executable
+
+
+def compile(
+    model: Any,
+    inputs: Any = None,
+    *,
+    mesh: Mesh | None = None,
+    shard: Mapping[str, str] | None = None,
+    precision: str | None = None,
+    dynamic: Dynamic | None = None,
+    target: Target | None = None,
+    session: str | None = None,
+    weights: Any = None,
+    progress: Progress | None = None,
+) -> Program:
+    """Compiles a model for a mesh, and loads it on the workers. The model is not changed.
+
+    model: an `nn.Module`, an `ExportedProgram`, a relax `ModuleOp`, or the path of a `.mlir` file.
+    inputs: example inputs; optional where the model declares its own.
+    mesh: the workers. The default is one.
+    shard: placements by parameter name, input name, glob, or "output".
+    precision: "f32", "f16" or "bf16". The default is the model's own.
+    dynamic: input name -> dimension -> symbol.
+    target: "cpu", "cuda" or "interpret". The default is "cuda" if there is a GPU.
+    session: "thread" or "process". The default is "process" for several GPUs.
+    weights: the path of a safetensors checkpoint, or names to arrays.
+    progress: called with a stage's name, the steps done, and the steps in all.
+    """
+    dtype = None if precision is None else parse_precision(precision)
+    target = target or devices.default_target()
+    if target not in get_args(Target):
+        raise CompileError(
+            f'there is no target "{target}"; there are {", ".join(get_args(Target))}'
+        )
+    devices.require(target)
+    imported = _import(model, inputs, mesh, shard, dynamic)
+    source = _weights(imported, weights)
+    executable = build_executable(imported.module, target, dtype, progress)
+    report = describe(
+        executable, [tuple(to_numpy(x).shape) for x in imported.examples], imported.aliases
+    )
+    if is_redundant(executable):
+        warnings.warn("nothing is sharded, so every worker computes everything", stacklevel=2)
+    opened = open_session(executable, source, session, progress and partial(progress, "loading"))
+    return Program(opened, report, imported.flatten, imported.unflatten)

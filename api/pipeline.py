@@ -1,0 +1,104 @@
+"""The passes by name, and the order in which a compilation runs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from xdsl.passes import ModulePass
+from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
+from xdsl.transforms.dead_code_elimination import DeadCodeElimination
+
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import CompileError
+from meshloom.core.executable import Target
+from meshloom.core.sizes import evaluate_shape
+from meshloom.dialects.tir.kernel import Kernel
+from meshloom.lowering.convert_tir_to_tile import ConvertTIRToTile
+from meshloom.lowering.legalize_ops import LegalizeOps
+from meshloom.lowering.numpy_source import numpy_library, print_numpy
+from meshloom.passes import fold_constants
+from meshloom.passes.buffers.compact_buffers import CompactBuffers
+from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
+from meshloom.passes.buffers.plan_memory import PlanMemory
+from meshloom.passes.canonicalize import Canonicalize
+from meshloom.passes.check_indices import CheckIndices
+from meshloom.passes.fusion.fuse_kernels import FuseKernels
+from meshloom.passes.precision.to_mixed_precision import ToMixedPrecision
+from meshloom.passes.schedule.schedule_kernels import SM90_SHARED_MEMORY, ScheduleKernels
+from meshloom.passes.sharding.lower_to_local_view import LowerGlobalViewToLocalView
+from meshloom.passes.sharding.propagate_sharding import PropagateSharding
+from meshloom.runtime.arrays import Array, numpy_dtype
+
+_PRECISIONS: dict[DType | None, Literal["f32", "f16", "bf16"]] = {
+    DType.F32: "f32",
+    DType.F16: "f16",
+    DType.BF16: "bf16",
+}
+
+
+def _evaluate(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    namespace: dict[str, Any] = {}
+    exec(numpy_library().module([print_numpy(kernel, "fold", "fold").source]), namespace)
+    (output,) = kernel.outputs
+    result = np.empty(evaluate_shape(output.shape, {}), numpy_dtype(output.dtype))
+    with np.errstate(all="ignore"):
+        namespace["fold"](*inputs, result)
+    return result
+
+
+@dataclass(frozen=True)
+class FoldConstants(fold_constants.FoldConstants):
+    """Replaces an operator on small constants with its value, computed by its NumPy kernel."""
+
+    evaluator = _evaluate
+
+
+PASSES: dict[str, type[ModulePass]] = {
+    each.name: each
+    for each in (
+        Canonicalize,
+        CommonSubexpressionElimination,
+        DeadCodeElimination,
+        FoldConstants,
+        CheckIndices,
+        ToMixedPrecision,
+        PropagateSharding,
+        LegalizeOps,
+        LowerGlobalViewToLocalView,
+        FuseKernels,
+        LiftWeightTransforms,
+        ScheduleKernels,
+        CompactBuffers,
+        PlanMemory,
+        ConvertTIRToTile,
+    )
+}
+
+
+def parse_precision(text: object) -> DType:
+    dtype = DType.named(str(text).strip().lower().replace("fp", "f"))
+    if dtype is None or dtype not in _PRECISIONS:
+        raise CompileError(f'there is no precision "{text}"; there are f32, f16 and bf16')
+    return dtype
+
+
+def pipeline(
+    target: Target, precision: DType | None = None, shared_memory: int = SM90_SHARED_MEMORY
+) -> list[ModulePass]:
+    """From an annotated relax module to one that `assemble` takes."""
+    passes: list[ModulePass] = [Canonicalize(), FoldConstants(), CommonSubexpressionElimination()]
+    passes.append(CheckIndices())
+    if precision is not None:
+        passes += [ToMixedPrecision(_PRECISIONS[precision]), Canonicalize()]
+    passes += [
+        PropagateSharding(),
+        LegalizeOps(),
+        LowerGlobalViewToLocalView(),
+        FuseKernels(),
+        LiftWeightTransforms(),
+        ScheduleKernels(target, shared_memory),
+        CompactBuffers(),
+        PlanMemory(),
+    ]
+    return passes if target == "cpu" else [*passes, ConvertTIRToTile()]

@@ -1,0 +1,46 @@
+"""A compiled model, loaded on its workers."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from meshloom.report import Report
+from meshloom.runtime.arrays import to_numpy, to_torch
+from meshloom.runtime.session import Session
+
+
+class Program:
+    """Made by `compile`. Call it as you would the model, with whole tensors.
+
+    Torch tensors in give torch tensors out, on the same device; arrays give arrays. `close`, or
+    leaving a `with` block, stops the workers.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        report: Report,
+        flatten: Callable[[Sequence[Any], Mapping[str, Any]], list[Any]],
+        unflatten: Callable[[Sequence[Any]], Any],
+    ) -> None:
+        self.report = report
+        self._session = session
+        self._flatten = flatten
+        self._unflatten = unflatten
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs, torch = self._flatten(args, kwargs), sys.modules.get("torch")
+        results: list[Any] = self._session.call([to_numpy(each) for each in inputs])
+        like = next((each for each in inputs if torch and isinstance(each, torch.Tensor)), None)
+        if like is not None:
+            results = [to_torch(result).to(like.device) for result in results]
+        return self._unflatten(results)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

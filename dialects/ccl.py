@@ -1,0 +1,220 @@
+"""The ccl dialect: collectives along one mesh axis, in the local view.
+
+Every worker passes the same shape. Pieces are stacked on a leading dimension with one entry for
+each worker; kernels around the collective pad them and put them in place.
+"""
+
+from typing import ClassVar, Self
+
+from xdsl.dialects.builtin import I64, IntAttr, IntegerAttr, ModuleOp, StringAttr
+from xdsl.ir import Attribute, Dialect, Operation, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from meshloom.core.placement import REDUCTIONS
+from meshloom.core.sizes import leaves, rank
+from meshloom.dialects.dist import MESH, MeshAttr
+from meshloom.dialects.relax.types import TensorType, spec_of
+from meshloom.dialects.syntax import Spec, require
+
+
+def _workers(op: Operation, axis: str) -> int:
+    module = op.get_toplevel_object()
+    mesh = module.attributes.get(MESH) if isinstance(module, ModuleOp) else None
+    if not isinstance(mesh, MeshAttr) or axis not in mesh.data.axes:
+        raise VerifyException(f"the module's {MESH} has no axis {axis}")
+    return mesh.data.shape[mesh.data.axes.index(axis)]
+
+
+def _verify_peer(op: Operation, axis: str, worker: int) -> None:
+    require(0 <= worker < _workers(op, axis), f"there is no worker {worker} along {axis}")
+
+
+class CollectiveOp(IRDLOperation):
+    """`%y = ccl.all_reduce sum %x along "tp" : type`, with `root 0` where one worker is special."""
+
+    REDUCES: ClassVar[bool] = False
+    ROOTED: ClassVar[bool] = False
+    TAKES_STACK: ClassVar[bool] = False
+    GIVES_STACK: ClassVar[bool] = False
+
+    source = operand_def(TensorType)
+    axis = prop_def(StringAttr)
+    reduction = opt_prop_def(StringAttr)
+    root = opt_prop_def(IntAttr[int])
+    result = result_def(TensorType)
+
+    def __init__(
+        self,
+        source: SSAValue,
+        axis: str,
+        result: Attribute,
+        reduction: str | None = None,
+        root: int | None = None,
+    ) -> None:
+        properties = {
+            "axis": StringAttr(axis),
+            "reduction": None if reduction is None else StringAttr(reduction),
+            "root": None if root is None else IntAttr(root),
+        }
+        super().__init__(operands=[source], properties=properties, result_types=[result])
+
+    @classmethod
+    def result_spec(cls, source: Spec, workers: int) -> Spec:
+        piece = source.shape[cls.TAKES_STACK :]
+        return Spec((workers,) * cls.GIVES_STACK + piece, source.dtype)
+
+    def verify_(self) -> None:
+        workers, source = _workers(self, self.axis.data), spec_of(self.source)
+        reduction = self.reduction and self.reduction.data
+        require(
+            reduction in (REDUCTIONS if self.REDUCES else (None,)),
+            f"{self.name} takes {'one of ' + ', '.join(REDUCTIONS) if self.REDUCES else 'no reduction'}",
+        )
+        require(
+            self.ROOTED == (self.root is not None), f"it takes {'a' if self.ROOTED else 'no'} root"
+        )
+        if self.root is not None:
+            _verify_peer(self, self.axis.data, self.root.data)
+        own = [n for n in leaves(*source.shape) if n == rank(self.axis.data, workers)]
+        require(not own, "the workers of a collective must pass the same shape")
+        stacked = not self.TAKES_STACK or source.shape[:1] == (workers,)
+        require(stacked, f"the operand needs a leading dimension of {workers}")
+        wanted = self.result_spec(source, workers)
+        require(wanted == spec_of(self.result), f"{self.name} gives <{wanted}>")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        reduction = parser.parse_optional_keyword_in(REDUCTIONS)
+        source = parser.parse_operand()
+        parser.parse_keyword("along")
+        axis = parser.parse_str_literal()
+        root = parser.parse_integer() if parser.parse_optional_keyword("root") else None
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        op = cls(source, axis, parser.parse_type(), reduction, root)
+        op.attributes |= attributes
+        return op
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.reduction.data} " if self.reduction else " ")
+        printer.print_operand(self.source)
+        root = "" if self.root is None else f" root {self.root.data}"
+        printer.print_string(f' along "{self.axis.data}"{root}')
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+        printer.print_attribute(self.result.type)
+
+
+@irdl_op_definition
+class AllReduceOp(CollectiveOp):
+    """Every worker gets the reduction of all operands."""
+
+    name = "ccl.all_reduce"
+    REDUCES: ClassVar[bool] = True
+
+
+@irdl_op_definition
+class AllGatherOp(CollectiveOp):
+    """Every worker gets all operands, stacked."""
+
+    name = "ccl.all_gather"
+    GIVES_STACK: ClassVar[bool] = True
+
+
+@irdl_op_definition
+class ReduceScatterOp(CollectiveOp):
+    """Worker `w` gets the reduction of every worker's entry `w`."""
+
+    name = "ccl.reduce_scatter"
+    REDUCES: ClassVar[bool] = True
+    TAKES_STACK: ClassVar[bool] = True
+
+
+@irdl_op_definition
+class AllToAllOp(CollectiveOp):
+    """Worker `w` gets every worker's entry `w`, stacked."""
+
+    name = "ccl.all_to_all"
+    TAKES_STACK: ClassVar[bool] = True
+    GIVES_STACK: ClassVar[bool] = True
+
+
+@irdl_op_definition
+class BroadcastOp(CollectiveOp):
+    """Every worker gets the root's operand."""
+
+    name = "ccl.broadcast"
+    ROOTED: ClassVar[bool] = True
+
+
+@irdl_op_definition
+class ScatterOp(CollectiveOp):
+    """Worker `w` gets the root's entry `w`."""
+
+    name = "ccl.scatter"
+    ROOTED: ClassVar[bool] = True
+    TAKES_STACK: ClassVar[bool] = True
+
+
+@irdl_op_definition
+class GatherOp(CollectiveOp):
+    """The root gets all operands, stacked. The other workers' results are undefined."""
+
+    name = "ccl.gather"
+    ROOTED: ClassVar[bool] = True
+    GIVES_STACK: ClassVar[bool] = True
+
+
+@irdl_op_definition
+class SendOp(IRDLOperation):
+    """`ccl.send %x along "pp" to 1 : type`: pairs with a `ccl.recv` on that worker."""
+
+    name = "ccl.send"
+    source = operand_def(TensorType)
+    axis = prop_def(StringAttr)
+    peer = prop_def(IntegerAttr[I64])
+    assembly_format = "$source `along` $axis `to` $peer attr-dict `:` type($source)"
+
+    def verify_(self) -> None:
+        _verify_peer(self, self.axis.data, self.peer.value.data)
+
+
+@irdl_op_definition
+class RecvOp(IRDLOperation):
+    """`%x = ccl.recv along "pp" from 0 : type`"""
+
+    name = "ccl.recv"
+    axis = prop_def(StringAttr)
+    peer = prop_def(IntegerAttr[I64])
+    result = result_def(TensorType)
+    assembly_format = "`along` $axis `from` $peer attr-dict `:` type($result)"
+
+    def verify_(self) -> None:
+        _verify_peer(self, self.axis.data, self.peer.value.data)
+
+
+CCL = Dialect(
+    "ccl",
+    [
+        AllReduceOp,
+        AllGatherOp,
+        ReduceScatterOp,
+        AllToAllOp,
+        BroadcastOp,
+        ScatterOp,
+        GatherOp,
+        SendOp,
+        RecvOp,
+    ],
+    [],
+)

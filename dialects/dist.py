@@ -1,0 +1,222 @@
+"""The dist dialect: tensors placed on a mesh, in the global view."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Self
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Data, Dialect, SSAValue, TypeAttribute
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import ShardingError
+from meshloom.core.layout import Layout, place
+from meshloom.core.mesh import Mesh
+from meshloom.core.placement import Placement, format_placement, parse_placement
+from meshloom.dialects.relax.function import Annotation
+from meshloom.dialects.relax.types import TensorLike, TensorType, spec_of
+from meshloom.dialects.syntax import Spec, as_parse_error, parse_spec, require
+
+MESH = "dist.mesh"
+"""On the module: its mesh, which the local view no longer has in its types."""
+
+LOCAL_VIEW = "dist.local_view"
+"""On the module: its functions are one worker's, and take that worker's pieces."""
+
+GLOBAL = "dist.global"
+"""On an argument or result in the local view: the type of the whole tensor."""
+
+
+def _parse_mesh(parser: AttrParser) -> Mesh:
+    def axis() -> str:
+        name = parser.parse_identifier()
+        parser.parse_punctuation("=")
+        return f"{name}={parser.parse_integer(allow_boolean=False)}"
+
+    with as_parse_error(parser):
+        axes = parser.parse_comma_separated_list(parser.Delimiter.ANGLE, axis)
+        return Mesh.parse(",".join(axes)) if axes else Mesh()
+
+
+class Sharding(NamedTuple):
+    """`mesh<dp=2, tp=4>, "R, S[0]"`"""
+
+    mesh: Mesh
+    placement: Placement
+
+    def __str__(self) -> str:
+        return f'mesh<{self.mesh}>, "{format_placement(self.placement)}"'
+
+    @staticmethod
+    def parse(parser: AttrParser) -> Sharding:
+        parser.parse_keyword("mesh")
+        mesh = _parse_mesh(parser)
+        parser.parse_punctuation(",")
+        with as_parse_error(parser):
+            return Sharding(mesh, parse_placement(parser.parse_str_literal()))
+
+
+@irdl_attr_definition
+class MeshAttr(Data[Mesh]):
+    name = "dist.mesh"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Mesh:
+        return _parse_mesh(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
+@irdl_attr_definition
+class ShardingAttr(Data[Sharding]):
+    name = "dist.sharding"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Sharding:
+        with parser.in_angle_brackets():
+            return Sharding.parse(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
+@irdl_attr_definition
+class DistTensorType(Data[tuple[Layout, DType]], TypeAttribute, TensorLike):
+    """`!dist.tensor<[576, 64], f32, mesh<tp=2>, "S[0: 9 x 64]">`, with the global shape."""
+
+    name = "dist.tensor"
+
+    @property
+    def layout(self) -> Layout:
+        return self.data[0]
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.layout.shape, self.data[1])
+
+    @property
+    def local(self) -> TensorType:
+        return TensorType(Spec(self.layout.local_shape, self.data[1]))
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[Layout, DType]:
+        with parser.in_angle_brackets(), as_parse_error(parser):
+            spec = parse_spec(parser)
+            parser.parse_punctuation(",")
+            return place(spec.shape, *Sharding.parse(parser)), spec.dtype
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.spec}, {Sharding(self.layout.mesh, self.layout.placement)}>")
+
+
+@irdl_op_definition
+class AnnotateOp(IRDLOperation, Annotation):
+    """`%w1 = dist.annotate %w mesh<tp=2>, "S[0]"`: the result must have this placement.
+
+    If it is the only use of a function argument, the argument arrives with that placement.
+    """
+
+    name = "dist.annotate"
+    source = operand_def()
+    sharding = prop_def(ShardingAttr)
+    result = result_def()
+
+    def __init__(self, source: SSAValue, sharding: Sharding) -> None:
+        super().__init__(
+            operands=[source],
+            properties={"sharding": ShardingAttr(sharding)},
+            result_types=[source.type],
+        )
+
+    def verify_(self) -> None:
+        require(self.source.type == self.result.type, "the result has the operand's type")
+        try:
+            place(spec_of(self.source).shape, *self.sharding.data)
+        except ShardingError as error:
+            raise VerifyException(str(error)) from None
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls(parser.parse_operand(), Sharding.parse(parser))
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_operand(self.source)
+        printer.print_string(f" {self.sharding.data}")
+
+
+@irdl_op_definition
+class ReshardOp(IRDLOperation):
+    """`%y = dist.reshard %x : type`: the same tensor with another placement."""
+
+    name = "dist.reshard"
+    source = operand_def(DistTensorType)
+    result = result_def(DistTensorType)
+    traits = traits_def(Pure())
+
+    def __init__(self, source: SSAValue, result: Attribute) -> None:
+        super().__init__(operands=[source], result_types=[result])
+
+    def verify_(self) -> None:
+        require(spec_of(self.source) == spec_of(self.result), "a reshard keeps shape and type")
+        require(layout_of(self.source).mesh == layout_of(self.result).mesh, "the meshes differ")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        source = parser.parse_operand()
+        parser.parse_punctuation(":")
+        return cls(source, parser.parse_type())
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_operand(self.source)
+        printer.print_string(" : ")
+        printer.print_attribute(self.result.type)
+
+
+def layout_of(value: SSAValue) -> Layout:
+    if not isinstance(value.type, DistTensorType):
+        raise ShardingError("a tensor has no placement; run propagate-sharding first")
+    return value.type.layout
+
+
+def has_global_view(module: ModuleOp) -> bool:
+    values = (value for op in module.walk() for value in (*op.operands, *op.results))
+    return any(isinstance(value.type, DistTensorType) for value in values)
+
+
+def expect_local_view(module: ModuleOp, step: str) -> None:
+    if has_global_view(module):
+        raise ShardingError(
+            f"{step} needs the local view; run lower-global-view-to-local-view first"
+        )
+
+
+def mesh_of(module: ModuleOp) -> Mesh:
+    """The one mesh that the module names anywhere, or else a single worker."""
+    declared = module.attributes.get(MESH)
+    meshes = {declared.data} if isinstance(declared, MeshAttr) else set()
+    for op in module.walk():
+        if isinstance(op, AnnotateOp):
+            meshes.add(op.sharding.data.mesh)
+        types = (*op.operand_types, *op.result_types)
+        meshes |= {t.layout.mesh for t in types if isinstance(t, DistTensorType)}
+    if len(meshes) > 1:
+        raise ShardingError(f"a module has one mesh, not {' and '.join(sorted(map(repr, meshes)))}")
+    return meshes.pop() if meshes else Mesh()
+
+
+DIST = Dialect("dist", [AnnotateOp, ReshardOp], [MeshAttr, ShardingAttr, DistTensorType])

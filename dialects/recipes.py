@@ -1,0 +1,83 @@
+"""The attribute that says how the loader makes a weight from stored tensors."""
+
+from __future__ import annotations
+
+from xdsl.ir import Attribute, Data
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from meshloom.core.executable import Read, Recipe, Transform
+from meshloom.core.layout import Layout, place
+from meshloom.core.mesh import Mesh
+from meshloom.dialects.dist import GLOBAL, DistTensorType
+from meshloom.dialects.relax.function import Parameter
+from meshloom.dialects.relax.types import TensorLike, TensorType, spec_of
+from meshloom.dialects.syntax import Spec, parse_list, parse_tuple
+
+LOAD = "relax.load"
+
+
+@irdl_attr_definition
+class RecipeAttr(Data[Recipe]):
+    """`#relax.recipe<cast["bf16"]("fc1.weight" : !relax.tensor<[8, 4], f32>)>`"""
+
+    name = "relax.recipe"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Recipe:
+        with parser.in_angle_brackets():
+            return _parse(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            _print(printer, self.data)
+
+
+def _parse(parser: AttrParser) -> Recipe:
+    if (name := parser.parse_optional_str_literal()) is not None:
+        parser.parse_punctuation(":")
+        stored = parser.parse_type()
+        if not isinstance(stored, TensorLike):
+            parser.raise_error("expected a tensor type")
+        return Read(name, _layout(stored, Mesh()), stored.spec.dtype)
+    step = parser.parse_identifier()
+    arguments: tuple[int | str, ...] = parse_list(
+        parser, lambda: parser.parse_optional_str_literal() or parser.parse_integer()
+    )
+    return Transform(step, arguments, parse_tuple(parser, lambda: _parse(parser)))
+
+
+def _print(printer: Printer, recipe: Recipe) -> None:
+    if isinstance(recipe, Read):
+        printer.print_string_literal(recipe.name)
+        printer.print_string(" : ")
+        printer.print_attribute(
+            DistTensorType((recipe.layout, recipe.dtype))
+            if recipe.layout.mesh.axes
+            else TensorType(Spec(recipe.layout.shape, recipe.dtype))
+        )
+        return
+    arguments = (f'"{item}"' if isinstance(item, str) else str(item) for item in recipe.arguments)
+    printer.print_string(f"{recipe.step}[{', '.join(arguments)}]")
+    with printer.in_parens():
+        printer.print_list(recipe.inputs, lambda source: _print(printer, source))
+
+
+def _layout(tensor: Attribute, mesh: Mesh) -> Layout:
+    return (
+        tensor.layout if isinstance(tensor, DistTensorType) else place(spec_of(tensor).shape, mesh)
+    )
+
+
+def whole_layout(local: Attribute, attributes: dict[str, Attribute], mesh: Mesh) -> Layout:
+    """How an argument or result of the local view relates to the caller's whole tensor."""
+    return _layout(attributes.get(GLOBAL, local), mesh)
+
+
+def recipe_of(weight: Parameter, mesh: Mesh) -> Recipe:
+    given = weight.attributes.get(LOAD)
+    if isinstance(given, RecipeAttr):
+        return given.data
+    layout = whole_layout(weight.value.type, weight.attributes, mesh)
+    return Read(weight.name, layout, spec_of(weight.value).dtype)

@@ -1,0 +1,406 @@
+"""The tile dialect: scheduled kernels as operations on blocks of values, one for each Triton op.
+
+Every op but the kernel, launch and loop is written `tile.<op> "kind" %a, %b {options} : type`.
+Operands broadcast where a dimension is 1, and scalars broadcast everywhere.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Attribute, Dialect, Region, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import NoTerminator
+from xdsl.utils.exceptions import VerifyException
+
+from meshloom.core.dtypes import DType
+from meshloom.core.sizes import Expr, Size
+from meshloom.dialects.relax.options import Options, OptionsAttr, parse_options
+from meshloom.dialects.syntax import ShapedType, Spec, parse_size, parse_tuple, require
+from meshloom.dialects.tir import ops as tir
+from meshloom.dialects.tir.kernel import Grid
+from meshloom.dialects.tir.scalars import FLOAT_OPS, INTEGER_OPS
+from meshloom.dialects.tir.terms import COMBINERS, COMPARISONS
+
+MAX_ELEMENTS = 1 << 20
+MIN_DOT_DEPTH = 16
+
+
+@irdl_attr_definition
+class TileType(ShapedType):
+    """`!tile.tile<[4, 1024], f32>`. With the shape `[]` it is a scalar."""
+
+    name = "tile.tile"
+
+    def verify(self) -> None:
+        widths = [
+            size for size in self.data.shape if isinstance(size, int) and size.bit_count() == 1
+        ]
+        require(len(widths) == len(self.data.shape), "a tile's sizes are powers of two")
+        require(math.prod(widths) <= MAX_ELEMENTS, f"a tile has at most {MAX_ELEMENTS} elements")
+
+
+def tile_spec(value: SSAValue) -> Spec:
+    if not isinstance(value.type, TileType):
+        raise VerifyException(f"expected a tile, not {value.type}")
+    return value.type.data
+
+
+def _broadcasts(value: SSAValue, shape: tuple[Size, ...]) -> bool:
+    own = tile_spec(value).shape
+    return not own or (
+        len(own) == len(shape) and all(a in (1, b) for a, b in zip(own, shape, strict=True))
+    )
+
+
+@irdl_op_definition
+class KernelOp(tir.KernelOp):
+    """A list of launches, called like a `tir.func`."""
+
+    name = "tile.kernel"
+
+    def verify_(self) -> None:
+        super().verify_()
+        require(all(isinstance(op, LaunchOp) for op in self.body.ops), "it holds only tile.launch")
+
+
+@irdl_op_definition
+class LaunchOp(IRDLOperation):
+    """`tile.launch 144 if (rows <= 1) warps 8 { ... }`: one Triton kernel, on that many programs."""
+
+    name = "tile.launch"
+    count = prop_def(tir.SubscriptAttr)
+    grid = prop_def(tir.GridAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, programs: Size, grid: Grid, body: Region) -> None:
+        properties = {"count": tir.SubscriptAttr((programs,)), "grid": tir.GridAttr(grid)}
+        super().__init__(properties=properties, regions=[body])
+
+    @property
+    def programs(self) -> Size:
+        return self.count.data[0] or 0
+
+    def verify_(self) -> None:
+        inside = (op for op in self.body.walk() if not isinstance(op, TileOp | ForOp))
+        require(next(inside, None) is None, "a launch holds only ops on tiles")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls(parse_size(parser), tir.parse_grid(parser), parser.parse_region(()))
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.programs}{tir.format_grid(self.grid.data)}")
+        tir.print_body(printer, self.body)
+
+
+@irdl_op_definition
+class ForOp(IRDLOperation):
+    """`%r = tile.for %count (%start) { ^bb0(%i: ..., %carried: ...): ... tile.yield %next }`"""
+
+    name = "tile.for"
+    count = operand_def(TileType)
+    initial = var_operand_def(TileType)
+    final = var_result_def(TileType)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def __init__(self, count: SSAValue, initial: Sequence[SSAValue], body: Region) -> None:
+        types = [value.type for value in initial]
+        super().__init__(operands=[count, initial], result_types=[types], regions=[body])
+
+    def verify_(self) -> None:
+        last, types = self.body.block.last_op, tuple(self.result_types)
+        require(
+            isinstance(last, YieldOp)
+            and tuple(last.operand_types) == tuple(self.initial.types) == types
+            and self.body.block.arg_types == (self.count.type, *types)
+            and not tile_spec(self.count).shape,
+            "a loop takes a scalar count, and yields the types that it carries",
+        )
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return cls(
+            parser.parse_operand(), parse_tuple(parser, parser.parse_operand), parser.parse_region()
+        )
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_operand(self.count)
+        printer.print_string(" ")
+        printer.print_operands(self.initial)
+        printer.print_string(" ")
+        printer.print_region(self.body)
+
+
+class TileOp(IRDLOperation):
+    """A subclass states its `KINDS`, `OPTIONS` and `OPERANDS`, and its type rule as `fits`."""
+
+    KINDS: ClassVar[Sequence[str | None]] = (None,)
+    OPTIONS: ClassVar[Sequence[str]] = ()
+    OPERANDS: ClassVar[Sequence[int] | None] = (0,)
+    RESULTS: ClassVar[int] = 1
+
+    args = var_operand_def()
+    kind = opt_prop_def(StringAttr)
+    written_options = prop_def(OptionsAttr)
+    outputs = var_result_def(TileType)
+
+    def __init__(
+        self,
+        args: Sequence[SSAValue],
+        result: Attribute | None,
+        kind: str | None = None,
+        **options: Any,
+    ) -> None:
+        properties = {
+            "kind": None if kind is None else StringAttr(kind),
+            "written_options": OptionsAttr(Options.of(options)),
+        }
+        super().__init__(
+            operands=[args], properties=properties, result_types=[[result] if result else []]
+        )
+
+    def option(self, name: str) -> Any:
+        return self.written_options.data.values[name]
+
+    @property
+    def spec(self) -> Spec:
+        return tile_spec(self.outputs[0])
+
+    def fits(self) -> bool:
+        return True
+
+    def verify_(self) -> None:
+        require((self.kind and self.kind.data) in self.KINDS, f"{self.name} has no such kind")
+        given = sorted(self.written_options.data.values)
+        require(given == sorted(self.OPTIONS), f"{self.name} has the options {list(self.OPTIONS)}")
+        counted = self.OPERANDS is None or len(self.args) in self.OPERANDS
+        require(
+            counted and len(self.outputs) == self.RESULTS, "wrong number of operands or results"
+        )
+        require(self.fits(), f"the types of {self.name} do not fit")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        kind = parser.parse_optional_str_literal()
+        args = parser.parse_optional_undelimited_comma_separated_list(
+            lambda: parser.parse_optional_operand() if cls.OPERANDS != (0,) else None,
+            parser.parse_operand,
+        )
+        options = parse_options(parser).values
+        result = parser.parse_type() if parser.parse_optional_punctuation(":") else None
+        return cls(args or (), result, kind, **options)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f' "{self.kind.data}"' if self.kind else "")
+        printer.print_string(" " * bool(self.args))
+        printer.print_list(self.args, printer.print_operand)
+        options = self.written_options.data
+        printer.print_string(f" {options.text}" if options.values else "")
+        for output in self.outputs:
+            printer.print_string(f" : {output.type}")
+
+
+@irdl_op_definition
+class ProgramIdOp(TileOp):
+    name = "tile.program_id"
+
+    def fits(self) -> bool:
+        return self.spec == Spec((), DType.I32)
+
+
+@irdl_op_definition
+class ArangeOp(TileOp):
+    name = "tile.arange"
+
+    def fits(self) -> bool:
+        return len(self.spec.shape) == 1 and self.spec.dtype is DType.I32
+
+
+@irdl_op_definition
+class ConstantOp(TileOp):
+    name = "tile.constant"
+    OPTIONS: ClassVar = ("value",)
+
+    def fits(self) -> bool:
+        return isinstance(self.option("value"), int | float) and not self.spec.dtype.is_narrow
+
+
+@irdl_op_definition
+class IndexOp(TileOp):
+    """A size, in which `names` stand for the operands, and other names for the kernel's symbols."""
+
+    name = "tile.index"
+    OPTIONS: ClassVar = ("names", "value")
+    OPERANDS: ClassVar = None
+
+    def fits(self) -> bool:
+        names = self.option("names")
+        return (
+            isinstance(self.option("value"), int | Expr)
+            and isinstance(names, tuple)
+            and len(names) == len(self.args)
+            and all(_broadcasts(arg, self.spec.shape) for arg in self.args)
+        )
+
+
+@irdl_op_definition
+class MapOp(TileOp):
+    """An operation on each element."""
+
+    name = "tile.map"
+    KINDS: ClassVar = (*FLOAT_OPS, *INTEGER_OPS, *COMPARISONS, "select", "cast")
+    OPERANDS: ClassVar = (1, 2, 3)
+
+    def fits(self) -> bool:
+        kind = self.kind.data if self.kind else ""
+        binary = (*COMPARISONS, *INTEGER_OPS.keys() - {"abs"}, "div", "pow")
+        arity = 3 if kind == "select" else 2 if kind in binary else 1
+        return len(self.args) == arity and all(_broadcasts(a, self.spec.shape) for a in self.args)
+
+
+@irdl_op_definition
+class BroadcastOp(TileOp):
+    name = "tile.broadcast"
+    OPERANDS: ClassVar = (1,)
+
+    def fits(self) -> bool:
+        return _broadcasts(self.args[0], self.spec.shape)
+
+
+@irdl_op_definition
+class ArrangeOp(TileOp):
+    """Dimension `d` of the result is the operand's `dims[d]`, or a new one of size 1 for -1."""
+
+    name = "tile.arrange"
+    OPTIONS: ClassVar = ("dims",)
+    OPERANDS: ClassVar = (1,)
+
+    def fits(self) -> bool:
+        shape, dims = tile_spec(self.args[0]).shape, self.option("dims")
+        return (
+            isinstance(dims, tuple)
+            and [dim for dim in range(len(shape)) if dims.count(dim) == 1]
+            == list(range(len(shape)))
+            and set(dims) <= {-1, *range(len(shape))}
+            and self.spec.shape == tuple(1 if dim < 0 else shape[dim] for dim in dims)
+        )
+
+
+def _accesses(buffer: SSAValue, dtype: DType, offsets: SSAValue, *others: SSAValue) -> bool:
+    same = isinstance(buffer.type, tir.BufferType) and buffer.type.data.dtype is dtype
+    return same and all(_broadcasts(other, tile_spec(offsets).shape) for other in others)
+
+
+@irdl_op_definition
+class LoadOp(TileOp):
+    """`%buffer, %offsets, %mask`. Where the optional mask is false, the result is zero."""
+
+    name = "tile.load"
+    OPERANDS: ClassVar = (2, 3)
+
+    def fits(self) -> bool:
+        buffer, *rest = self.args
+        return (
+            _accesses(buffer, self.spec.dtype, *rest)
+            and tile_spec(rest[0]).shape == self.spec.shape
+        )
+
+
+@irdl_op_definition
+class StoreOp(TileOp):
+    """`%buffer, %offsets, %value, %mask`. The mask is optional."""
+
+    name = "tile.store"
+    OPERANDS: ClassVar = (3, 4)
+    RESULTS: ClassVar = 0
+
+    def fits(self) -> bool:
+        buffer, *rest = self.args
+        return _accesses(buffer, tile_spec(rest[1]).dtype, *rest)
+
+
+@irdl_op_definition
+class DotOp(TileOp):
+    """`%left, %right, %sum`: adds a matrix product to the sum, never rounding to TF32."""
+
+    name = "tile.dot"
+    OPERANDS: ClassVar = (3,)
+
+    def fits(self) -> bool:
+        left, right, start = map(tile_spec, self.args)
+        return (
+            len(left.shape) == len(right.shape) == 2
+            and (left.shape[1], left.dtype) == (right.shape[0], right.dtype)
+            and start == self.spec == Spec((left.shape[0], right.shape[1]), left.dtype.wide)
+        )
+
+
+@irdl_op_definition
+class ReduceOp(TileOp):
+    name = "tile.reduce"
+    KINDS: ClassVar = tuple(COMBINERS)
+    OPTIONS: ClassVar = ("axis",)
+    OPERANDS: ClassVar = (1,)
+
+    def fits(self) -> bool:
+        (shape, dtype), axis = tile_spec(self.args[0]), self.option("axis")
+        return axis in range(len(shape)) and self.spec == (shape[:axis] + shape[axis + 1 :], dtype)
+
+
+@irdl_op_definition
+class BarrierOp(TileOp):
+    """Orders a program's own loads and stores across its threads."""
+
+    name = "tile.barrier"
+    RESULTS: ClassVar = 0
+
+
+@irdl_op_definition
+class YieldOp(TileOp):
+    name = "tile.yield"
+    OPERANDS: ClassVar = None
+    RESULTS: ClassVar = 0
+
+
+TILE = Dialect(
+    "tile",
+    [
+        KernelOp,
+        LaunchOp,
+        ForOp,
+        ProgramIdOp,
+        ArangeOp,
+        ConstantOp,
+        IndexOp,
+        MapOp,
+        BroadcastOp,
+        ArrangeOp,
+        LoadOp,
+        StoreOp,
+        DotOp,
+        ReduceOp,
+        BarrierOp,
+        YieldOp,
+    ],
+    [TileType],
+)

@@ -1,0 +1,59 @@
+"""What generated NumPy code may call. A definition may use only those above it."""
+
+import functools
+import math
+from typing import Any
+
+import ml_dtypes  # noqa: F401
+import numpy as np
+
+
+def inside(array: Any, indices: Any) -> Any:
+    mask = np.True_
+    for index, length in zip(indices, array.shape, strict=False):
+        mask = mask & (index >= 0) & (index < length)
+    return mask
+
+
+def gather(array: Any, *indices: Any) -> Any:
+    """`array[indices]`, with zero where an index is outside."""
+    mask = inside(array, indices)
+    if mask.all():
+        return array[indices]
+    result = np.zeros(mask.shape + array.shape[len(indices) :], array.dtype)
+    result[mask] = array[tuple(np.broadcast_to(index, mask.shape)[mask] for index in indices)]
+    return result
+
+
+def scatter(array: Any, value: Any, *indices: Any) -> None:
+    """`array[indices] = value`, dropping what falls outside."""
+    mask = inside(array, indices)
+    if mask.all():
+        array[indices] = value
+        return
+    value = np.broadcast_to(value, mask.shape + array.shape[len(indices) :])
+    array[tuple(np.broadcast_to(index, mask.shape)[mask] for index in indices)] = value[mask]
+
+
+def contract(left: Any, right: Any, batch: int, summed: int) -> Any:
+    """`[*batch, *rows, *summed]` by `[*batch, *summed, *columns]`, on BLAS."""
+    lead, rows = left.shape[:batch], left.shape[batch : left.ndim - summed]
+    depth, columns = math.prod(right.shape[batch : batch + summed]), right.shape[batch + summed :]
+    left = left.reshape(*lead, math.prod(rows), depth)
+    return (left @ right.reshape(*lead, depth, math.prod(columns))).reshape(lead + rows + columns)
+
+
+@functools.cache
+def erf_table() -> Any:
+    return np.array([math.erf(node / 1024) for node in range(6 * 1024 + 1)])
+
+
+def erf(x: Any) -> Any:
+    """A Taylor series around the nearest of 1,024 nodes a unit, with an error below 1e-15."""
+    size = np.minimum(np.abs(x).astype(np.float64), 6)
+    nearest = np.rint(np.nan_to_num(size) * 1024)
+    at = nearest / 1024
+    h, square = size - at, at * at
+    series = h * (1 + h * (-at + h * ((2 * square - 1) / 3 + h * at * (3 - 2 * square) / 6)))
+    value = erf_table()[nearest.astype(int)] + 2 / math.sqrt(math.pi) * np.exp(-square) * series
+    return np.copysign(value, np.asarray(x, np.float64)).astype(x.dtype)

@@ -1,0 +1,57 @@
+"""From a tir kernel, scheduled or not, to a NumPy function."""
+
+from contextlib import ExitStack
+
+from meshloom.core import executable
+from meshloom.core.bounds import Ranges
+from meshloom.core.sizes import in_order
+from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement
+from meshloom.dialects.tir.terms import Buffer
+from meshloom.lowering.numpy_block import BlockPrinter, Scope, dtype_code
+from meshloom.lowering.source import Library, Lines, library, size_parameter
+
+
+def numpy_library() -> Library:
+    return library("numpy_intrinsics.py")
+
+
+def _print_body(
+    scope: Scope, body: tuple[Statement, ...], scratch: tuple[Buffer, ...], ranges: Ranges
+) -> None:
+    for buffer in scratch:
+        name = scope.buffers[buffer] = scope.name(buffer.name)
+        shape = ", ".join(map(scope.size, buffer.shape))
+        scope.lines.add(f"{name} = np.empty([{shape}], {dtype_code(buffer.dtype)})")
+    for statement in body:
+        if isinstance(statement, Block):
+            BlockPrinter(scope, statement, ranges).print()
+        elif isinstance(statement, Bind):
+            name = scope.sizes[statement.var] = scope.name(statement.var.leaf.name)
+            source, limit = scope.buffers[statement.source], scope.size(statement.limit)
+            scope.lines.add(f"{name} = min(max(int({source}), 0), {limit})")
+            ranges += (statement.axis,)
+        else:
+            _print_loop(scope, statement, ranges)
+
+
+def _print_loop(scope: Scope, loop: Loop, ranges: Ranges) -> None:
+    with ExitStack() as nested:
+        for low, high in loop.grid.conditions if loop.grid else ():
+            nested.enter_context(scope.lines.under(f"if {scope.size(low)} <= {scope.size(high)}:"))
+        for axis in loop.axes:
+            name = scope.sizes[axis.var] = scope.name(axis.var.leaf.name)
+            nested.enter_context(
+                scope.lines.under(f"for {name} in range({scope.size(axis.extent)}):")
+            )
+        _print_body(scope, loop.body, loop.scratch, ranges + loop.axes)
+
+
+def print_numpy(kernel: Kernel, name: str, origin: str) -> executable.Kernel:
+    """The function `name`, alone: `numpy_library().module` completes it."""
+    namer = numpy_library().namer()
+    sizes = in_order(leaf for leaf in kernel.leaves if leaf.leaf.kind != "var")
+    buffers = {buffer: namer(buffer.name) for buffer in kernel.parameters}
+    scope = Scope(Lines(), namer, buffers, {size: namer(size_parameter(size)) for size in sizes})
+    header = f"def {name}({', '.join((*buffers.values(), *scope.sizes.values()))}):"
+    _print_body(scope, kernel.body, kernel.scratch, ())
+    return executable.Kernel(name, scope.lines.function(header, origin), sizes)

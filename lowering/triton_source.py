@@ -1,0 +1,263 @@
+"""From the tile dialect to Triton, one op at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import singledispatchmethod
+
+from xdsl.ir import Block, Operation, SSAValue
+
+from meshloom.core import executable
+from meshloom.core.bounds import is_nonnegative
+from meshloom.core.dtypes import DType
+from meshloom.core.naming import Namer
+from meshloom.core.sizes import Call, Expr, in_order, leaves
+from meshloom.dialects import tile
+from meshloom.dialects.tile import tile_spec
+from meshloom.lowering.source import (
+    INFIX,
+    Library,
+    Lines,
+    divided,
+    grouped,
+    library,
+    number,
+    size_code,
+    size_parameter,
+)
+
+_CALLS = {"select": "tl.where", "tanh": "tanh", "pow": "power", "floordiv": "floor_div"}
+
+
+def triton_library() -> Library:
+    return library("triton_intrinsics.py")
+
+
+def _dtype_code(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.library_name}"
+
+
+def _index_call(call: Call, left: str, right: str) -> str:
+    if call.function in ("min", "max"):
+        return f"tl.{call.function}imum({left}, {right})"
+    if not isinstance(call.right, int):
+        right = f"tl.maximum({right}, 1)"
+    if is_nonnegative(call.left):
+        return divided(call, left, right)
+    # Triton's division rounds towards zero.
+    return f"floor_{call.function.removeprefix('floor')}({left}, {right})"
+
+
+def _symbols(launch: tile.LaunchOp) -> tuple[Expr, ...]:
+    found: set[Expr] = set()
+    for op in launch.walk():
+        if isinstance(op, tile.IndexOp):
+            found |= leaves(op.option("value")) - set(op.option("names"))
+    return in_order(found)
+
+
+class _Printer:
+    """`code` has, for each value, its name or an expression short enough to repeat."""
+
+    def __init__(self, kernel: tile.KernelOp, launch: tile.LaunchOp) -> None:
+        self.lines, self.name = Lines(), triton_library().namer()
+        buffers = kernel.body.block.args
+        self.code: dict[SSAValue, str] = {b: self.name(b.name_hint or "buffer") for b in buffers}
+        self.sizes = {size: self.name(size_parameter(size)) for size in _symbols(launch)}
+        # A rank is a compile-time constant, so that uneven pieces keep constant sizes.
+        sizes = (n + ": tl.constexpr" * (s.leaf.kind == "rank") for s, n in self.sizes.items())
+        self.parameters = ", ".join((*self.code.values(), *sizes))
+
+    def print_block(self, block: Block) -> None:
+        for op in block.ops:
+            code = self.expression(op)
+            if code is None:
+                continue
+            if not op.results:
+                self.lines.add(code)
+            elif self._is_inlined(op):
+                self.code[op.results[0]] = code
+            else:
+                kind = op.kind.data if isinstance(op, tile.TileOp) and op.kind else op.name[5:]
+                name = self.code[op.results[0]] = self.name(op.results[0].name_hint or kind)
+                self.lines.add(f"{name} = {code}")
+
+    def _is_inlined(self, op: Operation) -> bool:
+        """Cheap steps stay inside the line that uses them."""
+        (result,) = op.results
+        if isinstance(op, tile.ConstantOp | tile.ArrangeOp):
+            return True
+        short = all(len(self.code[operand]) < 32 for operand in op.operands)
+        user = result.get_user_of_unique_use()
+        nearby = (
+            user is not None and user.parent is op.parent and not isinstance(user, tile.YieldOp)
+        )
+        return isinstance(op, tile.MapOp) and short and nearby and not result.name_hint
+
+    def _operands(self, op: tile.TileOp) -> Iterator[str]:
+        """A constant is a bare number wherever Triton gives it the type of the tile beside it."""
+        typed = {tile_spec(a).dtype for a in op.args if not isinstance(a.owner, tile.ConstantOp)}
+        for arg in op.args:
+            constant, dtype = arg.owner, tile_spec(arg).dtype
+            if isinstance(constant, tile.ConstantOp) and not constant.spec.shape and dtype in typed:
+                value = constant.option("value")
+                normal = dtype is DType.F32 and not 0 < abs(value) < 1e-37
+                if normal or dtype in (DType.I32, DType.I64):
+                    yield number(value)
+                    continue
+            yield self.code[arg]
+
+    @singledispatchmethod
+    def expression(self, op: Operation) -> str | None:
+        raise NotImplementedError(op.name)
+
+    @expression.register
+    def _(self, op: tile.ProgramIdOp) -> str:
+        return "tl.program_id(0)"
+
+    @expression.register
+    def _(self, op: tile.BarrierOp) -> str:
+        return "tl.debug_barrier()"
+
+    @expression.register
+    def _(self, op: tile.ArangeOp) -> str:
+        return f"tl.arange(0, {op.spec.shape[0]})"
+
+    @expression.register
+    def _(self, op: tile.ConstantOp) -> str:
+        value = number(op.option("value"))
+        return f"tl.full({list(op.spec.shape)}, {value}, {_dtype_code(op.spec.dtype)})"
+
+    @expression.register
+    def _(self, op: tile.IndexOp) -> str:
+        names = self.sizes | dict(
+            zip(op.option("names"), map(self.code.__getitem__, op.args), strict=True)
+        )
+        return size_code(op.option("value"), names, _index_call)
+
+    @expression.register
+    def _(self, op: tile.MapOp) -> str:
+        kind, args = op.kind.data if op.kind else "", list(self._operands(op))
+        source, target = tile_spec(op.args[0]).dtype, op.spec.dtype
+        if kind == "cast":
+            if DType.BF16 in (source, target):
+                return f"{'from' if source is DType.BF16 else 'to'}_bf16({args[0]})"
+            return (
+                f"{grouped(args[0])} != 0"
+                if target is DType.BOOL
+                else f"tl.cast({args[0]}, {_dtype_code(target)})"
+            )
+        if kind in INFIX:
+            return f" {INFIX[kind]} ".join(map(grouped, args))
+        if kind == "neg":
+            return f"{grouped(args[0])} * -1.0"
+        if kind in ("min", "max"):
+            return f"{'' if source.is_float else 'tl.'}{kind}imum({', '.join(args)})"
+        if kind in ("pow", "floordiv"):
+            args = [self.code[arg] for arg in op.args]
+        return f"{_CALLS.get(kind, f'tl.{kind}')}({', '.join(args)})"
+
+    @expression.register
+    def _(self, op: tile.BroadcastOp) -> str:
+        (source,), (shape, dtype) = op.args, op.spec
+        constant = source.owner
+        value = (
+            number(constant.option("value"))
+            if isinstance(constant, tile.ConstantOp)
+            else self.code[source]
+        )
+        if tile_spec(source).shape:
+            return f"tl.broadcast_to({self.code[source]}, {list(shape)})"
+        return f"tl.full({list(shape)}, {value}, {_dtype_code(dtype)})"
+
+    @expression.register
+    def _(self, op: tile.ArrangeOp) -> str:
+        code, dims = grouped(self.code[op.args[0]]), op.option("dims")
+        order = [dim for dim in dims if dim >= 0]
+        if order != sorted(order):
+            code = f"tl.permute({code}, {order})"
+        return code + f"[{', '.join('None' if dim < 0 else ':' for dim in dims)}]" * (-1 in dims)
+
+    def _pointer(self, op: tile.TileOp) -> str:
+        buffer, offsets = op.args[:2]
+        if isinstance(offsets.owner, tile.ConstantOp) and not offsets.owner.spec.shape:
+            return f"{self.code[buffer]} + {offsets.owner.option('value')}".removesuffix(" + 0")
+        return f"{self.code[buffer]} + {grouped(self.code[offsets])}"
+
+    @expression.register
+    def _(self, op: tile.LoadOp) -> str:
+        masks = "".join(f", {self.code[mask]}, 0.0" for mask in op.args[2:])
+        return f"tl.load({self._pointer(op)}{masks})"
+
+    @expression.register
+    def _(self, op: tile.StoreOp) -> str:
+        return f"tl.store({', '.join((self._pointer(op), *(self.code[a] for a in op.args[2:])))})"
+
+    @expression.register
+    def _(self, op: tile.DotOp) -> str:
+        args, dtype = ", ".join(self.code[arg] for arg in op.args), tile_spec(op.args[0]).dtype
+        if dtype is DType.BF16:
+            return f"dot_bf16({args})"
+        return (
+            f'tl.dot({args}, input_precision="ieee")' if dtype is DType.F32 else f"tl.dot({args})"
+        )
+
+    @expression.register
+    def _(self, op: tile.ReduceOp) -> str:
+        kind, args = (
+            op.kind.data if op.kind else "",
+            f"{self.code[op.args[0]]}, {op.option('axis')}",
+        )
+        if kind == "prod":
+            return f"tl.reduce({args}, multiply)"
+        return (
+            f"reduce_{kind}({args})"
+            if kind != "sum" and op.spec.dtype.is_float
+            else f"tl.{kind}({args})"
+        )
+
+    @expression.register
+    def _(self, op: tile.YieldOp) -> str | None:
+        assert op.parent is not None
+        carried = ", ".join(self.code[value] for value in op.parent.args[1:])
+        return f"{carried} = {', '.join(self.code[arg] for arg in op.args)}" if carried else None
+
+    @expression.register
+    def _(self, op: tile.ForOp) -> None:
+        index, *carried = op.body.block.args
+        for inside, initial, final in zip(carried, op.initial, op.final, strict=True):
+            name = self.code[initial]
+            if not (
+                initial.has_one_use() and name.isidentifier() and initial.owner.parent is op.parent
+            ):
+                name = self.name(inside.name_hint or "carried")
+                self.lines.add(f"{name} = {self.code[initial]}")
+            self.code[inside] = self.code[final] = name
+        count = op.count.owner
+        trips = count.option("value") if isinstance(count, tile.ConstantOp) else self.code[op.count]
+        self.code[index] = self.name(index.name_hint or "step")
+        with self.lines.under(f"for {self.code[index]} in range({trips}):"):
+            self.print_block(op.body.block)
+
+
+def print_triton(kernel: tile.KernelOp, names: Namer) -> list[executable.Kernel]:
+    """One function for each launch, alone: `triton_library().module` completes them."""
+    found = []
+    for launch in kernel.body.ops:
+        assert isinstance(launch, tile.LaunchOp)
+        name, printer, grid = (
+            names(kernel.sym_name.data),
+            _Printer(kernel, launch),
+            launch.grid.data,
+        )
+        printer.print_block(launch.body.block)
+        header = f"@triton.jit\ndef {name}({printer.parameters}):"
+        source = printer.lines.function(header, kernel.sym_name.data)
+        conditions = tuple(high - low for low, high in grid.conditions)
+        sizes = tuple(printer.sizes)
+        found.append(
+            executable.Kernel(
+                name, source, sizes, conditions, launch.programs, grid.warps, grid.stages
+            )
+        )
+    return found

@@ -1,0 +1,99 @@
+"""Replacing the loads of a scratch buffer with the computation that fills it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.sizes import var
+from meshloom.dialects.tir.kernel import Block, Kernel
+from meshloom.dialects.tir.terms import (
+    COMBINERS,
+    Load,
+    Reduce,
+    Term,
+    apply,
+    const,
+    is_less,
+    reductions,
+    select,
+    substitute_term,
+)
+
+
+@cache
+def height(term: Term) -> int:
+    """How deeply reductions nest in a term."""
+    below = max((height(inner) for o in term.operands for inner in reductions(o)), default=0)
+    return below + isinstance(term, Reduce)
+
+
+def as_one_term(block: Block) -> Block:
+    """The block with its reduction, and what it accumulates onto, inside its value.
+
+    Reduction variables are named by height. So equal reductions are one term, reductions that can
+    share a loop have the same axes, and substituting outer variables never captures one.
+    """
+    value = block.value
+    if block.reduce and block.combiner:
+        level = height(value) + 1
+        axes = tuple(Axis(var(f"k{level}.{n}"), a.extent) for n, a in enumerate(block.reduce))
+        renamed = {old.var: new.var for old, new in zip(block.reduce, axes, strict=True)}
+        value = Reduce(value.dtype, block.combiner, axes, substitute_term(value, renamed))
+    if block.accumulate and block.combiner:
+        value = apply(COMBINERS[block.combiner], block.target, value)
+    return Block(block.spatial, block.target, value)
+
+
+def _can_inline(kernel: Kernel, blocks: list[Block], position: int) -> bool:
+    block, later = blocks[position], blocks[position + 1 :]
+    sources = {access.buffer for access in block.reads}
+    return (
+        block.buffer in kernel.scratch
+        and block.defines_buffer
+        and block.buffer not in sources
+        and not any(other.buffer in (block.buffer, *sources) for other in later)
+        and not any(a.buffer is block.buffer and a.operands for b in later for a in b.reads)
+    )
+
+
+def _value_at(producer: Block, access: Load, ranges: Ranges) -> Term:
+    """What the load would read, which is zero outside the buffer."""
+    value = substitute_term(producer.value, producer.position(access.index))
+    zero = const(0, value.dtype)
+    for entry, length in zip(access.index, access.buffer.shape, strict=True):
+        assert not isinstance(entry, Term)
+        value = select(is_less(entry, length, ranges), value, zero)
+        value = select(is_less(entry, 0, ranges), zero, value)
+    return value
+
+
+def _inlined_into(reader: Block, producer: Block) -> Block:
+    def rewrite(term: Term) -> Term:
+        if isinstance(term, Load) and term.buffer is producer.buffer:
+            return _value_at(producer, term, reader.axes)
+        return term
+
+    return reader.map_terms(rewrite).simplified()
+
+
+def inline(kernel: Kernel, wanted: Callable[[Block, list[Block]], bool]) -> Kernel:
+    """Inlines each block of a flat kernel that can be, if `wanted(block, readers)`."""
+    blocks, position = list(kernel.blocks), 0
+    while position < len(blocks):
+        block = blocks[position]
+        readers = [b for b in blocks if any(access.buffer is block.buffer for access in b.reads)]
+        if _can_inline(kernel, blocks, position) and wanted(block, readers):
+            producer = as_one_term(blocks.pop(position))
+            blocks[position:] = [
+                _inlined_into(b, producer) if b in readers else b for b in blocks[position:]
+            ]
+        else:
+            position += 1
+    written = {block.buffer for block in blocks}
+    scratch = tuple(buffer for buffer in kernel.scratch if buffer in written)
+    return replace(kernel, body=tuple(blocks), scratch=scratch)
+
+
+def inline_pointwise(kernel: Kernel) -> Kernel:
+    return inline(kernel, lambda block, _: not block.reduce)

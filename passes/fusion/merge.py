@@ -1,0 +1,71 @@
+"""Merging a producer's kernel into its consumer's."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from meshloom.core.naming import Namer
+from meshloom.dialects.tir.kernel import Kernel
+from meshloom.dialects.tir.terms import Apply, Buffer, Load, walk
+from meshloom.passes.fusion.inlining import inline_pointwise
+from meshloom.passes.fusion.structure import nests
+
+MAX_TERMS = 256
+MAX_CHEAP_TERMS = 24
+
+
+def _size(kernel: Kernel) -> int:
+    return len(list(walk(*(block.value for block in kernel.blocks))))
+
+
+def is_view(kernel: Kernel) -> bool:
+    """Whether it only moves elements."""
+    return is_cheap(kernel) and isinstance(kernel.blocks[0].value, Load)
+
+
+@lru_cache(maxsize=1 << 12)
+def is_cheap(kernel: Kernel) -> bool:
+    """Whether every consumer may as well compute it again: it does no float arithmetic."""
+    if not kernel.is_flat or len(kernel.blocks) != 1 or kernel.blocks[0].reduce:
+        return False
+    return _size(kernel) <= MAX_CHEAP_TERMS and not any(
+        isinstance(term, Apply) and term.dtype.is_float and term.op not in ("cast", "select")
+        for term in walk(kernel.blocks[0].value)
+    )
+
+
+@lru_cache(maxsize=1 << 12)
+def merge(
+    producer: Kernel, consumer: Kernel, wiring: tuple[tuple[int | None, ...], ...]
+) -> Kernel | None:
+    """The two as one kernel, if that is still one launch.
+
+    `wiring` gives, for the inputs of each, their position among the merged kernel's inputs, or
+    None for the producer's result.
+    """
+    if not (producer.is_flat and consumer.is_flat):
+        return None
+    name, inputs = Namer(), dict[int | None, Buffer]()
+
+    def renamed(buffer: Buffer) -> Buffer:
+        return replace(buffer, name=name(buffer.name.rstrip("_0123456789") or "t"))
+
+    kept = {buffer: renamed(buffer) for buffer in consumer.outputs if buffer not in consumer.inputs}
+    inputs[None] = renamed(replace(producer.outputs[0], name="t"))
+    parts = []
+    for kernel, positions in zip((producer, consumer), wiring, strict=True):
+        new = kept if kernel is consumer and parts else {producer.outputs[0]: inputs[None]}
+        for buffer, position in zip(kernel.inputs, positions, strict=True):
+            if position not in inputs:
+                inputs[position] = renamed(buffer)
+            new[buffer] = inputs[position]
+        parts.append(kernel.with_buffers(new | {b: renamed(b) for b in kernel.scratch}))
+    first, second = parts
+    merged = inline_pointwise(
+        Kernel(
+            tuple(inputs[position] for position in range(len(inputs) - 1)),
+            second.outputs,
+            first.body + second.body,
+            (*first.scratch, inputs[None], *second.scratch),
+        )
+    )
+    return merged if _size(merged) <= MAX_TERMS and len(nests(merged)) == 1 else None

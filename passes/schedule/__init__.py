@@ -1,0 +1,1 @@
+"""The pass that tiles kernels for a target."""

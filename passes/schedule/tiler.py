@@ -1,0 +1,169 @@
+"""Writing a nest out as loops over tiles, with a block for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from meshloom.core.bounds import Axis, Ranges, upper_bound
+from meshloom.core.naming import Namer
+from meshloom.core.sizes import Expr, Size, ceildiv, leaves, minimum, var
+from meshloom.dialects.tir.kernel import Bind, Block, Grid, Loop, Statement
+from meshloom.dialects.tir.terms import (
+    Buffer,
+    Load,
+    Reduce,
+    Term,
+    identity,
+    reductions,
+    replace_terms,
+    substitute_term,
+)
+from meshloom.passes.fusion.inlining import height
+
+Tiles = Mapping[Expr, int]
+"""The width of each axis's tile. An axis that is not listed takes one value at a time."""
+
+
+def fits_one_tile(axis: Axis, tile: int) -> bool:
+    bound = upper_bound(axis.extent)
+    return tile > 1 and bound is not None and bound <= tile
+
+
+def _derived(name: Expr, suffix: str) -> Expr:
+    return var(f"{name.leaf.name}.{suffix}")
+
+
+@dataclass
+class Tiler:
+    """Terms are given in the nest's own axes. Each block that is emitted covers the current tile.
+
+    Scratch buffers span their whole axes, like the tensors that they stand for; `compact-buffers`
+    then shrinks each to a tile.
+    """
+
+    name: Namer
+    body: list[Statement] = field(default_factory=list)
+    scratch: list[Buffer] = field(default_factory=list)
+    computed: dict[Term, Term] = field(default_factory=dict)
+    """Terms whose values are in scratch, and the loads that read them."""
+    _at: dict[Expr, Size] = field(default_factory=dict)
+    _within: dict[Expr, Axis] = field(default_factory=dict)
+    _spans: dict[Expr, Axis] = field(default_factory=dict)
+    """For each open axis, how a scratch buffer that varies along it is indexed."""
+
+    @contextmanager
+    def loop(
+        self, axes: Ranges, tiles: Tiles, grid: Grid | None = None, turn: Axis | None = None
+    ) -> Iterator[None]:
+        """Opens axes. With `turn`, programs along that axis take the tiles in rotation."""
+        saved = self.body, dict(self._at), dict(self._within), dict(self._spans)
+        outer = tuple(filter(None, [self._open(a, tiles.get(a.var, 1), turn) for a in axes]))
+        self.body = []
+        yield
+        inner = tuple(self.body)
+        self.body, self._at, self._within, self._spans = saved
+        self.body += [Loop(outer, inner, grid=grid)] if outer or grid else inner
+
+    def _open(self, axis: Axis, tile: int, turn: Axis | None) -> Axis | None:
+        name, extent = axis
+        self._spans[name] = axis
+        if any(leaf.leaf.kind == "var" for leaf in leaves(extent)):
+            # No buffer can have this length, so scratch holds the tile from the start.
+            self._spans[name] = Axis(_derived(name, "lane"), tile)
+        self._at[_derived(name, "lane")] = name if tile > 1 else 0
+        if tile == 1:
+            return axis
+        if fits_one_tile(axis, tile):
+            self._within[name] = axis
+            return None
+        step = Axis(_derived(name, "tile"), ceildiv(extent, tile))
+        number: Size = step.var
+        if turn:
+            step = Axis(step.var, ceildiv(step.extent - turn.var, turn.extent))
+            number = step.var * turn.extent + turn.var
+        self._at[name] = number * tile + name
+        full = extent % tile == 0
+        self._within[name] = Axis(name, tile if full else minimum(tile, extent - number * tile))
+        return step
+
+    def open_axes(self, term: Term) -> Ranges:
+        """The open axes along which a term varies."""
+        spans = self._spans.items()
+        return tuple(span for name, span in spans if {name, span.var} & term.leaves)
+
+    def allocate(self, name: str, like: Term, extra: Ranges = ()) -> Load:
+        """An element of new scratch, for a value that varies as `like` does, and along `extra`."""
+        axes = self.open_axes(like) + extra
+        buffer = Buffer(self.name(name), tuple(axis.extent for axis in axes), like.dtype)
+        self.scratch.append(buffer)
+        return buffer[tuple(axis.var for axis in axes)]
+
+    def emit(
+        self,
+        target: Load,
+        value: Term,
+        combiner: str | None = None,
+        over: Ranges = (),
+        accumulate: bool = False,
+    ) -> None:
+        placed = substitute_term(target, self._at)
+        assert isinstance(placed, Load)
+        value = substitute_term(replace_terms(value, self.computed), self._at)
+        spatial = tuple(axis for name, axis in self._within.items() if name in placed.leaves)
+        reduce = tuple(self._within[axis.var] for axis in over if axis.var in self._within)
+        combines = combiner if reduce or accumulate else None
+        self.body.append(Block(spatial, placed, value, reduce, combines, accumulate))
+
+    def hold(self, name: str, term: Term) -> Load:
+        """Computes a term once, for the blocks that follow."""
+        element = self.allocate(name, term)
+        self.emit(element, term)
+        self.computed[term] = element
+        return element
+
+    def bind_greatest(self, name: str, term: Term, limit: Size) -> Expr:
+        """A variable for the greatest value of an integer term in the current tile."""
+        buffer = Buffer(self.name(name), (), term.dtype)
+        self.scratch.append(buffer)
+        over = tuple(axis for axis in self._within.values() if axis.var in term.leaves)
+        self.emit(buffer[()], term, "max", over)
+        self.body.append(Bind(var(f"{name}.count"), limit, buffer))
+        return var(f"{name}.count")
+
+    def reduce_all(self, root: Term, tiles: Tiles, lanes: bool) -> None:
+        """Computes the reductions in a term, inner ones first. Those that can, share a loop.
+
+        With `lanes`, a loop keeps one accumulator for each element of its tile, and combines them
+        after it ends, so that threads do not wait on each other in every iteration.
+        """
+        pending = [term for term in reductions(root) if term not in self.computed]
+
+        def group(term: Reduce) -> tuple[int, str]:
+            return height(term), str(term.axes)
+
+        for _, members in groupby(sorted(pending, key=group), group):
+            self._reduce_together(list(members), tiles, lanes)
+
+    def _reduce_together(self, terms: Sequence[Reduce], tiles: Tiles, lanes: bool) -> None:
+        axes = terms[0].axes
+        results = [self.allocate(term.combiner, term) for term in terms]
+        looped = not all(fits_one_tile(axis, tiles.get(axis.var, 1)) for axis in axes)
+        wide = [axis.var for axis in axes if tiles.get(axis.var, 1) > 1 and looped and lanes]
+        lane_tiles = {_derived(name, "lane"): tiles[name] for name in wide}
+        lane_axes = tuple(Axis(*item) for item in lane_tiles.items())
+        partial = [self.allocate("partial", term, lane_axes) for term in terms] if wide else results
+        if looped:
+            with self.loop(lane_axes, lane_tiles):
+                for term, element in zip(terms, partial, strict=True):
+                    self.emit(element, identity(term.combiner, term.dtype))
+        with self.loop(axes, tiles):
+            for term, element in zip(terms, partial, strict=True):
+                self.emit(element, term.body, term.combiner, () if wide else axes, looped)
+        if wide:
+            with self.loop(lane_axes, lane_tiles):
+                for term, element, result in zip(terms, partial, results, strict=True):
+                    self.emit(result, element, term.combiner, lane_axes)
+        self.computed.update(zip(terms, results, strict=True))

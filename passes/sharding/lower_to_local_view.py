@@ -1,0 +1,111 @@
+"""From the global view to the program of one worker."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import Rewriter
+
+from meshloom.core.errors import ShardingError
+from meshloom.core.layout import Layout
+from meshloom.core.mesh import Mesh
+from meshloom.dialects.dist import (
+    GLOBAL,
+    LOCAL_VIEW,
+    MESH,
+    DistTensorType,
+    MeshAttr,
+    ReshardOp,
+    layout_of,
+    mesh_of,
+)
+from meshloom.dialects.relax.function import (
+    graph_functions,
+    parameters,
+    result_attributes,
+    return_op,
+    update_signature,
+)
+from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.ops import CallTIROp
+from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
+from meshloom.dialects.tir.kernel import Kernel
+from meshloom.passes.sharding.graph import expect_supported
+from meshloom.passes.sharding.local_kernel import localize
+from meshloom.passes.sharding.local_reshard import Resharder
+
+Layouts = dict[Operation, tuple[Layout, ...]]
+"""Of each op's operands and then its results, noted before any type changes."""
+
+
+@dataclass
+class ShrinkKernel(RewritePattern):
+    kernels: Kernels
+    layouts: Layouts
+    originals: dict[Operation, Kernel]
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: TensorOp | CallTIROp, rewriter: PatternRewriter) -> None:
+        try:
+            kernel = localize(self.originals[op], self.layouts[op])
+        except ShardingError as error:
+            raise ShardingError(f"{kernel_name(op)}: {error}") from None
+        rewriter.replace(op, self.kernels.call(kernel_name(op), kernel, op.inputs))
+
+
+@dataclass
+class ReshardToCollectives(RewritePattern):
+    kernels: Kernels
+    layouts: Layouts
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter) -> None:
+        source, target = self.layouts[op]
+        moved = Resharder(rewriter, self.kernels, op.source, source).move_to(target)
+        rewriter.replace(op, [], [moved])
+
+
+def _localize_arguments(function: func.FuncOp) -> None:
+    """The whole tensors' types move to attributes, for whoever cuts inputs and joins results."""
+    arguments = [p.attributes | {GLOBAL: p.value.type} for p in parameters(function)]
+    returned = zip(return_op(function).operands, result_attributes(function), strict=True)
+    update_signature(function, arguments, [a | {GLOBAL: value.type} for value, a in returned])
+    for argument in function.body.block.args:
+        if not isinstance(argument.type, DistTensorType):
+            raise ShardingError("an argument has no placement; run propagate-sharding first")
+        Rewriter.replace_value_with_new_type(argument, argument.type.local)
+
+
+@dataclass(frozen=True)
+class LowerGlobalViewToLocalView(ModulePass):
+    """Shrinks each kernel to one worker's piece, and turns each reshard into `ccl` ops.
+
+    Sizes and offsets that differ between workers are written in terms of `rank(axis, workers)`.
+    """
+
+    name = "lower-global-view-to-local-view"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        mesh, functions = mesh_of(op), graph_functions(op)
+        if mesh == Mesh() or LOCAL_VIEW in op.attributes:
+            return
+        ops = [inner for function in functions for inner in function.body.block.ops]
+        layouts = {inner: tuple(map(layout_of, (*inner.operands, *inner.results))) for inner in ops}
+        for layout in {layout for group in layouts.values() for layout in group}:
+            expect_supported(layout)
+        op.attributes |= {MESH: MeshAttr(mesh), LOCAL_VIEW: UnitAttr()}
+        with editing_kernels(op) as kernels:
+            originals = {o: kernels.of(o) for o in ops if isinstance(o, TensorOp | CallTIROp)}
+            for function in functions:
+                _localize_arguments(function)
+            rewrite_graphs(
+                op,
+                ShrinkKernel(kernels, layouts, originals),
+                ReshardToCollectives(kernels, layouts),
+            )
+        for function in functions:
+            update_signature(function)
