@@ -45,11 +45,13 @@ class Assumptions:
     def require(self, size: Size) -> None:
         """Makes every call check that `size` is non-negative, unless that can be proved."""
         size = self.simplify(size)
-        if size in self.requirements or is_nonnegative(substitute(size, self._shift), self._ranges):
+        if is_nonnegative(substitute(size, self._shift), self._ranges):
             return
         if self.example(size) < 0:
             raise ModelError(f"it needs {size} >= 0, which is false for the example inputs")
-        self.requirements.append(size)
+        size = _as_bound(size)
+        if size not in self.requirements:
+            self.requirements.append(size)
 
     def require_equal(self, left: Size, right: Size) -> None:
         self.require(left - right)
@@ -60,3 +62,11 @@ class Assumptions:
         negative = self.example(size) < 0
         self.require(-1 - size if negative else size)
         return negative
+
+
+def _as_bound(size: Size) -> Size:
+    """`n - 1` for a size that is non-negative exactly when `n` is not 0: it reads better."""
+    name, *others = leaves(size)
+    if others or evaluate(size, {name: 0}) >= 0:
+        return size
+    return name - 1 if is_nonnegative(substitute(size, {name: name + 1})) else size

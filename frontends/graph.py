@@ -20,9 +20,6 @@ from meshloom.dialects.relax.types import SizesAttr, TensorType, spec_of
 from meshloom.dialects.syntax import Spec
 from meshloom.frontends.assumptions import Assumptions
 
-Scalar: TypeAlias = float | Size
-Operand: TypeAlias = "Value | Scalar"
-
 
 class Graph:
     """`@main` while it is being written. Each new op gets the current `location`."""
@@ -183,3 +180,6 @@ class Value:
         if source.shape == shape:
             return source
         return self.graph.emit("broadcast", source, shape=shape)
+
+
+Operand: TypeAlias = Value | Size | float

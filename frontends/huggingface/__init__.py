@@ -10,6 +10,7 @@ if find_spec("transformers") is None:
 from meshloom.frontends.huggingface.decoder import import_decoder
 from meshloom.frontends.huggingface.hub import locate
 from meshloom.frontends.huggingface.model import CausalModel
-from meshloom.frontends.huggingface.plan import default_plan, parallel_axis
+from meshloom.frontends.huggingface.plan import default_plan
+from meshloom.frontends.huggingface.text import Tokenizer
 
-__all__ = ["CausalModel", "default_plan", "import_decoder", "locate", "parallel_axis"]
+__all__ = ["CausalModel", "Tokenizer", "default_plan", "import_decoder", "locate"]

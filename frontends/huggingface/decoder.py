@@ -76,9 +76,9 @@ class _Step(nn.Module):
         self._capacity = capacity
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        torch._check(tokens.shape[1] == positions.shape[0])
-        torch._check(tokens.shape[1] >= 1)
-        torch._check(tokens.shape[1] <= self._capacity)
+        count = tokens.shape[1]
+        for condition in (count == positions.shape[0], count >= 1, count <= self._capacity):
+            torch._check(condition)  # type: ignore[no-untyped-call]
         cache = _Cache(self.cache, positions)
         masks = {kind: self._mask(kind, positions) for kind in self._layer_types}
         logits: Tensor = self.model(

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from meshloom.core.errors import ModelError
+from meshloom.frontends.huggingface.attention import IMPLEMENTATION
 from meshloom.frontends.pytorch.failures import reported
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -44,14 +45,11 @@ class CausalModel:
         _check(config)
         with (
             reported(f"cannot build the {config.model_type} model"),
-            register_module_parameter_registration_hook(_without_values),
+            register_module_parameter_registration_hook(_without_values),  # type: ignore[arg-type]
         ):
-            # Other implementations would add a boolean mask to the scores.
             module = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                config, dtype=torch.float32, attn_implementation="sdpa"
+                config, dtype=torch.float32, attn_implementation=IMPLEMENTATION
             )
-        if not {"cache", "position_ids"} <= inspect.signature(module.forward).parameters.keys():
-            raise ModelError(f"{type(module).__name__} takes no KV cache or no token positions")
         names, aliases = _match(module, stored)
         computed = {name: value for name, value in module.named_buffers() if name not in names}
         stop_tokens = _stop_tokens(folder, module.generation_config)
@@ -124,11 +122,17 @@ def _layer_types(config: Any) -> list[str]:
 
 def _check(config: Any) -> None:
     """Refuses a model that a causal mask over a plain KV cache would get wrong."""
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     saved = config.architectures or [causal.__name__ if causal else config.model_type]
     is_encoder = not getattr(config, "is_causal", True) or not getattr(config, "is_decoder", True)
     if not causal or causal.__name__ not in saved or is_encoder or config.is_encoder_decoder:
         raise ModelError(f"{saved[0]} is not a causal language model, so it cannot generate text")
+    takes = inspect.signature(causal.forward).parameters
+    if not (causal.is_backend_compatible() and "cache" in takes and "position_ids" in takes):
+        raise ModelError(
+            f"{saved[0]} is not supported: it does not use transformers' common interfaces "
+            "for attention, positions and the KV cache"
+        )
     if config.get_text_config() is not config:
         raise ModelError(f"{saved[0]} is multimodal, which is not supported")
     if getattr(config, "quantization_config", None):

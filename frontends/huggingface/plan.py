@@ -1,33 +1,24 @@
 """The default placement of a causal model's weights, from transformers' tensor-parallel plan."""
 
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
 from meshloom.core.errors import ShardingError
 from meshloom.core.mesh import Mesh
 from meshloom.frontends.huggingface.model import CausalModel
+from meshloom.frontends.tensor_parallel import parallel_axis
 
 # The dimension of a linear layer's weight that a style cuts, by the first word of its name.
 _DIMENSIONS = {"colwise": 0, "rowwise": 1}
-
-
-def parallel_axis(mesh: Mesh) -> str | None:
-    """The axis over which the plan shards, or nothing for a single worker."""
-    axes = [axis for axis, size in zip(mesh.axes, mesh.shape, strict=True) if size > 1]
-    if len(axes) > 1 or {"dp", "pp"}.intersection(axes):
-        raise ShardingError(
-            f"mesh: a language model is sharded over one tensor-parallel axis, not over {mesh}; "
-            f"write tp={mesh.size}"
-        )
-    return next(iter(axes), None)
 
 
 def default_plan(model: CausalModel, mesh: Mesh) -> dict[str, str]:
     """Shards attention, MLP and vocabulary. Biases and the cache follow by propagation."""
     if (axis := parallel_axis(mesh)) is None:
         return {}
-    module = model.module
+    module: Any = model.module
     if not module.config.base_model_tp_plan:
         raise ShardingError(
             f"transformers has no tensor-parallel plan for {type(module).__name__}; "

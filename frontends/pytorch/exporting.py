@@ -1,23 +1,27 @@
 """Running `torch.export` on a module."""
 
 import inspect
+import re
+import warnings
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch.calling import is_tensor, named_leaves
 from meshloom.frontends.pytorch.dynamic import Dynamic, named_dimensions
 from meshloom.frontends.pytorch.failures import tracing
+from meshloom.frontends.pytorch.guards import any_sizes
 from meshloom.frontends.pytorch.symbols import element_type
 
 # With an example of 0 or 1, a dimension would pass for an empty or a broadcast one.
 _LEAST_EXAMPLE = 2
+# Export undoes an assignment to a tensor attribute, and this warning is its only trace.
+_ASSIGNED = "The tensor attribute.* assigned during export"
 
 
 def export(model: nn.Module, args: tuple[Any, ...], dynamic: Dynamic) -> ExportedProgram:
@@ -30,7 +34,7 @@ def export(model: nn.Module, args: tuple[Any, ...], dynamic: Dynamic) -> Exporte
     tensors = {name: leaf for name, leaf in leaves.items() if is_tensor(leaf)}
     dimensions = named_dimensions(dynamic, tensors)
     device = next((t.device for t in chain(model.parameters(), model.buffers())), "cpu")
-    shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+    shapes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
     # Export reads no values, and would merge two inputs whose examples are one tensor.
     for name, example in tensors.items():
         axes = [axis for owner, axis in dimensions if owner == name]
@@ -39,8 +43,15 @@ def export(model: nn.Module, args: tuple[Any, ...], dynamic: Dynamic) -> Exporte
         leaves[name] = torch.empty(shape, dtype=dtype, device=device)
         shapes[leaves[name]] = dict.fromkeys(axes, Dim.AUTO)
     stand_ins = pytree.tree_structure(args).unflatten(leaves.values())
-    # Unless it is oblivious to sizes, export takes each for at least 2, and records no such guard.
-    with tracing(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):
-        return torch.export.export(
+    with tracing(), any_sizes(), torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _ASSIGNED)
+        program = torch.export.export(
             model, stand_ins, dynamic_shapes=shapes if dimensions else None, strict=False
         )
+    assigned = re.findall(r"self\.([\w.]+)", " ".join(str(each.message) for each in caught))
+    if carried := [name for name in assigned if name in program.constants]:
+        raise ModelError(
+            f'the model reads and replaces its attribute "{carried[0]}" in each call; '
+            "pass that tensor in, and return the new one"
+        )
+    return program

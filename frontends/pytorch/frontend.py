@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
-from meshloom.core.errors import ModelError
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch.calling import Inputs, Outputs, signature_of
 from meshloom.frontends.pytorch.decomposing import decomposed
 from meshloom.frontends.pytorch.dynamic import Dynamic, named_dimensions
 from meshloom.frontends.pytorch.exporting import export
+from meshloom.frontends.pytorch.guards import given_guards, recorded_decisions, shape_guards
 from meshloom.frontends.pytorch.importer import import_graph
 from meshloom.frontends.pytorch.symbols import Symbols
 from meshloom.frontends.pytorch.weights import Weights
@@ -35,19 +35,18 @@ def import_torch(
     if isinstance(inputs, tuple | list):
         args = inputs
     if isinstance(model, ExportedProgram):
-        program = model
-        if inputs is None and model.example_inputs is not None:
-            args, kwargs = model.example_inputs
-        elif inputs is None:
-            raise ModelError("the exported program has no example inputs; pass some")
+        program, decisions = model, given_guards(model)
+        if inputs is None:
+            args, kwargs = model.example_inputs or ((), {})
     else:
-        program = export(model, tuple(args), dynamic or {})
+        with recorded_decisions() as decisions:
+            program = export(model, tuple(args), dynamic or {})
+    weights = Weights.of(program, rename)
+    program = decomposed(program)
     parameters = Inputs.of(program, signature_of(model))
     examples = parameters.flatten(args, kwargs)
     dimensions = named_dimensions(dynamic or {}, dict(zip(parameters.names, examples, strict=True)))
-    weights = Weights.of(program, rename)
-    program = decomposed(program)
-    symbols = Symbols(program, parameters.names, dimensions)
+    symbols = Symbols(program, parameters.names, dimensions, [*decisions, *shape_guards(program)])
     module = import_graph(program, symbols, parameters.names, weights.names, rename)
     unflatten = Outputs.of(program).unflatten
     return Imported(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OperatorBase
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node, map_arg
@@ -25,7 +26,7 @@ from meshloom.frontends.pytorch.symbols import Symbols, input_nodes
 from meshloom.frontends.pytorch.table import Call, axis_of, rule_for
 
 _ASSERT_SIZES = torch.ops.aten._assert_scalar.default
-ASSERTIONS = {_ASSERT_SIZES, torch.ops.aten._assert_tensor_metadata.default}
+_ASSERTIONS = {_ASSERT_SIZES, torch.ops.aten._assert_tensor_metadata.default}
 
 # Arithmetic on floats that come from dynamic sizes, which is done on tensors of rank 0.
 _REAL_OPS: dict[Any, str] = {
@@ -37,6 +38,14 @@ _REAL_OPS: dict[Any, str] = {
     operator.neg: "negative",
     torch.sym_sqrt: "sqrt",
 }
+
+
+def is_known(node: Node) -> bool:
+    """Whether the node needs no decomposition. Arithmetic on sizes is read from its result."""
+    is_size = isinstance(node.meta.get("val"), torch.SymInt | int)
+    if is_size or not isinstance(node.target, OperatorBase):
+        return True
+    return node.target in _ASSERTIONS or rule_for(node.target) is not None
 
 
 def import_graph(
@@ -104,7 +113,7 @@ class _Importer:
 
     def run(self, node: Node) -> None:
         expected = node.meta.get("val")
-        if node.target in ASSERTIONS:
+        if node.target in _ASSERTIONS:
             if node.target is _ASSERT_SIZES and node.all_input_nodes[0] in self.values:
                 self._symbols.require(self.values[node.all_input_nodes[0]])
         elif not all(operand in self.values for operand in node.all_input_nodes):
@@ -118,7 +127,7 @@ class _Importer:
             self.values[node] = self.graph.tensor(self._resolve(node.args[0]), DType.F64)
         elif isinstance(expected, torch.SymInt):
             self.values[node] = self._symbols.size(expected)
-        elif isinstance(expected, torch.SymBool | int) and not rule_for(node.target):
+        elif isinstance(expected, torch.SymBool | int):
             self.values[node] = expected
         elif node in self._updates:
             state, dim, index, source = self._resolve(node.args)

@@ -15,9 +15,9 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 
 @cache
 def is_users(filename: str) -> bool:
-    """Whether a file is no part of PyTorch, of the frontends or of Python itself."""
+    """Whether a file is no part of PyTorch, of this frontend or of Python itself."""
     path = Path(filename)
-    packages = Path(torch.__file__).parent, Path(__file__).parents[1]
+    packages = Path(torch.__file__).parent, Path(__file__).parent
     is_standard = path.parent == Path(sysconfig.get_path("stdlib"))
     return not (is_standard or any(map(path.is_relative_to, packages)))
 

@@ -45,7 +45,13 @@ def input_nodes(program: ExportedProgram) -> list[Node]:
 class Symbols:
     """The symbols of a program's inputs, under the user's names, and what it assumes of them."""
 
-    def __init__(self, program: ExportedProgram, inputs: Sequence[str], named: Dimensions) -> None:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        inputs: Sequence[str],
+        named: Dimensions,
+        guards: Sequence[sympy.Basic],
+    ) -> None:
         sizes = {
             (name, axis): size
             for name, node in zip(inputs, input_nodes(program), strict=True)
@@ -67,15 +73,15 @@ class Symbols:
             for free in sorted(_expression(size).free_symbols - self._names.keys(), key=str):
                 self._names[free] = symbol(namer("n"))
         self._sizes: dict[sympy.Expr, Size] = {}
-        shape_env = next((size.node.shape_env for size in symbolic), None)
         solved = bind_symbols((self._translate(_expression(n)), n.node.hint) for n in symbolic)
         example = {name: evaluate(value, {}) for name, value in solved.items()}
-        guards = [shape_env.replace(g.expr) for g in shape_env.guards] if shape_env else []
+        # A guard keeps the symbols that export has since found equal to others.
+        guards = [symbolic[0].node.shape_env.replace(g) for g in guards] if symbolic else []
         self.assumptions = Assumptions(example, self._facts(program, guards))
         first: dict[Expr, Size] = {}
-        for dimension, name in named.items():
-            size = self.size(sizes[dimension])
-            self.assumptions.require_equal(first.setdefault(name, size), size)
+        for dimension, wanted in named.items():
+            actual = self.size(sizes[dimension])
+            self.assumptions.require_equal(first.setdefault(wanted, actual), actual)
 
     def size(self, size: int | torch.SymInt) -> Size:
         if isinstance(size, int):

@@ -76,6 +76,13 @@ def remainder(call: Call, x: Operand, other: Operand) -> Value:
     return call.typed(x) - floor_divide(call, x, other) * other
 
 
+@rule("fmod")
+def truncated_remainder(call: Call, x: Operand, other: Operand) -> Value:
+    x = call.typed(x)
+    rest = remainder(call, x.apply("abs"), call.typed(other).apply("abs"))
+    return rest.apply("negative").where(x < 0, rest)
+
+
 @rule("reciprocal")
 def reciprocal(call: Call, x: Value) -> Value:
     return call.typed(1) / x
@@ -96,9 +103,7 @@ def power(call: Call, x: Operand, exponent: Operand) -> Value:
 
 
 @rule("clamp", "clip", "clamp_min", "clamp_max")
-def clamp(
-    call: Call, x: Value, min: "Operand | None" = None, max: "Operand | None" = None
-) -> Value:
+def clamp(call: Call, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     raised = call.typed(x) if min is None else call.typed(x).apply("maximum", min)
     return raised if max is None else raised.apply("minimum", max)
 

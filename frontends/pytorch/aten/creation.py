@@ -1,6 +1,7 @@
 """Ops that make a tensor from numbers, or copy one."""
 
 from meshloom.core.dtypes import DType
+from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Expr
 from meshloom.frontends.graph import Operand, Value
 from meshloom.frontends.pytorch.table import Call, rule
@@ -57,6 +58,11 @@ def arange(call: Call, start: Operand = 0, step: Operand = 1) -> Value:
 def eye(call: Call) -> Value:
     rows, columns = (call.graph.positions(call.shape, axis) for axis in (0, 1))
     return call.typed(rows.equals(columns))
+
+
+@rule("item", "_local_scalar_dense", ignores=["x"])
+def item(call: Call) -> Value:
+    raise ModelError("a Python number depends on the values in a tensor; keep it a tensor")
 
 
 @rule("to", "_to_copy", "type_as", ignores=["dtype", "other"])

@@ -1,0 +1,174 @@
+"""Finding, checking and importing Hugging Face models, and their default plans."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tiny_llama
+from huggingface_hub import errors
+from safetensors.torch import load_file, save_file
+
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import ModelError, ShardingError
+from meshloom.core.mesh import Mesh
+from meshloom.dialects.relax.function import entry_function, parameters
+from meshloom.dialects.relax.types import spec_of
+from meshloom.frontends.huggingface import (
+    CausalModel,
+    Tokenizer,
+    default_plan,
+    hub,
+    import_decoder,
+    locate,
+)
+from meshloom.runtime.checkpoint import Checkpoint
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_llama.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def copy(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "copy")
+
+
+def read(folder):
+    return CausalModel.read(locate(str(folder), print), Checkpoint(folder).names)
+
+
+def test_the_decoder_has_the_checkpoints_weights_and_a_cache(llama):
+    imported = import_decoder(read(llama), 32, DType.BF16)
+    imported.module.verify()
+    specs = {role: {} for role in ("input", "weight", "state")}
+    for parameter in parameters(entry_function(imported.module)):
+        specs[parameter.role][parameter.name] = str(spec_of(parameter.value))
+    assert specs["input"] == {"tokens": "[1, seq], i64", "positions": "[seq], i64"}
+    assert list(specs["state"].values()) == ["[1, 3, 32, 16], bf16"] * 4
+    assert specs["weight"].keys() == {*Checkpoint(llama).names, *imported.weights}
+    assert imported.weights["model.rotary_emb.inv_freq"][0] == 1
+    assert imported.aliases == {"lm_head.weight": "model.embed_tokens.weight"}
+
+
+def test_a_checkpoint_may_hold_a_tied_weight_under_its_other_name(copy):
+    tensors = load_file(copy / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, copy / "model.safetensors")
+    assert read(copy).aliases == {"model.embed_tokens.weight": "lm_head.weight"}
+    assert default_plan(read(copy), Mesh(tp=2))["lm_head.weight"] == "S[0]"
+
+
+def test_the_plan_shards_attention_mlp_and_vocabulary(llama):
+    plan = default_plan(read(llama), Mesh(dp=1, tp=2))
+    kinds = {name.split(".")[-2]: placement for name, placement in plan.items()}
+    columns = ["embed_tokens", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"]
+    assert kinds == dict.fromkeys(columns, "R, S[0]") | {
+        "o_proj": "R, S[1]",
+        "down_proj": "R, S[1]",
+    }
+    assert len(plan) == 1 + 2 * 7
+    assert default_plan(read(llama), Mesh(tp=1)) == {}
+
+
+def test_the_plan_leaves_a_single_kv_head_alone(tmp_path):
+    folder = tiny_llama.save(tmp_path, num_key_value_heads=1, tie_word_embeddings=False)
+    plan = default_plan(read(folder), Mesh(tp=2))
+    assert plan["lm_head.weight"] == plan["model.embed_tokens.weight"] == "S[0]"
+    assert not any("k_proj" in name or "v_proj" in name for name in plan)
+
+
+@pytest.mark.parametrize("mesh", [Mesh(dp=2), Mesh(pp=2), Mesh(x=2, y=2)], ids=str)
+def test_the_plan_needs_one_tensor_parallel_axis(llama, mesh):
+    with pytest.raises(ShardingError, match="one tensor-parallel axis"):
+        default_plan(read(llama), mesh)
+
+
+def test_a_model_without_a_plan_runs_on_one_worker_only(tmp_path):
+    model = read(tiny_llama.save(tmp_path, "gpt2"))
+    assert default_plan(model, Mesh()) == {}
+    with pytest.raises(ShardingError, match="no tensor-parallel plan for GPT2LMHeadModel"):
+        default_plan(model, Mesh(tp=2))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
+        ({"model_type": "t5", "architectures": None}, "not a causal language model"),
+        ({"model_type": "unheard-of"}, "cannot read .*config.json"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depend on the length"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention are not supported"),
+        ({"num_hidden_layers": 3}, 'lacks "model.layers.2.* and 8 more'),
+    ],
+)
+def test_refused_configs(copy, changes, message):
+    file = copy / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(ModelError, match=message):
+        read(copy)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("config.json", "no config.json"),
+        ("model.safetensors", "no .safetensors file"),
+        ("tokenizer.json", "no tokenizer"),
+    ],
+)
+def test_missing_files(copy, file, message):
+    (copy / file).unlink()
+    with pytest.raises(ModelError, match=message):
+        Tokenizer(locate(str(copy), print))
+
+
+def test_a_missing_folder(tmp_path):
+    with pytest.raises(ModelError, match="there is no folder"):
+        locate(str(tmp_path / "absent"), print)
+
+
+def test_an_unreachable_hub(monkeypatch):
+    def download(*args, **options):
+        raise errors.LocalEntryNotFoundError("long advice") from ConnectionError("no route")
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    with pytest.raises(ModelError, match=r'(?s)"owner/model" is not .* in the cache.*no route'):
+        locate("owner/model", print)
+
+
+def test_a_download_reports_its_bytes(llama, monkeypatch):
+    def download(name, tqdm_class, **options):
+        files, data = tqdm_class(total=3), tqdm_class(total=10, unit="B")
+        for bar, step in ((data, 4), (files, 1), (data, 6)):
+            bar.update(step)
+        return llama
+
+    reports = []
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert locate("owner/model", lambda *report: reports.append(report)) == llama
+    assert reports == [("download", 4, 10), ("download", 10, 10)]
+
+
+def test_without_transformers():
+    code = "import sys; sys.modules['transformers'] = None; import meshloom.frontends.huggingface"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ModelError: Hugging Face models need transformers" in result.stderr
+
+
+def test_streamed_text_never_splits_a_character(llama):
+    tokenizer, text = Tokenizer(llama), "né 日本 🙂!"
+    tokens = [*tokenizer.encode(text), tiny_llama.END_ID]
+    assert list(tokenizer.stream(tokenizer.encode("é"), tokens)) == list(text)
+    assert list(tokenizer.stream([0], tokens[:2])) == ["n", "\N{REPLACEMENT CHARACTER}"]
+
+
+def test_chat_uses_the_template(llama, copy):
+    tokenizer = Tokenizer(llama)
+    assert tokenizer.encode("hi", chat=True) == tokenizer.encode("[user]hi[assistant]")
+    (copy / "chat_template.jinja").unlink()
+    with pytest.raises(ModelError, match="no chat template"):
+        Tokenizer(copy).encode("hi", chat=True)
