@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.export import ExportedProgram
 
+from meshloom.dialects.text import verify
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch.calling import Inputs, Outputs, signature_of
 from meshloom.frontends.pytorch.decomposing import decomposed
@@ -48,6 +49,7 @@ def import_torch(
     dimensions = named_dimensions(dynamic or {}, dict(zip(parameters.names, examples, strict=True)))
     symbols = Symbols(program, parameters.names, dimensions, [*decisions, *shape_guards(program)])
     module = import_graph(program, symbols, parameters.names, weights.names, rename)
+    verify(module)
     unflatten = Outputs.of(program).unflatten
     return Imported(
         module, weights.values, weights.aliases, examples, parameters.flatten, unflatten

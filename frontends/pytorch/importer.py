@@ -60,7 +60,10 @@ def import_graph(
     importer.declare(program, inputs, weights)
     problems: dict[tuple[str, str], Node] = {}
     for node in program.graph.nodes:
-        if node.op == "call_function":
+        if node.op == "get_attr":
+            # The body of a higher-order op, which is then refused like any other unknown op.
+            importer.values[node] = None
+        elif node.op == "call_function":
             importer.graph.location = location(node, rename)
             try:
                 importer.run(node)
@@ -153,7 +156,10 @@ class _Importer:
         specs = [self._symbols.spec(tensor, "its result") for tensor in tensors]
         if (rule := rule_for(node.target)) is None:
             raise ModelError("it is not supported")
-        made = rule.function(Call(self.graph, specs), **self._resolve(rule.arguments(node)))
+        arguments = self._resolve(rule.arguments(node))
+        if any(isinstance(value, torch.SymBool) for value in arguments.values()):
+            raise ModelError("a comparison of dynamic sizes cannot be its argument")
+        made = rule.function(Call(self.graph, specs), **arguments)
         if isinstance(made, Value):
             return _checked(made, specs[0])
         return [_checked(value, spec) for value, spec in zip(made, specs, strict=True)]

@@ -63,7 +63,8 @@ class Symbols:
             if expr.is_number:
                 raise ModelError(
                     f"dynamic: {wanted} cannot vary, because the model fixes dimension {axis} "
-                    f'of "{name}" at {expr}'
+                    f'of "{name}" at {expr}\n'
+                    "  a weight's shape can do that, and so can len(), int() or math.* on the size"
                 )
             if expr.is_Symbol:
                 self._names.setdefault(expr, wanted)

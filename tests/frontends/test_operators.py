@@ -128,6 +128,10 @@ FORMULAS = {
         *(t.softmax(1), t.log_softmax(-1), h.softmax(0, torch.float32), F.rms_norm(t, [4], v)),
         *(F.layer_norm(t, [3, 4], x, -x), F.layer_norm(t, [4], None, v), F.rms_norm(t, [3, 4])),
     ),
+    "channel norms": lambda q, x, v: (
+        *(F.group_norm(q, 2, v, -v), F.group_norm(x, 1), F.batch_norm(x, v, v * v)),
+        F.batch_norm(q, v, v.exp(), -v, v),
+    ),
     "views": lambda t, v: (
         *(t.view(6, -1), t.permute(2, 0, -2).flatten(1), t.unflatten(2, (2, 2)), t.flip(0, 2)),
         *(t[:1, None].squeeze(), v.expand(2, 3, -1), t.transpose(0, 2).contiguous()),
@@ -149,7 +153,8 @@ FORMULAS = {
         *(torch.arange(7, 0, -2), torch.arange(0.5, 2, 0.4), torch.eye(2, 3)),
         x + torch.tensor([1.0, 2, 3, 4]),
     ),
-    "decomposed": lambda x, t, w: (
+    "decomposed": lambda x, t, w, v: (
+        F.batch_norm(x, v, v * v),
         *(F.mish(x), F.hardswish(x), F.glu(x), x.roll(1, 1)),
         *(x.logsumexp(1), t.movedim(0, 2), torch.outer(x[0], w[0]), x.lerp(t, 0.25)),
     ),

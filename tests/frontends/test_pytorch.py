@@ -228,6 +228,17 @@ def test_state_starts_as_zeros():
         import_torch(Memory(start=1.0), (torch.tensor([0]), torch.ones(1, 2)))
 
 
+class Difference(Memory):
+    def forward(self, at, x):
+        before = self.slots.clone()
+        return self.slots.index_copy_(0, at, x) - before
+
+
+def test_state_cannot_be_read_as_it_was_before_an_update():
+    with pytest.raises(ml.Error, match="read after it was updated"):
+        import_torch(Difference(), (torch.tensor([0]), torch.ones(1, 2)))
+
+
 class Running(nn.Module):
     def __init__(self):
         super().__init__()
@@ -258,6 +269,7 @@ def test_an_attribute_that_carries_state_is_refused_and_unchanged():
         (Formula(lambda x: x.to(torch.uint8)), "has the type torch.uint8"),
         (Formula(lambda x: x + torch.rand(4)), "aten.rand"),
         (Formula(lambda x: x.clone().index_put((x > 0,), x[0, 0], True)), '"accumulate"'),
+        (Formula(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), "cond: it is not"),
         (Formula(lambda x: x @ x), "cannot export the model"),
     ],
 )

@@ -8,6 +8,7 @@ from meshloom.frontends.pytorch.aten import (  # noqa: F401
     einsum,
     indexing,
     logic,
+    norms,
     reductions,
     shapes,
 )

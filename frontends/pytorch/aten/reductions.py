@@ -1,10 +1,8 @@
-"""Reductions, softmax and normalisations."""
+"""Reductions and statistics."""
 
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
-
-import torch
 
 from meshloom.core.sizes import Size, product
 from meshloom.frontends.graph import Value
@@ -105,40 +103,3 @@ def vector_norm(call: Call, x: Value, ord: float, dim: Dims, keepdim: bool) -> V
     if operator := {1: "sum", math.inf: "max", -math.inf: "min"}.get(ord):
         return _reduce(operator, x.apply("abs"), dim, keepdim)
     return _reduce("sum", x.apply("abs").apply("power", ord), dim, keepdim).apply("power", 1 / ord)
-
-
-def _softmax(operator: str) -> None:
-    @rule(operator, f"_{operator}", ignores=["dtype", "half_to_float"])
-    def convert(call: Call, x: Value, dim: int) -> Value:
-        rows = call.typed(x).reshape(x.shape or (1,))
-        return call.graph.emit(operator, rows, axis=axis_of(x, dim)).reshape(x.shape)
-
-
-_softmax("softmax")
-_softmax("log_softmax")
-
-
-@rule("layer_norm", ignores=["cudnn_enable"])
-def layer_norm(
-    call: Call,
-    x: Value,
-    normalized_shape: Sequence[Size],
-    weight: Value | None,
-    bias: Value | None,
-    eps: float,
-) -> Value:
-    axis = x.rank - len(normalized_shape)
-    if weight is None and bias is not None:
-        weight = bias.like(1).broadcast(bias.shape)
-    affine = [each for each in (weight, bias) if each is not None]
-    return call.graph.emit("layer_norm", x, *affine, axis=axis, epsilon=eps)
-
-
-@rule("rms_norm")
-def rms_norm(
-    call: Call, x: Value, normalized_shape: Sequence[Size], weight: Value | None, eps: float | None
-) -> Value:
-    axis, gain = x.rank - len(normalized_shape), [] if weight is None else [weight]
-    if eps is None:
-        eps = torch.finfo(getattr(torch, x.dtype.wide.library_name)).eps
-    return call.typed(call.graph.emit("rms_norm", x, *gain, axis=axis, epsilon=eps))
