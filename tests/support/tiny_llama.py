@@ -42,8 +42,8 @@ def tokenizer() -> transformers.PreTrainedTokenizerFast:
     )
 
 
-def save(folder: Path, model_type: str = "llama", seed: int = 0, **changes: Any) -> Path:
-    """Saves a two-layer model in f32. `changes` override `CONFIG`."""
+def save(folder: Path, model_type: str = "llama", seed: int = 18, **changes: Any) -> Path:
+    """Saves a two-layer model in f32. `changes` override `CONFIG`. The seed gives clear margins."""
     config = transformers.AutoConfig.for_model(model_type, **CONFIG | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)

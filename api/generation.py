@@ -1,0 +1,169 @@
+"""Greedy generation from a Hugging Face causal language model."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from meshloom.compiler import compile
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import ExecutionError, ModelError
+from meshloom.core.executable import Target
+from meshloom.core.mesh import Mesh
+from meshloom.frontends.huggingface import (
+    CausalModel,
+    Tokenizer,
+    default_plan,
+    import_decoder,
+    locate,
+)
+from meshloom.pipeline import parse_precision
+from meshloom.program import Program
+from meshloom.runtime.arrays import Array, to_numpy
+from meshloom.runtime.checkpoint import ArrayWeights, Checkpoint, combine
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+# The cache grows in whole tiles of keys.
+_CONTEXT_STEP = 64
+# A longer prompt is fed in parts, which bounds the memory for its activations.
+_MAX_PREFILL = 512
+
+
+def _silent(stage: str, done: int, total: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Generator:
+    """A compiled model with a cache of `context` tokens. It continues one prompt at a time."""
+
+    program: Program
+    context: int
+    vocabulary: int
+    stop_tokens: frozenset[int]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.program.close()
+
+    def generate(self, prompt: Sequence[int], max_new_tokens: int) -> Iterator[int]:
+        """The most likely next tokens, up to and including a stop token."""
+        check_prompt(prompt, self.context, self.vocabulary)
+        tokens, cached = list(prompt), 0
+        for count in range(max_new_tokens):
+            if len(tokens) > self.context:
+                message = f"stopped after {count} tokens: the context of {self.context} is full"
+                warnings.warn(message, stacklevel=2)
+                return
+            for start in range(cached, len(tokens), _MAX_PREFILL):
+                logits = self._step(tokens[start : start + _MAX_PREFILL], start)
+            if not np.isfinite(logits).all():
+                raise ExecutionError(
+                    f"the logits of new token {count + 1} are not finite: the weights are damaged, "
+                    "or the model overflows this precision (bf16 and f32 reach further than f16)"
+                )
+            cached = len(tokens)
+            tokens.append(int(logits.argmax()))
+            yield tokens[-1]
+            if tokens[-1] in self.stop_tokens:
+                return
+
+    def _step(self, tokens: list[int], start: int) -> Array:
+        positions = np.arange(start, start + len(tokens), dtype=np.int64)
+        return np.asarray(self.program(np.array([tokens], dtype=np.int64), positions))
+
+
+class LanguageModel:
+    """A model from a local folder or the Hub, with its tokenizer. Its weights stay on disk."""
+
+    def __init__(self, name: str, progress: Progress = _silent) -> None:
+        folder = locate(name, progress)
+        self._progress = progress
+        self._checkpoint = Checkpoint(folder)
+        self._model = CausalModel.read(folder, self._checkpoint.names)
+        self.tokenizer = Tokenizer(folder)
+        self._check_ties()
+
+    def context_for(self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None) -> int:
+        """`wanted`, or else room for all the tokens as far as the model's limit allows.
+
+        Refuses a prompt that would not fit, so that no time goes into compiling for it.
+        """
+        enough = math.ceil((len(prompt) + new_tokens) / _CONTEXT_STEP) * _CONTEXT_STEP
+        context = wanted or min(enough, self._model.max_tokens or enough)
+        check_prompt(prompt, context, self._model.vocabulary)
+        return context
+
+    def compile(
+        self,
+        context: int,
+        *,
+        mesh: Mesh | None = None,
+        precision: str | None = None,
+        target: Target | None = None,
+        session: str | None = None,
+    ) -> Generator:
+        """Compiles once for all prompts that fit `context`, by default in the stored precision."""
+        model, mesh = self._model, mesh or Mesh()
+        if model.max_tokens and context > model.max_tokens:
+            raise ModelError(
+                f"a context of {context} exceeds the model's {model.max_tokens} tokens"
+            )
+        dtype = parse_precision(precision) if precision else self._stored_dtype()
+        shard = default_plan(model, mesh)
+        self._progress("export", 0, 1)
+        imported = import_decoder(model, context, dtype)
+        self._progress("export", 1, 1)
+        computed = ArrayWeights({name: to_numpy(value) for name, value in imported.weights.items()})
+        program = compile(
+            imported.module,
+            mesh=mesh,
+            shard=shard,
+            precision=dtype.text,
+            target=target,
+            session=session,
+            weights=combine(computed, self._checkpoint),
+            progress=self._progress,
+        )
+        return Generator(program, context, model.vocabulary, model.stop_tokens)
+
+    def _stored_dtype(self) -> DType:
+        """The 16-bit type in which most of the weights are stored, or else f32."""
+        counts = Counter[DType]()
+        for name in self._model.stored_names.values():
+            counts[self._checkpoint[name].dtype] += math.prod(self._checkpoint[name].shape)
+        ((dtype, _),) = counts.most_common(1)
+        return dtype if dtype.is_narrow else DType.F32
+
+    def _check_ties(self) -> None:
+        def whole(name: str) -> Array:
+            stored = self._checkpoint[name]
+            return stored.read(tuple((range(size),) for size in stored.shape))
+
+        for other, name in self._model.aliases.items():
+            if other in self._checkpoint.names and not np.array_equal(whole(other), whole(name)):
+                raise ModelError(
+                    f'the config ties "{other}" to "{name}", but they differ in the checkpoint; '
+                    "set tie_word_embeddings to false in config.json"
+                )
+
+
+def check_prompt(prompt: Sequence[int], context: int, vocabulary: int) -> None:
+    if len(prompt) == 0:
+        raise ExecutionError("the prompt has no tokens")
+    if len(prompt) > context:
+        raise ExecutionError(
+            f"the prompt has {len(prompt)} tokens, but the context holds {context}"
+        )
+    for token in prompt:
+        if not 0 <= token < vocabulary:
+            raise ExecutionError(
+                f"the prompt has the token {token}, outside the model's vocabulary of {vocabulary}"
+            )

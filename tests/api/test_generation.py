@@ -1,0 +1,137 @@
+"""Generation from tiny random models, against transformers."""
+
+import math
+import shutil
+
+import pytest
+import tiny_llama
+from safetensors.torch import load_file, save_file
+
+import meshloom as ml
+from meshloom import generation
+from meshloom.generation import LanguageModel
+
+PROMPT = [40, 69, 76, 76, 79]
+# A lead that the rounding errors of bf16 cannot overturn.
+CLEAR_MARGIN = 0.25
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_llama.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def generator(llama):
+    with LanguageModel(str(llama)).compile(16, target="cpu") as compiled:
+        yield compiled
+
+
+def generate(folder, count, **options):
+    with LanguageModel(str(folder)).compile(32, **{"target": "cpu"} | options) as compiled:
+        return list(compiled.generate(PROMPT, count))
+
+
+def rewritten(folder, destination, change):
+    file = shutil.copytree(folder, destination / "copy") / "model.safetensors"
+    save_file(change(load_file(file)), file)
+    return file.parent
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_gives_transformers_tokens(llama, workers):
+    expected, _ = tiny_llama.reference(llama, PROMPT, 16)
+    assert len(set(expected)) > 8
+    assert generate(llama, 16, mesh=ml.Mesh(tp=workers)) == expected
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16", "bf16"])
+def test_triton_source_gives_transformers_tokens(llama, precision):
+    expected, margin = tiny_llama.reference(llama, PROMPT, 3)
+    assert margin > CLEAR_MARGIN
+    options = {"mesh": ml.Mesh(tp=2), "precision": precision, "target": "interpret"}
+    assert generate(llama, 3, **options) == expected
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("llama", {"num_key_value_heads": 1, "rope_parameters": LLAMA3_ROPE}),
+        ("mistral", {"sliding_window": 3, "tie_word_embeddings": False}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+        ("qwen3", {}),
+    ],
+)
+def test_other_families(tmp_path, model_type, changes):
+    folder = tiny_llama.save(tmp_path, model_type, **changes)
+    assert generate(folder, 8, mesh=ml.Mesh(tp=2)) == tiny_llama.reference(folder, PROMPT, 8)[0]
+
+
+def test_one_compilation_serves_prompts_of_any_length(llama, generator, monkeypatch):
+    monkeypatch.setattr(generation, "_MAX_PREFILL", 4)
+    for prompt in (PROMPT * 2, PROMPT[:1], PROMPT):
+        assert list(generator.generate(prompt, 4)) == tiny_llama.reference(llama, prompt, 4)[0]
+
+
+def test_stops_after_an_end_token(llama, tmp_path):
+    tokens, _ = tiny_llama.reference(llama, PROMPT, 3)
+    folder = tiny_llama.save(tmp_path, eos_token_id=[tiny_llama.END_ID, tokens[-1]])
+    assert generate(folder, 8) == tokens == tiny_llama.reference(folder, PROMPT, 8)[0]
+
+
+def test_stops_with_a_warning_when_the_context_is_full(llama, generator):
+    with pytest.warns(UserWarning, match="context of 16 is full"):
+        tokens = list(generator.generate(PROMPT * 3, 9))
+    assert tokens == tiny_llama.reference(llama, PROMPT * 3, 2)[0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([], "no tokens"),
+        ([1] * 17, "context holds 16"),
+        ([257], "vocabulary"),
+        ([-1], "vocabulary"),
+    ],
+)
+def test_bad_prompts(generator, prompt, message):
+    with pytest.raises(ml.Error, match=message):
+        next(generator.generate(prompt, 1))
+
+
+def test_the_default_context_fits_the_tokens_within_the_models_limit(llama):
+    model = LanguageModel(str(llama))
+    assert [model.context_for(PROMPT, count) for count in (1, 60, 1000)] == [64, 128, 128]
+    with pytest.raises(ml.Error, match="exceeds the model's 128 tokens"):
+        model.compile(129)
+
+
+def test_the_default_precision_is_the_checkpoints(llama, generator, tmp_path):
+    folder = rewritten(llama, tmp_path, lambda old: {n: t.bfloat16() for n, t in old.items()})
+    with LanguageModel(str(folder)).compile(16, target="cpu") as narrow:
+        ratio = narrow.program.report.weight_bytes[0] / generator.program.report.weight_bytes[0]
+    assert ratio == pytest.approx(0.5, abs=0.01)
+
+
+def test_logits_that_are_not_finite(llama, tmp_path):
+    name = "model.norm.weight"
+    folder = rewritten(llama, tmp_path, lambda old: old | {name: old[name] * math.nan})
+    with pytest.raises(ml.Error, match="not finite"):
+        generate(folder, 1)
+
+
+def test_tied_weights_that_differ_in_the_checkpoint(llama, tmp_path):
+    name = "model.embed_tokens.weight"
+    folder = rewritten(llama, tmp_path, lambda old: old | {"lm_head.weight": -old[name]})
+    with pytest.raises(ml.Error, match="differ in the checkpoint"):
+        LanguageModel(str(folder))

@@ -1,0 +1,109 @@
+"""The `meshloom` command."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import tiny_llama
+
+from meshloom.generation import Generator
+from meshloom.tools.meshloom import main
+
+# This lists on standard error each module that the command imports.
+TRACED = [sys.executable, "-X", "importtime", "-m", "meshloom.tools.meshloom"]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_llama.save(tmp_path_factory.mktemp("llama"))
+
+
+def arguments(model, *flags):
+    return ["generate", str(model), "--prompt", "Hello", "--target", "cpu", *flags]
+
+
+def expected(folder, prompt, count):
+    tokenizer = tiny_llama.tokenizer()
+    tokens, _ = tiny_llama.reference(folder, tokenizer.encode(prompt), count)
+    return tokens, tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_only_the_continuation_goes_to_standard_output(llama, capsys):
+    assert main(arguments(llama, "--max-new-tokens", "20", "--context", "12")) == 0
+    out, err = capsys.readouterr()
+    assert out == expected(llama, "Hello", 8)[1] + "\n"
+    assert "export...\n" in err and "8 tokens, " in err and "\x1b" not in err
+    assert "warning: stopped after 8 tokens: the context of 12 is full\n" in err
+
+
+def test_json(llama, capsys):
+    assert (
+        main(arguments(llama, "--max-new-tokens", "6", "--chat", "--mesh", "tp=2", "--json")) == 0
+    )
+    result = json.loads(capsys.readouterr().out)
+    assert (result["tokens"], result["text"]) == expected(llama, "[user]Hello[assistant]", 6)
+    assert result["tokens_per_second"] > 0 and result["compile_seconds"] > 0
+    assert len(result["weight_bytes"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--mesh", "tp"], "mesh: cannot read"),
+        (["--mesh", "tp=0"], "must be 1 or more"),
+        (["--mesh", "dp=2"], "one tensor-parallel axis"),
+        (["--precision", "int8"], "--precision: invalid choice"),
+        (["--max-new-tokens", "0"], "must be 1 or more"),
+        (["--context", "many"], "--context: invalid"),
+        (["--prompt", ""], "the prompt is empty"),
+        (["--help"], "usage: meshloom generate"),
+    ],
+)
+def test_flags_are_answered_before_any_heavy_import(flags, message):
+    command = [*TRACED, *arguments("absent", *flags)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert message in result.stdout + result.stderr and "Traceback" not in result.stderr
+    assert (result.returncode == 0) == (flags == ["--help"])
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported and not imported & {"numpy", "torch", "xdsl", "transformers"}
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith("meshloom 0.")
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags", "message"),
+    [
+        ("absent", [], "there is no folder"),
+        (".", ["--context", "4"], "the prompt has 5 tokens, but the context holds 4"),
+        (".", ["--prompt", "a" * 129], "the context holds 128"),
+        (".", ["--prompt", "\udcff"], "cannot tokenise the prompt"),
+    ],
+)
+def test_an_error_is_one_line(llama, capsys, folder, flags, message):
+    assert main(arguments(llama / folder, *flags)) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.startswith("error: ") and message in err and err.count("\n") == 1
+
+
+def test_an_interrupt(llama, capsys, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Generator, "_step", interrupt)
+    assert main(arguments(llama)) == 130
+    assert capsys.readouterr().err.endswith("interrupted\n")
+
+
+def test_a_closed_pipe(llama, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(arguments(llama)) == 141
+    assert "error" not in capsys.readouterr().err.lower()
