@@ -66,7 +66,7 @@ def trace(
 
 
 def _weights(imported: Imported, given: Any) -> Weights:
-    """What the caller gives comes before what the model holds. A tied weight has any of its names."""
+    """The caller's weights come before the model's. A tied weight may have any of its names."""
 
     def in_memory(arrays: Mapping[str, Any]) -> Weights:
         return ArrayWeights({name: to_numpy(array) for name, array in arrays.items()})

@@ -101,7 +101,7 @@ def describe(
         kernels=list({k.name: Kernel(k.name, k.source) for k in launched}.values()),
         launches=sum(map(runs, launched)),
         notes=[
-            f'{counts.count(0)} of {mesh.size} workers hold nothing of "{name}" ({placements[name]})'
+            f'{counts.count(0)} of {mesh.size} workers hold nothing of "{name}"'
             for name, counts in pieces.items()
             if any(counts) and not all(counts)
         ],

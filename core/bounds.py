@@ -58,7 +58,7 @@ def is_nonnegative(size: Size, ranges: Ranges = ()) -> bool:
     if axis is None:
         if (cases := _each_rank(size)) is not None:
             return all(is_nonnegative(case, ranges) for case in cases)
-        return bool(calls) and _without_call(size, calls[0], ranges)
+        return bool(calls) and (_without_call(size, calls[0], ranges) or _by_residue(size))
     for call in calls:
         if axis.var in of(call).leaves:
             return _without_call(size, call, ranges)
@@ -70,6 +70,26 @@ def is_nonnegative(size: Size, ranges: Ranges = ()) -> bool:
     return is_nonnegative(-scale, ranges) and is_nonnegative(
         rest + scale * (axis.extent - 1), ranges
     )
+
+
+def _by_residue(size: Size, budget: int = 1024) -> bool:
+    """Splits a symbol by its remainder, which makes a division of it exact."""
+    division = _innermost_division(size)
+    if division is None:
+        return all(isinstance(atom, Leaf) for atom in atoms(size)) and is_nonnegative(size)
+    name, divisor = division
+    return divisor <= budget and all(
+        _by_residue(substitute(size, {name: divisor * name + rest}), budget // divisor)
+        for rest in range(divisor)
+    )
+
+
+def _innermost_division(size: Size) -> tuple[Expr, int] | None:
+    for atom in atoms(size):
+        match atom:
+            case Call("floordiv" | "mod", Expr() as left, int(divisor)) if divisor > 1:
+                return _innermost_division(left) or (in_order(left.leaves)[0], divisor)
+    return None
 
 
 def _without_call(size: Size, call: Call, ranges: Ranges) -> bool:

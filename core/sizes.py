@@ -245,6 +245,10 @@ def _floordiv(size: Size, divisor: Size) -> Size:
     if _is_reduced(rest, divisor):
         return whole
     if isinstance(divisor, int) and isinstance(rest, Expr) and divisor > 0:
+        name, *others = rest.leaves
+        if not others and name.leaf.workers == 2:
+            first, second = (substitute(rest, {name: worker}) // divisor for worker in (0, 1))
+            return whole + first + (second - first) * name
         common = math.gcd(divisor, *(c for m, c in rest.terms if m))
         if common > 1:
             return whole + from_terms((m, c // common) for m, c in rest.terms) // (

@@ -81,7 +81,7 @@ class CollectiveOp(IRDLOperation):
             f"{self.name} takes {'one of ' + ', '.join(REDUCTIONS) if self.REDUCES else 'no reduction'}",
         )
         require(
-            self.ROOTED == (self.root is not None), f"it takes {'a' if self.ROOTED else 'no'} root"
+            (self.root is not None) == self.ROOTED, f"it takes {'a' if self.ROOTED else 'no'} root"
         )
         if self.root is not None:
             _verify_peer(self, self.axis.data, self.root.data)

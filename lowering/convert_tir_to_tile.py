@@ -39,9 +39,9 @@ def _lower_body(
         elif isinstance(statement, Bind):
             source = statement.source[()]
             given = BlockLowering(build, program, Block((), source, source), ranges).term(source)
-            limit = build.cast(build.index(statement.limit, program.variables), given.dtype)
+            limit = build.index(statement.limit, program.variables)
             clamped = build.map(
-                "min", build.map("max", given, build.constant(0, given.dtype)), limit
+                "min", limit, build.map("max", given, build.constant(0, given.dtype))
             )
             program.variables[statement.var] = count = build.cast(clamped, DType.I32)
             count.value.name_hint = Namer()(statement.var.leaf.name)

@@ -95,6 +95,10 @@ def grouped(code: str) -> str:
     return code if re.fullmatch(r"[\w.]*", flat) else f"({code})"
 
 
+def ungrouped(code: str) -> str:
+    return ast.unparse(ast.parse(code, mode="eval"))
+
+
 def number(value: float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 

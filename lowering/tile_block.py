@@ -137,7 +137,16 @@ class BlockLowering:
         offsets, masks = self._address(access)
         args = [self.program.memory[buffer], offsets.value, *masks]
         spec = build.spec(offsets.axes, buffer.dtype)
-        return Tile(build.op(tile.LoadOp, args, spec, hint=f"{buffer.name}_tile"), offsets.axes)
+        return Tile(
+            build.op(
+                tile.LoadOp,
+                args,
+                spec,
+                hint=f"{buffer.name}_tile",
+                reuse=buffer not in self.program.ordered,
+            ),
+            offsets.axes,
+        )
 
     def term(self, term: Term) -> Tile:
         key = term, self.build.order

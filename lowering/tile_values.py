@@ -46,10 +46,11 @@ class TileBuilder:
         spec: Spec,
         kind: str | None = None,
         hint: str | None = None,
+        reuse: bool = True,
         **options: Any,
     ) -> ir.SSAValue:
-        key = (op, tuple(args), spec, kind, repr(options))
-        if key not in self.known or op is tile.LoadOp:
+        key = (op, tuple(args), spec, kind, repr(options), hint)
+        if key not in self.known or not reuse:
             made = op(args, tile.TileType(spec), kind, **options)
             self.block.add_op(made)
             made.outputs[0].name_hint = hint and Namer()(hint)
@@ -84,6 +85,8 @@ class TileBuilder:
     def cast(self, value: Tile, dtype: DType) -> Tile:
         if value.dtype is dtype:
             return value
+        if dtype is DType.BOOL:
+            return self.map("ne", value, self.constant(0, value.dtype))
         if DType.F32 not in (value.dtype, dtype) and (value.dtype.is_narrow or dtype.is_narrow):
             value = self.cast(value, DType.F32)
         return Tile(

@@ -39,6 +39,12 @@ def dot_bf16(left: tl.tensor, right: tl.tensor, start: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def truth(comparison: tl.tensor) -> tl.tensor:
+    """The interpreter would broadcast a scalar comparison in the type of its operands."""
+    return tl.where(comparison, True, False)
+
+
+@triton.jit
 def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest = a % b
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)

@@ -14,6 +14,7 @@ from meshloom.core.naming import Namer
 from meshloom.core.sizes import Call, Expr, in_order, leaves
 from meshloom.dialects import tile
 from meshloom.dialects.tile import tile_spec
+from meshloom.dialects.tir.terms import COMPARISONS
 from meshloom.lowering.source import (
     INFIX,
     Library,
@@ -24,6 +25,7 @@ from meshloom.lowering.source import (
     number,
     size_code,
     size_parameter,
+    ungrouped,
 )
 
 _CALLS = {"select": "tl.where", "tanh": "tanh", "pow": "power", "floordiv": "floor_div"}
@@ -97,6 +99,7 @@ class _Printer:
     def _operands(self, op: tile.TileOp) -> Iterator[str]:
         """A constant is a bare number wherever Triton gives it the type of the tile beside it."""
         typed = {tile_spec(a).dtype for a in op.args if not isinstance(a.owner, tile.ConstantOp)}
+        typed |= {DType.I32} if DType.I64 in typed else set()
         for arg in op.args:
             constant, dtype = arg.owner, tile_spec(arg).dtype
             if isinstance(constant, tile.ConstantOp) and not constant.spec.shape and dtype in typed:
@@ -133,7 +136,7 @@ class _Printer:
         names = self.sizes | dict(
             zip(op.option("names"), map(self.code.__getitem__, op.args), strict=True)
         )
-        return size_code(op.option("value"), names, _index_call)
+        return ungrouped(size_code(op.option("value"), names, _index_call))
 
     @expression.register
     def _(self, op: tile.MapOp) -> str:
@@ -142,13 +145,10 @@ class _Printer:
         if kind == "cast":
             if DType.BF16 in (source, target):
                 return f"{'from' if source is DType.BF16 else 'to'}_bf16({args[0]})"
-            return (
-                f"{grouped(args[0])} != 0"
-                if target is DType.BOOL
-                else f"tl.cast({args[0]}, {_dtype_code(target)})"
-            )
+            return f"tl.cast({args[0]}, {_dtype_code(target)})"
         if kind in INFIX:
-            return f" {INFIX[kind]} ".join(map(grouped, args))
+            code = f" {INFIX[kind]} ".join(map(grouped, args))
+            return f"truth({code})" if kind in COMPARISONS and not op.spec.shape else code
         if kind == "neg":
             return f"{grouped(args[0])} * -1.0"
         if kind in ("min", "max"):

@@ -25,7 +25,12 @@ def is_view(kernel: Kernel) -> bool:
 @lru_cache(maxsize=1 << 12)
 def is_cheap(kernel: Kernel) -> bool:
     """Whether every consumer may as well compute it again: it does no float arithmetic."""
-    if not kernel.is_flat or len(kernel.blocks) != 1 or kernel.blocks[0].reduce:
+    if (
+        kernel.is_in_place
+        or not kernel.is_flat
+        or len(kernel.blocks) != 1
+        or kernel.blocks[0].reduce
+    ):
         return False
     return _size(kernel) <= MAX_CHEAP_TERMS and not any(
         isinstance(term, Apply) and term.dtype.is_float and term.op not in ("cast", "select")

@@ -28,8 +28,12 @@ def bind_launch(
 ) -> Action:
     function = _define(kernel.name, kernel.source, interpret)[(programs,)]
 
+    # Fusing a multiply and an add in one place and not in another would make a value differ from
+    # its own recomputation, which arg-max compares it with.
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+
     def launch() -> None:
         with TRITON_LOCK:
-            function(*arguments, num_warps=kernel.warps, num_stages=kernel.stages)
+            function(*arguments, **options)
 
     return launch

@@ -1,0 +1,180 @@
+"""Relax graphs built beside their values, which plain NumPy computes in f64."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, Region, SSAValue
+
+from meshloom.core.dtypes import DType
+from meshloom.core.sizes import evaluate, evaluate_shape, symbol
+from meshloom.dialects.relax.function import update_signature
+from meshloom.dialects.relax.operator import build
+from meshloom.dialects.relax.types import TensorType, spec_of
+from meshloom.dialects.syntax import Spec
+
+N = symbol("n")
+
+
+def softmax(x, axis):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def attention(query, key, value, mask=None, *, scale, causal=False):
+    key, value = (np.repeat(x, query.shape[-3] // key.shape[-3], -3) for x in (key, value))
+    scores = query @ key.swapaxes(-1, -2) * scale
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    hidden = np.isneginf(scores).all(-1, keepdims=True)
+    return np.where(hidden, 0, softmax(scores, -1)) @ value
+
+
+def normalised(x, gain, bias, axis, epsilon, centred):
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    x = x - x.mean(axes, keepdims=True) if centred else x
+    return x / np.sqrt((x * x).mean(axes, keepdims=True) + epsilon) * gain + bias
+
+
+def reduction(function):
+    return lambda x, axes, keepdims=False: function(x, axis=axes, keepdims=keepdims)
+
+
+def position(function):
+    return lambda x, axes, keepdims=False: function(x, axis=axes[0], keepdims=keepdims)
+
+
+erf = np.vectorize(math.erf, otypes=[float])
+
+REFERENCE = {
+    **{
+        name: getattr(np, name)
+        for name in ["exp", "log", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "abs"]
+    },
+    **{name: getattr(np, name) for name in ["negative", "square", "add", "subtract", "multiply"]},
+    **{
+        name: getattr(np, name)
+        for name in ["divide", "floor_divide", "power", "maximum", "minimum"]
+    },
+    **{name: getattr(np, name) for name in ["equal", "not_equal", "less", "less_equal", "where"]},
+    **{name: reduction(getattr(np, name)) for name in ["sum", "prod", "max", "min", "mean"]},
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "erf": erf,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "cast": lambda x, dtype: x.astype(dtype.library_name),
+    "constant": lambda shape, dtype, values: np.resize(np.array(values, dtype.library_name), shape),
+    "arange": lambda shape, dtype, start=0, step=1: start + step * np.arange(*shape),
+    "argmax": position(np.argmax),
+    "argmin": position(np.argmin),
+    "softmax": softmax,
+    "log_softmax": lambda x, axis: np.log(softmax(x, axis)),
+    "rms_norm": lambda x, gain=1, *, axis, epsilon: normalised(x, gain, 0, axis, epsilon, False),
+    "layer_norm": lambda x, g=1, b=0, *, axis, epsilon: normalised(x, g, b, axis, epsilon, True),
+    "matmul": np.matmul,
+    "linear": lambda x, weight: x @ weight.T,
+    "attention": attention,
+    "reshape": np.reshape,
+    "transpose": lambda x, order: x.transpose(order),
+    "broadcast": np.broadcast_to,
+    "repeat": lambda x, axis, times: np.repeat(x, times, axis),
+    "slice": lambda x, shape, axis, start=0, step=1: x.take(
+        start + step * np.arange(shape[axis]), axis
+    ),
+    "concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "take": lambda table, indices, axis=0: table.take(indices, axis),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    ssa: SSAValue
+    array: np.ndarray
+
+    @property
+    def shape(self):
+        return spec_of(self.ssa).shape
+
+    @property
+    def dtype(self):
+        return spec_of(self.ssa).dtype
+
+
+class Graph:
+    """`graph.add(a, b)` builds `relax.add`. The symbol `N` has the value `n`."""
+
+    def __init__(self, seed=0, n=5):
+        self.random = np.random.default_rng(seed)
+        self.sizes = {N: n}
+        self.block = Block()
+        self.attributes = []
+        self.inputs, self.weights, self.arguments = {}, {}, {}
+
+    def _argument(self, role, name, shape, dtype, values):
+        if values is None:
+            values = self.random.standard_normal(evaluate_shape(shape, self.sizes))
+        array = np.asarray(values).astype(dtype.library_name)
+        (self.inputs if role == "input" else self.weights)[name] = array
+        self.attributes.append({f"relax.{role}": StringAttr(name)})
+        ssa = self.block.insert_arg(TensorType(Spec(shape, dtype)), len(self.block.args))
+        self.arguments[name] = Value(ssa, array.astype(float) if dtype.is_float else array)
+        return self.arguments[name]
+
+    def input(self, name, *shape, dtype=DType.F32, values=None):
+        return self._argument("input", name, shape, dtype, values)
+
+    def weight(self, name, *shape, dtype=DType.F32, values=None):
+        if values is None:
+            values = self.random.standard_normal(shape) / math.sqrt(max(shape[-1], 1))
+        return self._argument("weight", name, shape, dtype, values)
+
+    def op(self, name, *operands, **options):
+        op = build(name, *(operand.ssa for operand in operands), **options)
+        self.block.add_op(op)
+        if "shape" in options:
+            options["shape"] = evaluate_shape(options["shape"], self.sizes)
+        if "start" in options:
+            options["start"] = evaluate(options["start"], self.sizes)
+        with np.errstate(all="ignore"):
+            array = np.asarray(REFERENCE[name](*(x.array for x in operands), **options))
+        return Value(op.result, array.astype(float) if spec_of(op.result).dtype.is_float else array)
+
+    def __getattr__(self, name):
+        return lambda *operands, **options: self.op(name, *operands, **options)
+
+    def module(self, *results):
+        self.block.add_op(func.ReturnOp(*(result.ssa for result in results)))
+        function = func.FuncOp("main", ((), ()), Region(self.block))
+        update_signature(function, self.attributes)
+        return ModuleOp([function])
+
+
+def check(graph, *results, tolerance=2e-5, **options):
+    """Compiles and runs the graph, holds each result against NumPy's, and gives the report."""
+    import meshloom as ml
+
+    inputs = tuple(graph.inputs.values())
+    options.setdefault("target", "cpu")
+    with ml.compile(graph.module(*results), inputs, weights=graph.weights, **options) as program:
+        outputs = program(*inputs)
+    for result, output in zip(results, outputs if results[1:] else [outputs], strict=True):
+        assert (output.shape, output.dtype.name) == (result.array.shape, result.dtype.library_name)
+        wanted = result.array.astype(float)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(output.astype(float), wanted, rtol=0, atol=tolerance * scale)
+    return program.report
+
+
+def kinds(report):
+    return [collective.kind for collective in report.collectives]
