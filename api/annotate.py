@@ -94,7 +94,7 @@ def annotate(
                     use.operation.operands[use.index] = op.result
     for position, name in enumerate(outputs):
         if name in placements:
-            value = returned.operands[position]
+            result = returned.operands[position]
             returned.operands[position] = annotation(
-                name, value, InsertPoint.before(returned)
+                name, result, InsertPoint.before(returned)
             ).result

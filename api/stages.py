@@ -83,6 +83,7 @@ def seeded(name: str, shape: tuple[int, ...], dtype: DType, seed: int) -> Array:
     0 to 7, and distinct as far as they can be, so that they can serve as indices.
     """
     random = np.random.default_rng([seed, crc32(name.encode())])
+    values: Array
     if dtype.is_float:
         values = random.integers(-64, 65, shape) / 64
     else:

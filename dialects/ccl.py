@@ -68,6 +68,10 @@ class CollectiveOp(IRDLOperation):
         }
         super().__init__(operands=[source], properties=properties, result_types=[result])
 
+    @property
+    def combiner(self) -> str | None:
+        return self.reduction.data if self.reduction else None
+
     @classmethod
     def result_spec(cls, source: Spec, workers: int) -> Spec:
         piece = source.shape[cls.TAKES_STACK :]

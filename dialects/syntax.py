@@ -56,7 +56,7 @@ def parse_size(parser: AttrParser, sign: str = "") -> Size:
 
 
 def _size_text(parser: AttrParser) -> str:
-    text = parser.parse_optional_punctuation("-") or ""
+    text: str = parser.parse_optional_punctuation("-") or ""
     number = parser.parse_optional_integer(allow_boolean=False, allow_negative=False)
     if number is not None:
         text += str(number)

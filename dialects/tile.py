@@ -82,7 +82,7 @@ class KernelOp(tir.KernelOp):
 
 @irdl_op_definition
 class LaunchOp(IRDLOperation):
-    """`tile.launch 144 if (rows <= 1) warps 8 { ... }`: one Triton kernel, on that many programs."""
+    """`tile.launch 144 if (rows <= 1) warps 8 { ... }`: a Triton kernel on that many programs."""
 
     name = "tile.launch"
     count = prop_def(tir.SubscriptAttr)

@@ -57,7 +57,9 @@ def import_ir(model: ModuleOp | str | PathLike[str], inputs: Any) -> Imported:
         return [leaf for name, kind in kinds.items() for leaf in _leaves(name, kind, given[name])]
 
     def unflatten(flat: Sequence[Any]) -> Any:
-        return _nested(results[0] if len(results) == 1 else TupleType(results), iter(flat))
+        remaining = iter(flat)
+        nested = tuple(_nested(kind, remaining) for kind in results)
+        return nested[0] if len(nested) == 1 else nested
 
     examples = (
         []

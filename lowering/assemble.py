@@ -109,7 +109,7 @@ def _steps(
         arguments = tuple(tensor[value] for value in (*op.inputs, *fresh))
         return [ex.Launch(kernel, arguments) for kernel in sources.of(op)]
     if isinstance(op, ccl.CollectiveOp) and not op.ROOTED:
-        kind, reduction = op.name.removeprefix("ccl."), op.reduction and op.reduction.data
+        kind, reduction = op.name.removeprefix("ccl."), op.combiner
         ends = tensor[op.source], tensor[op.result]
         return [ex.Collective(kind, op.axis.data, *ends, reduction, describe_location(op))]
     raise CompileError(f"{op.name} cannot be run yet")
@@ -122,7 +122,9 @@ def assemble(module: ModuleOp, target: ex.Target) -> ex.Executable:
     (arena,) = _sizes(function.attributes.get(ARENA)) or (0,)
     _check_plan(function, lifetimes, arena)
     ops = list(function.body.block.ops)[:-1]
-    offsets = {v: at for op in ops for v, at in zip(op.results, offsets_of(op), strict=False)}
+    offsets: dict[SSAValue, Size | None] = {
+        v: at for op in ops for v, at in zip(op.results, offsets_of(op), strict=False)
+    }
     owners = {value: n for n, value in enumerate(dict.fromkeys(lifetimes.storage.values()))}
     tensor = {value: owners[owner] for value, owner in lifetimes.storage.items()}
 

@@ -12,6 +12,7 @@ from xdsl.pattern_rewriter import (
     RewritePattern,
     op_type_rewrite_pattern,
 )
+from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from meshloom.core.bounds import Ranges
@@ -92,8 +93,7 @@ def _lower_launch(grid: Loop, memory: dict[Buffer, ir.SSAValue]) -> tile.LaunchO
     _lower_body(build, program, grid.body, grid.axes)
     for op in reversed(list(build.block.walk())):
         if isinstance(op, tile.TileOp) and op.outputs and not op.outputs[0].uses:
-            op.detach()
-            op.erase()
+            Rewriter.erase_op(op)
     programs = product(axis.extent for axis in grid.axes)
     return tile.LaunchOp(programs, grid.grid or Grid(), ir.Region(build.block))
 

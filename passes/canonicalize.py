@@ -50,7 +50,7 @@ class MergeReshapes(Rule):
 
     def rewritten(self, op: TensorOp) -> list[TensorOp] | None:
         inner = producer(op.inputs[0], "reshape")
-        return inner and [build("reshape", *inner.inputs, **op.options)]
+        return [build("reshape", *inner.inputs, **op.options)] if inner else None
 
 
 class MergeTransposes(Rule):

@@ -28,7 +28,7 @@ class InlineCall(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: func.CallOp, rewriter: PatternRewriter) -> None:
-        body = self.functions[op.callee.string_value()].body.block
+        body = self.functions[op.callee.root_reference.data].body.block
         values: dict[SSAValue, SSAValue] = dict(zip(body.args, op.arguments, strict=True))
         *inner, returned = body.ops
         copies = [item.clone(values) for item in inner]
@@ -52,7 +52,9 @@ def flatten(module: ModuleOp) -> None:
 def _inline_calls(module: ModuleOp) -> None:
     functions = {function.sym_name.data: function for function in graph_functions(module)}
     callees = {
-        name: {op.callee.string_value() for op in function.walk() if isinstance(op, func.CallOp)}
+        name: {
+            op.callee.root_reference.data for op in function.walk() if isinstance(op, func.CallOp)
+        }
         for name, function in functions.items()
     }
     try:

@@ -130,7 +130,7 @@ class MeshloomOpt(xDSLOptMain):
 
     def setup_pipeline(self) -> None:
         passes, self.args.passes = tuple(self._configured()), ""
-        super().setup_pipeline()
+        super().setup_pipeline()  # type: ignore[no-untyped-call]
         inherited = self.pipeline.callback
         assert inherited is not None
 
@@ -153,7 +153,7 @@ class MeshloomOpt(xDSLOptMain):
         return sys.stdout if self.args.output_file is None else _Deferred(self.args.output_file)
 
     def parse_chunk(self, chunk: IO[bytes], file_extension: str, start_offset: int = 0) -> ModuleOp:
-        parser = Parser(self.ctx, chunk.read().decode("utf-8-sig"), self.get_input_name())
+        parser = Parser(self.ctx, chunk.read().decode("utf-8-sig"), self.args.input_file or "stdin")
         return parser.parse_module(not self.args.no_implicit_module)
 
     def apply_passes(self, prog: ModuleOp) -> None:
@@ -184,7 +184,7 @@ class _Deferred(StringIO):
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         with parse_errors():
-            MeshloomOpt("Transform, print and run Meshloom's IR.", argv).run()
+            MeshloomOpt("Transform, print and run Meshloom's IR.", argv).run()  # type: ignore[no-untyped-call]
     except (Error, ArgSpecParseError) as error:
         print(f"error: {error}", file=sys.stderr)
     except BrokenPipeError:

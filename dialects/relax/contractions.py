@@ -125,5 +125,5 @@ def attention(
         lambda i, j: (cast(weight(i[:-1], j), dtype), value[(*head(i), j, i[-1])]),
         "mixed",
     )
-    # The greatest score has weight 1, so the total is less only if the whole row is hidden.
-    return k.compute(shape, lambda i: cast(mixed[i] / apply("max", total[i[:-1]], 1), dtype))
+    # The greatest score has weight 1, so the total is zero only if the whole row is hidden.
+    return k.compute(shape, lambda i: cast(mixed[i] / apply("max", total[i[:-1]], 0.5), dtype))

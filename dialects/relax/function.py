@@ -118,7 +118,7 @@ def update_signature(
 
 
 def verify_update(op: Operation, old: SSAValue) -> None:
-    """An update in place must be the last use of what it overwrites, and not of a caller's value."""
+    """An update in place is the last use of what it overwrites, and never of a caller's value."""
     require(
         not isinstance(unannotated(old), BlockArgument) or role_of(old) == "state",
         "only a relax.state argument can be updated in place",

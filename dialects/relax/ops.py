@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, cast
 
-from xdsl.dialects.builtin import IntAttr, SymbolRefAttr, TupleType
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.dialects.builtin import ArrayAttr, IntAttr, SymbolRefAttr, TupleType
+from xdsl.ir import Attribute, Operation, SSAValue, TypeAttribute
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -73,7 +73,7 @@ class CallTIROp(IRDLOperation):
 
     @property
     def kernel_name(self) -> str:
-        return self.callee.string_value()
+        return self.callee.root_reference.data
 
     @property
     def updated(self) -> list[int]:
@@ -150,7 +150,7 @@ class TupleOp(IRDLOperation):
 
 
 def _tuple_type(items: Sequence[SSAValue]) -> TupleType:
-    return TupleType([item.type for item in items])
+    return TupleType(ArrayAttr(cast(TypeAttribute, item.type) for item in items))
 
 
 def _item_type(source: SSAValue, position: int) -> Attribute | None:

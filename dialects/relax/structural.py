@@ -33,7 +33,7 @@ def flat_index(shape: Shape, index: Shape) -> Size:
 
 
 def _reshaped_index(source: Shape, target: Shape, index: Shape) -> Shape:
-    """Pairs off runs of dimensions with equal products, so that no index mixes more than it must."""
+    """Pairs off runs of dimensions with equal products, so no index mixes more than it must."""
     if not source or 0 in source:
         return (0,) * len(source)
     ours, theirs = next(

@@ -289,7 +289,7 @@ class LoopOp(IRDLOperation):
     traits = traits_def(NoTerminator())
 
     def __init__(self, axes: Ranges, body: Region, grid: Grid | None = None) -> None:
-        properties = {"axes": AxesAttr(axes), "grid": grid and GridAttr(grid)}
+        properties = {"axes": AxesAttr(axes), "grid": GridAttr(grid) if grid else None}
         super().__init__(properties=properties, regions=[body])
 
     @classmethod

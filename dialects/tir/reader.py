@@ -129,7 +129,7 @@ class _Reader:
             self.element(store, scope),
             self.term(store.value),
             reduce,
-            store.combiner and store.combiner.data,
+            store.combiner.data if store.combiner else None,
             store.accumulate is not None,
         )
         _check_block(block)

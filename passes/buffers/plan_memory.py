@@ -27,7 +27,7 @@ from meshloom.dialects.tir.ops import FuncOp, SubscriptAttr
 
 @lru_cache(maxsize=1 << 12)
 def _overwritable(kernel: Kernel) -> list[int]:
-    """The inputs of a pointwise kernel of which each point reads only the element that it writes."""
+    """The inputs of a pointwise kernel that each point reads only at the index that it writes."""
     if len(kernel.blocks) != 1 or (block := kernel.blocks[0]).reduce or block.accumulate:
         return []
     return [

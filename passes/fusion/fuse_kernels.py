@@ -160,7 +160,7 @@ def _hoist_loads(function: func.FuncOp, kernels: Kernels) -> set[SSAValue]:
             weights.update(call.outputs)
             early.append(call)
     for call in reversed(early):
-        call.detach()
+        block.detach_op(call)
         Rewriter.insert_op(call, InsertPoint.at_start(block))
     return weights
 

@@ -56,7 +56,7 @@ def merge(
 
     kept = {buffer: renamed(buffer) for buffer in consumer.outputs if buffer not in consumer.inputs}
     inputs[None] = renamed(replace(producer.outputs[0], name="t"))
-    parts = []
+    parts: list[Kernel] = []
     for kernel, positions in zip((producer, consumer), wiring, strict=True):
         new = kept if kernel is consumer and parts else {producer.outputs[0]: inputs[None]}
         for buffer, position in zip(kernel.inputs, positions, strict=True):

@@ -34,7 +34,7 @@ def used_by(term: Term, axes: Ranges) -> Ranges:
 
 @dataclass(frozen=True)
 class Product:
-    """A sum of `left * right`, where only `left` varies along `rows`, and `right` along `columns`."""
+    """A sum of `left * right`. Only `left` varies along `rows`, only `right` along `columns`."""
 
     term: Reduce
     left: Term

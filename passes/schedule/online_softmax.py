@@ -95,9 +95,7 @@ def write_attention(
 
     def over_splits(combiner: str, level: int, term: Term) -> Term:
         axis = Axis(var(f"k{level}.0"), tiling.splits)
-        return Reduce(
-            term.dtype, combiner, (axis,), substitute_term(term, {split[0].var: axis.var})
-        )
+        return Reduce(term.dtype, combiner, (axis,), substitute_term(term, {turn.var: axis.var}))
 
     greatest = over_splits("max", 1, saved[0])
     joined = [over_splits("sum", 2, part * apply("exp", saved[0] - greatest)) for part in saved[1:]]

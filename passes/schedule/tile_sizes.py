@@ -123,6 +123,9 @@ class Gpu:
             m, n, k, warps, stages = 128, 256, 64, 8, 3
         (row,), (column,) = _widest(match.rows), _widest(match.columns)
         n = max(n // power_of_two(len(found)), 16)
+        # With a single tile of rows, only the columns can keep the card's processors busy.
+        while rows is not None and rows <= m and n > 32 and _cover(column, 64 * n) < 64 * n:
+            n //= 2
         m, n, k = _cover(row, m), _cover(column, n), _cover(depth[0], k)
 
         def staged() -> int:

@@ -115,6 +115,7 @@ class Chooser:
 
     def _pass_wishes_up(self, node: Node) -> None:
         """A wish is a dimension that an annotation further on would like to find divided."""
+        wanted: list[tuple[Entry, ...]]
         if node.given is not None:
             wanted = [(without_cut(node.given[len(self.earlier)]),)]
         else:

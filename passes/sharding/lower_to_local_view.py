@@ -46,7 +46,7 @@ Layouts = dict[Operation, tuple[Layout, ...]]
 class ShrinkKernel(RewritePattern):
     kernels: Kernels
     layouts: Layouts
-    originals: dict[Operation, Kernel]
+    originals: dict[TensorOp | CallTIROp, Kernel]
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: TensorOp | CallTIROp, rewriter: PatternRewriter) -> None:

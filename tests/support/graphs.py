@@ -11,7 +11,7 @@ from xdsl.ir import Block, Region, SSAValue
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import evaluate, evaluate_shape, symbol
 from meshloom.dialects.relax.function import update_signature
-from meshloom.dialects.relax.operator import build
+from meshloom.dialects.relax.operator import OPS, build
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.syntax import Spec
 
@@ -51,17 +51,9 @@ def position(function):
 erf = np.vectorize(math.erf, otypes=[float])
 
 REFERENCE = {
-    **{
-        name: getattr(np, name)
-        for name in ["exp", "log", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "abs"]
-    },
-    **{name: getattr(np, name) for name in ["negative", "square", "add", "subtract", "multiply"]},
-    **{
-        name: getattr(np, name)
-        for name in ["divide", "floor_divide", "power", "maximum", "minimum"]
-    },
-    **{name: getattr(np, name) for name in ["equal", "not_equal", "less", "less_equal", "where"]},
-    **{name: reduction(getattr(np, name)) for name in ["sum", "prod", "max", "min", "mean"]},
+    **{name: getattr(np, name) for name in OPS if isinstance(getattr(np, name, None), np.ufunc)},
+    **{name: reduction(getattr(np, name)) for name in ("sum", "prod", "max", "min", "mean")},
+    "where": np.where,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
@@ -82,7 +74,6 @@ REFERENCE = {
     "log_softmax": lambda x, axis: np.log(softmax(x, axis)),
     "rms_norm": lambda x, gain=1, *, axis, epsilon: normalised(x, gain, 0, axis, epsilon, False),
     "layer_norm": lambda x, g=1, b=0, *, axis, epsilon: normalised(x, g, b, axis, epsilon, True),
-    "matmul": np.matmul,
     "linear": lambda x, weight: x @ weight.T,
     "attention": attention,
     "reshape": np.reshape,
