@@ -31,8 +31,8 @@ def _attend(
     for name, option in options.items():
         if name not in _REDUNDANT and option is not None and option is not False:
             raise ModelError(f'attention with "{name}" is not supported')
-    if attention_mask is None:
-        raise ModelError(f"{type(layer).__name__} does not pass the causal mask to its attention")
+    if attention_mask is None or not getattr(layer, "is_causal", True):
+        raise ModelError(f"{type(layer).__name__} is not causal attention")
     mixed = torch.nn.functional.scaled_dot_product_attention(
         query, key, value, attention_mask, dropout, scale=scaling, enable_gqa=True
     )

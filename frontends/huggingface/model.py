@@ -124,8 +124,8 @@ def _check(config: Any) -> None:
     """Refuses a model that a causal mask over a plain KV cache would get wrong."""
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     saved = config.architectures or [causal.__name__ if causal else config.model_type]
-    is_encoder = not getattr(config, "is_causal", True) or not getattr(config, "is_decoder", True)
-    if not causal or causal.__name__ not in saved or is_encoder or config.is_encoder_decoder:
+    has_encoder = not getattr(config, "is_causal", True) or config.is_encoder_decoder
+    if not causal or causal.__name__ not in saved or has_encoder:
         raise ModelError(f"{saved[0]} is not a causal language model, so it cannot generate text")
     takes = inspect.signature(causal.forward).parameters
     if not (causal.is_backend_compatible() and "cache" in takes and "position_ids" in takes):
