@@ -24,7 +24,7 @@ from meshloom.core.placement import REDUCTIONS
 from meshloom.core.sizes import leaves, rank
 from meshloom.dialects.dist import MESH, MeshAttr
 from meshloom.dialects.relax.types import TensorType, spec_of
-from meshloom.dialects.syntax import Spec, require
+from meshloom.dialects.syntax import Spec, parse_value, require
 
 
 def _workers(op: Operation, axis: str) -> int:
@@ -79,14 +79,13 @@ class CollectiveOp(IRDLOperation):
 
     def verify_(self) -> None:
         workers, source = _workers(self, self.axis.data), spec_of(self.source)
-        reduction = self.reduction and self.reduction.data
-        require(
-            reduction in (REDUCTIONS if self.REDUCES else (None,)),
-            f"{self.name} takes {'one of ' + ', '.join(REDUCTIONS) if self.REDUCES else 'no reduction'}",
-        )
-        require(
-            (self.root is not None) == self.ROOTED, f"it takes {'a' if self.ROOTED else 'no'} root"
-        )
+        reduction = self.combiner
+        if self.REDUCES:
+            require(reduction in REDUCTIONS, f"{self.name} takes one of {', '.join(REDUCTIONS)}")
+        else:
+            require(reduction is None, f"{self.name} takes no reduction")
+        rooted = self.root is not None
+        require(rooted == self.ROOTED, f"{self.name} takes {'a' if self.ROOTED else 'no'} root")
         if self.root is not None:
             _verify_peer(self, self.axis.data, self.root.data)
         own = [n for n in leaves(*source.shape) if n == rank(self.axis.data, workers)]
@@ -99,7 +98,7 @@ class CollectiveOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         reduction = parser.parse_optional_keyword_in(REDUCTIONS)
-        source = parser.parse_operand()
+        source = parse_value(parser)
         parser.parse_keyword("along")
         axis = parser.parse_str_literal()
         root = parser.parse_integer() if parser.parse_optional_keyword("root") else None

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Data, TypeAttribute
-from xdsl.parser import AttrParser
+from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
+from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
@@ -47,6 +47,29 @@ def parse_list(parser: AttrParser, item: Callable[[], T]) -> tuple[T, ...]:
 
 def parse_tuple(parser: AttrParser, item: Callable[[], T]) -> tuple[T, ...]:
     return tuple(parser.parse_comma_separated_list(parser.Delimiter.PAREN, item))
+
+
+def parse_optional_value(parser: Parser) -> SSAValue | None:
+    """An operand whose type is not written, and which must therefore be defined above."""
+    operand = parser.parse_optional_unresolved_operand()
+    if operand is None:
+        return None
+    values = parser.ssa_values.get(operand.operand_name)
+    if values is None:
+        parser.raise_error(f"%{operand.operand_name} is not defined above", operand.span)
+    return parser.resolve_operand(operand, values[operand.index % len(values)].type)
+
+
+def parse_value(parser: Parser) -> SSAValue:
+    return parser.expect(lambda: parse_optional_value(parser), "expected an operand")
+
+
+def parse_values(parser: Parser) -> tuple[SSAValue, ...]:
+    """Operands between commas, without brackets. There may be none."""
+    values = parser.parse_optional_undelimited_comma_separated_list(
+        lambda: parse_optional_value(parser), lambda: parse_value(parser)
+    )
+    return tuple(values or ())
 
 
 def parse_size(parser: AttrParser, sign: str = "") -> Size:

@@ -32,7 +32,15 @@ from xdsl.utils.exceptions import VerifyException
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Expr, Size
 from meshloom.dialects.relax.options import Options, OptionsAttr, parse_options
-from meshloom.dialects.syntax import ShapedType, Spec, parse_size, parse_tuple, require
+from meshloom.dialects.syntax import (
+    ShapedType,
+    Spec,
+    parse_size,
+    parse_tuple,
+    parse_value,
+    parse_values,
+    require,
+)
 from meshloom.dialects.tir import ops as tir
 from meshloom.dialects.tir.kernel import Grid
 from meshloom.dialects.tir.scalars import FLOAT_OPS, INTEGER_OPS
@@ -138,9 +146,8 @@ class ForOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls(
-            parser.parse_operand(), parse_tuple(parser, parser.parse_operand), parser.parse_region()
-        )
+        count, initial = parse_value(parser), parse_tuple(parser, lambda: parse_value(parser))
+        return cls(count, initial, parser.parse_region())
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -202,13 +209,10 @@ class TileOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         kind = parser.parse_optional_str_literal()
-        args = parser.parse_optional_undelimited_comma_separated_list(
-            lambda: parser.parse_optional_operand() if cls.OPERANDS != (0,) else None,
-            parser.parse_operand,
-        )
+        args = parse_values(parser) if cls.OPERANDS != (0,) else ()
         options = parse_options(parser).values
         result = parser.parse_type() if parser.parse_optional_punctuation(":") else None
-        return cls(args or (), result, kind, **options)
+        return cls(args, result, kind, **options)
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f' "{self.kind.data}"' if self.kind else "")

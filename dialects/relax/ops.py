@@ -32,7 +32,7 @@ from meshloom.core.binding import bind_symbols
 from meshloom.core.sizes import Expr, Size, substitute
 from meshloom.dialects.relax.function import verify_update
 from meshloom.dialects.relax.types import spec_of
-from meshloom.dialects.syntax import Spec, parse_list, parse_tuple, require
+from meshloom.dialects.syntax import Spec, parse_list, parse_tuple, parse_value, require
 from meshloom.dialects.tir.ops import KernelOp, SubscriptAttr, parameter_spec
 
 
@@ -106,7 +106,7 @@ class CallTIROp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         callee = parser.parse_symbol_name().data
-        inputs = parse_tuple(parser, parser.parse_operand)
+        inputs = parse_tuple(parser, lambda: parse_value(parser))
         in_place = parser.parse_optional_keyword("in_place")
         updated = parse_list(parser, parser.parse_integer) if in_place else ()
         attributes = parser.parse_optional_attr_dict()
@@ -143,7 +143,7 @@ class TupleOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls(parse_tuple(parser, parser.parse_operand))
+        return cls(parse_tuple(parser, lambda: parse_value(parser)))
 
     def print(self, printer: Printer) -> None:
         printer.print_operands(self.items)
@@ -181,7 +181,7 @@ class TupleGetOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        source = parser.parse_operand()
+        source = parse_value(parser)
         with parser.in_square_brackets():
             position = parser.parse_integer()
         if _item_type(source, position) is None:

@@ -38,8 +38,10 @@ from meshloom.dialects.syntax import (
     as_parse_error,
     dtype_of,
     parse_list,
+    parse_optional_value,
     parse_size,
     parse_tuple,
+    parse_value,
     require,
 )
 from meshloom.dialects.tir.kernel import Grid
@@ -336,7 +338,7 @@ class BindOp(IRDLOperation):
     def parse(cls, parser: Parser) -> Self:
         limit = parse_axis(parser)
         parser.parse_punctuation("=")
-        return cls(limit, parser.parse_operand())
+        return cls(limit, parse_value(parser))
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {format_axes(self.axes.data)[1:-1]} = ")
@@ -383,11 +385,11 @@ class AccessOp(IRDLOperation):
 
     @staticmethod
     def parse_element(parser: Parser) -> tuple[SSAValue[Any], Entries]:
-        buffer = parser.parse_operand()
+        buffer = parse_value(parser)
         if not isinstance(buffer.type, BufferType):
-            parser.raise_error("expected a buffer that is defined above")
+            parser.raise_error("expected a buffer")
         return buffer, parse_list(
-            parser, lambda: parser.parse_optional_operand() or parse_size(parser)
+            parser, lambda: parse_optional_value(parser) or parse_size(parser)
         )
 
     def print_element(self, printer: Printer, buffer: SSAValue, values: Sequence[SSAValue]) -> None:
@@ -464,7 +466,7 @@ class StoreOp(AccessOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         combiner = parser.parse_optional_keyword_in(COMBINERS)
-        value = parser.parse_operand()
+        value = parse_value(parser)
         parser.parse_punctuation(",")
         buffer, entries = cls.parse_element(parser)
         accumulate = parser.parse_optional_keyword("accumulate") is not None
