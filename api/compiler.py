@@ -26,10 +26,11 @@ from meshloom.program import Program
 from meshloom.report import describe, is_redundant
 from meshloom.runtime import devices
 from meshloom.runtime.arrays import to_numpy
-from meshloom.runtime.checkpoint import ArrayWeights, Checkpoint, Weights, combine
 from meshloom.runtime.session import open_session
+from meshloom.weights import find_weights
 
 Progress: TypeAlias = Callable[[str, int, int], None]
+IR = (ModuleOp, str, PathLike)
 Dynamic: TypeAlias = Mapping[str, Mapping[int, str]]
 
 
@@ -40,7 +41,7 @@ def _import(
     shard: Mapping[str, str] | None,
     dynamic: Dynamic | None,
 ) -> Imported:
-    if isinstance(model, ModuleOp | str | PathLike):
+    if isinstance(model, IR):
         if dynamic:
             raise ModelError("dynamic: IR declares its own symbolic sizes")
         imported = import_ir(model, inputs)
@@ -63,24 +64,6 @@ def trace(
 ) -> ModuleOp:
     """The model as an annotated relax module, before any pass. The arguments are `compile`'s."""
     return _import(model, inputs, mesh, shard, dynamic).module
-
-
-def _weights(imported: Imported, given: Any) -> Weights:
-    """The caller's weights come before the model's. A tied weight may have any of its names."""
-
-    def in_memory(arrays: Mapping[str, Any]) -> Weights:
-        return ArrayWeights({name: to_numpy(array) for name, array in arrays.items()})
-
-    if given is None or isinstance(given, Mapping):
-        source = in_memory(given or {})
-    elif isinstance(given, str | PathLike):
-        source = Checkpoint(given)
-    elif hasattr(given, "names"):
-        source = given
-    else:
-        raise ModelError("weights: expected a safetensors checkpoint's path, or names to arrays")
-    others = {own: name for name, own in imported.aliases.items() if name in source.names}
-    return combine(source, in_memory(imported.weights), aliases=others)
 
 
 def build_executable(
@@ -139,7 +122,7 @@ def compile(
         )
     devices.require(target)
     imported = _import(model, inputs, mesh, shard, dynamic)
-    source = _weights(imported, weights)
+    source = find_weights(imported, weights)
     executable = build_executable(imported.module, target, dtype, progress)
     report = describe(
         executable, [tuple(to_numpy(x).shape) for x in imported.examples], imported.aliases
@@ -147,4 +130,4 @@ def compile(
     if is_redundant(executable):
         warnings.warn("nothing is sharded, so every worker computes everything", stacklevel=2)
     opened = open_session(executable, source, session, progress and partial(progress, "loading"))
-    return Program(opened, report, imported.flatten, imported.unflatten)
+    return Program(opened, report, imported.flatten, imported.unflatten, not isinstance(model, IR))

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -88,6 +89,7 @@ class LanguageModel:
         self._progress = progress
         self._checkpoint = Checkpoint(folder)
         self._model = CausalModel.read(folder, self._checkpoint.names)
+        self._decoder = lru_cache(1)(partial(import_decoder, self._model))
         self.tokenizer = Tokenizer(folder)
         self._check_ties()
 
@@ -119,7 +121,7 @@ class LanguageModel:
         dtype = parse_precision(precision) if precision else self._stored_dtype()
         shard = default_plan(model, mesh)
         self._progress("export", 0, 1)
-        imported = import_decoder(model, context, dtype)
+        imported = self._decoder(context, dtype)
         self._progress("export", 1, 1)
         computed = ArrayWeights({name: to_numpy(value) for name, value in imported.weights.items()})
         program = compile(

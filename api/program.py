@@ -22,7 +22,9 @@ class Program:
         report: Report,
         flatten: Callable[[Sequence[Any], Mapping[str, Any]], list[Any]],
         unflatten: Callable[[Sequence[Any]], Any],
+        from_torch: bool,
     ) -> None:
+        self._from_torch = from_torch
         self.report = report
         self._session = session
         self._flatten = flatten
@@ -31,9 +33,9 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, torch = self._flatten(args, kwargs), sys.modules.get("torch")
         results: list[Any] = self._session.call([to_numpy(each) for each in inputs])
-        like = next((each for each in inputs if torch and isinstance(each, torch.Tensor)), None)
-        if like is not None:
-            results = [to_torch(result).to(like.device) for result in results]
+        devices = [each.device for each in inputs if torch and isinstance(each, torch.Tensor)]
+        if devices or (self._from_torch and not inputs):
+            results = [to_torch(result).to(*devices[:1] or ["cpu"]) for result in results]
         return self._unflatten(results)
 
     def close(self) -> None:

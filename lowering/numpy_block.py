@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshloom.core.bounds import Ranges, is_within
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import Call, Expr, Size, leaves, linear_in
+from meshloom.core.sizes import Call, Expr, Size, leaves, linear_in, of
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     COMBINERS,
@@ -22,7 +22,7 @@ from meshloom.dialects.tir.terms import (
     for_dtype,
     identity,
 )
-from meshloom.lowering.source import INFIX, Lines, divided, grouped, number, size_code
+from meshloom.lowering.source import INFIX, Lines, divided, grouped, number, size_code, ungrouped
 
 Names = tuple[Expr, ...]
 
@@ -68,18 +68,20 @@ class Scope:
     sizes: dict[Expr, str]
 
     def size(self, size: Size, arrays: Mapping[Expr, str] | None = None) -> str:
+        """`arrays` has the code for the variables that are arrays."""
+
         def call(atom: Call, left: str, right: str) -> str:
             if atom.function in ("floordiv", "mod"):
-                return divided(
-                    atom, left, right if isinstance(atom.right, int) else f"{right} or 1"
-                )
-            return (
-                f"np.{atom.function}imum({left}, {right})"
-                if arrays
-                else f"{atom.function}({left}, {right})"
-            )
+                divisor = right if isinstance(atom.right, int) else f"{right} or 1"
+                return divided(atom, left, divisor)
+            if not leaves(of(atom)).isdisjoint(arrays or ()):
+                return f"np.{atom.function}imum({left}, {right})"
+            if of(atom) not in self.sizes:
+                self.sizes[of(atom)] = self.name("count")
+                self.lines.add(f"{self.sizes[of(atom)]} = {atom.function}({left}, {right})")
+            return self.sizes[of(atom)]
 
-        return size_code(size, {**self.sizes, **(arrays or {})}, call)
+        return ungrouped(size_code(size, {**self.sizes, **(arrays or {})}, call))
 
 
 class BlockPrinter:

@@ -1,6 +1,7 @@
 """From a tir kernel, scheduled or not, to a NumPy function."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from meshloom.core import executable
 from meshloom.core.bounds import Ranges
@@ -35,6 +36,7 @@ def _print_body(
 
 
 def _print_loop(scope: Scope, loop: Loop, ranges: Ranges) -> None:
+    scope = replace(scope, sizes=dict(scope.sizes))
     with ExitStack() as nested:
         for low, high in loop.grid.conditions if loop.grid else ():
             nested.enter_context(scope.lines.under(f"if {scope.size(low)} <= {scope.size(high)}:"))

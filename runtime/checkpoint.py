@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Stored(Protocol):
         """`read` as a call that can be pickled, and then carries no data beyond the piece."""
 
 
+@runtime_checkable
 class Weights(Protocol):
     """Whole tensors by name."""
 

@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Tests run in parallel, and BLAS threads that outnumber the cores spend their time spinning.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(items):

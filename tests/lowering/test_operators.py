@@ -1,0 +1,137 @@
+"""Each operator's generated code against NumPy, on every target."""
+
+import numpy as np
+import pytest
+from graphs import REFERENCE, Graph, N, check
+from targets import on_every_target
+
+from meshloom.core.dtypes import DType
+from meshloom.dialects.relax.operator import OPS
+
+TOLERANCES = {DType.F64: 1e-12, DType.F32: 2e-6, DType.F16: 1e-3, DType.BF16: 8e-3}
+in_every_float = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+UNARY = ["exp", "sin", "cos", "tanh", "erf", "floor", "ceil", "abs", "negative", "relu"]
+UNARY += ["sigmoid", "silu", "gelu", "gelu_tanh", "square"]
+BINARY = ["add", "subtract", "multiply", "maximum", "minimum"]
+COMPARISONS = ["equal", "not_equal", "less", "less_equal"]
+
+
+def test_every_operator_has_a_reference():
+    assert OPS.keys() - REFERENCE.keys() == {"update"}
+
+
+@on_every_target
+@in_every_float
+def test_pointwise_floats(target, dtype):
+    g = Graph()
+    x, y = g.input("x", 3, 21, dtype=dtype), g.input("y", 21, dtype=dtype)
+    positive = g.input("p", 3, 1, dtype=dtype, values=[[0.3], [1], [7]])
+    results = [g.op(name, x) for name in UNARY]
+    results += [g.op(name, positive) for name in ("log", "sqrt", "rsqrt")]
+    results += [g.op(name, x, y) for name in BINARY + COMPARISONS]
+    results += [g.divide(x, positive), g.power(positive, x), g.where(g.less(x, y), x, y)]
+    check(g, *results, target=target, tolerance=TOLERANCES[dtype])
+
+
+@on_every_target
+@pytest.mark.parametrize("dtype", [DType.I8, DType.I32, DType.I64], ids=str)
+def test_pointwise_integers(target, dtype):
+    g = Graph()
+    x = g.input("x", 6, dtype=dtype, values=[-7, -6, 0, 1, 7, 9])
+    y = g.input("y", 4, 1, dtype=dtype, values=[[-3], [-1], [2], [7]])
+    results = [g.op(name, x) for name in ("abs", "negative", "relu", "square", "not")]
+    results += [g.op(name, x, y) for name in (*BINARY, *COMPARISONS, "floor_divide")]
+    results += [g.op(name, x, y) for name in ("and", "or", "xor")]
+    check(g, *results, target=target, tolerance=0)
+
+
+@on_every_target
+def test_booleans(target):
+    g = Graph()
+    a = g.input("a", 2, 1, dtype=DType.BOOL, values=[[False], [True]])
+    b = g.input("b", 2, dtype=DType.BOOL, values=[False, True])
+    results = [g.op(name, a, b) for name in ("and", "or", "xor", "equal", "maximum", "multiply")]
+    results += [g.op("not", a), *(g.op(name, results[0], axes=(1,)) for name in ("max", "min"))]
+    check(g, *results, g.cast(b, dtype=DType.F32), target=target, tolerance=0)
+
+
+@on_every_target
+def test_casts_round_to_nearest_and_truncate_to_integers(target):
+    g = Graph()
+    x = g.input("x", 7, values=[1.00390625, 1.01171875, 1.0078125, -2.7, 0.0, 100.3, 1e-30])
+    narrow = g.cast(x, dtype=DType.BF16)
+    results = [g.cast(x, dtype=dtype) for dtype in DType if dtype is not DType.F32]
+    check(g, *results, g.cast(narrow, dtype=DType.F16), target=target, tolerance=0)
+
+
+@on_every_target
+def test_powers_of_negative_numbers_and_zero(target):
+    g = Graph()
+    x = g.input("x", 4, 1, values=[[-2], [0], [1], [-0.5]])
+    check(g, g.power(x, g.input("y", 5, values=[0, 2, 3, -1, 0.5])), target=target)
+
+
+@on_every_target
+def test_nan_and_infinity_propagate(target):
+    g = Graph()
+    values = [[1, np.nan, 3, np.nan], [-np.inf, 2, np.inf, 2], [5, 5, -1, -1]]
+    x = g.input("x", 3, 4, values=values)
+    results = [g.op(name, x, axes=(1,)) for name in ("max", "min", "argmax", "argmin")]
+    check(g, *results, g.relu(x), g.tanh(x), g.erf(x), g.minimum(x, g.abs(x)), target=target)
+
+
+@on_every_target
+@in_every_float
+def test_reductions_and_norms(target, dtype):
+    g = Graph()
+    x, gain = g.input("x", N, 3, 20, dtype=dtype), g.input("gain", 20, dtype=dtype)
+    results = [g.op(name, x, axes=(0, 2)) for name in ("sum", "mean", "max", "min")]
+    results += [g.prod(x, axes=(1,), keepdims=True), g.argmax(x, axes=(2,))]
+    results += [g.softmax(x, axis=0), g.log_softmax(x, axis=-1)]
+    results += [g.rms_norm(x, gain, axis=-1, epsilon=1e-5), g.layer_norm(x, axis=1, epsilon=1e-5)]
+    results += [g.layer_norm(x, gain, gain, axis=2, epsilon=1e-5)]
+    check(g, *results, target=target, tolerance=TOLERANCES[dtype])
+
+
+@on_every_target
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
+def test_narrow_sums_accumulate_wide(target, dtype):
+    g = Graph()
+    x = g.input("x", 8192, dtype=dtype, values=np.ones(8192))
+    check(g, g.sum(x, axes=(0,)), target=target, tolerance=0)
+
+
+@on_every_target
+def test_rows_longer_than_a_tile(target):
+    g = Graph()
+    x = g.input("x", 2, 70_000 if target == "cpu" else 5000)
+    check(g, g.softmax(x, axis=1), g.argmin(x, axes=(1,)), g.sum(x, axes=(0,)), target=target)
+
+
+@on_every_target
+def test_rearranging(target):
+    g = Graph()
+    x, ids = g.input("x", N, 4, 6), g.input("ids", 2, 2, dtype=DType.I32, values=[[3, 0], [1, 1]])
+    results = [
+        g.reshape(x, shape=(2 * N, 3, 4)),
+        g.reshape(x, shape=(24, N)),
+        g.transpose(x, order=(2, 0, 1)),
+        g.broadcast(g.slice(x, shape=(N, 1, 6), axis=1, start=2), shape=(2, N, 3, 6)),
+        g.slice(x, shape=(N, 4, 6), axis=0, start=N - 1, step=-1),
+        g.concat(x, g.relu(x), x, axis=0),
+        g.repeat(x, axis=2, times=3),
+        g.take(x, ids, axis=1),
+        g.arange(shape=(N,), dtype=DType.I64, start=N, step=-2),
+        g.constant(shape=(2, 2), dtype=DType.F32, values=(1.0, -np.inf, 0.1, 3.0)),
+    ]
+    check(g, *results, target=target, tolerance=0)
+
+
+@on_every_target
+def test_empty_tensors(target):
+    g = Graph(n=0)
+    x = g.input("x", N, 8)
+    gram = g.matmul(g.transpose(x, order=(1, 0)), x)
+    results = g.relu(x), g.sum(x, axes=(0,)), g.linear(x, g.weight("w", 4, 8)), gram
+    check(g, *results, g.reshape(x, shape=(8 * N,)), target=target, tolerance=0)

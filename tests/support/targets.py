@@ -1,0 +1,7 @@
+"""The targets that a test of generated code runs on."""
+
+import pytest
+
+TRITON = ["interpret", pytest.param("cuda", marks=pytest.mark.gpu)]
+on_triton = pytest.mark.parametrize("target", TRITON)
+on_every_target = pytest.mark.parametrize("target", ["cpu", *TRITON])

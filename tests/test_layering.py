@@ -1,0 +1,57 @@
+"""Imports run one way, and only as far as a job needs."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BELOW_API = {"core", "dialects", "frontends", "lowering", "passes", "runtime"}
+MAY_IMPORT = {
+    "core": set(),
+    "dialects": {"core"},
+    "runtime": {"core"},
+    "frontends": {"core", "dialects"},
+    "lowering": {"core", "dialects"},
+    "passes": {"core", "dialects"},
+    "api": BELOW_API,
+    "tools": {"api", *BELOW_API},
+}
+
+
+def imports(folder):
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((prefix + alias.name).split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_folders_import_only_what_is_below_them(folder):
+    own = ([*path, ""][1] for path in imports(folder) if path[0] == "meshloom")
+    assert {name if name in MAY_IMPORT else "api" for name in own} <= {folder, *MAY_IMPORT[folder]}
+
+
+def test_core_is_plain_python():
+    assert {path[0] for path in imports("core")} <= {"meshloom", *sys.stdlib_module_names}
+
+
+OPT = "from meshloom.tools.opt import main; assert not main(['examples/mlp.mlir', '-t', 'triton'])"
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import meshloom; meshloom.Mesh(tp=2)", {"xdsl", "torch", "numpy"}),
+        ("import meshloom.runtime.session, meshloom.runtime.child", {"xdsl"}),
+        (OPT, {"torch", "triton"}),
+    ],
+    ids=["package", "worker", "meshloom-opt"],
+)
+def test_imports_are_lazy(code, absent):
+    command = [sys.executable, "-P", "-c", f"{code}; import sys; print(*sys.modules)"]
+    output = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert absent.isdisjoint(output.splitlines()[-1].split())
