@@ -27,7 +27,7 @@ from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Placement, format_placement, parse_placement
 from meshloom.dialects.relax.function import Annotation
 from meshloom.dialects.relax.types import TensorLike, TensorType, spec_of
-from meshloom.dialects.syntax import Spec, as_parse_error, parse_spec, require
+from meshloom.dialects.syntax import Spec, as_parse_error, parse_spec, parse_value, require
 
 MESH = "dist.mesh"
 """On the module: its mesh, which the local view no longer has in its types."""
@@ -150,7 +150,7 @@ class AnnotateOp(IRDLOperation, Annotation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        return cls(parser.parse_operand(), Sharding.parse(parser))
+        return cls(parse_value(parser), Sharding.parse(parser))
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -176,7 +176,7 @@ class ReshardOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        source = parser.parse_operand()
+        source = parse_value(parser)
         parser.parse_punctuation(":")
         return cls(source, parser.parse_type())
 

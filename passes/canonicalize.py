@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
+from meshloom.dialects.relax.function import is_overwritten
 from meshloom.dialects.relax.operator import TensorOp, build, producer
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import rewrite_graphs
@@ -25,7 +26,8 @@ class DropIdentity(RewritePattern):
         if others or block.reduce or not block.defines_buffer:
             return
         for value, buffer in zip(op.inputs, kernel.inputs, strict=True):
-            if value.type == op.result.type and block.value is buffer[block.target.index]:
+            copies = value.type == op.result.type and block.value is buffer[block.target.index]
+            if copies and not is_overwritten(value):
                 rewriter.replace(op, [], [value])
                 return
 

@@ -44,7 +44,7 @@ class Fold(RewritePattern):
             return
         kernel = op.kernel
         fixed = all(name.leaf.kind == "var" for name in kernel.leaves)
-        if not fixed or kernel.is_in_place or not isinstance(op.result.type, TensorType):
+        if not fixed or not isinstance(op.result.type, TensorType):
             return
         values = (
             self.evaluate(kernel, [_array(constant) for constant in constants]).ravel().tolist()

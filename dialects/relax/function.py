@@ -117,11 +117,21 @@ def update_signature(
         function.res_attrs = _pack(results)
 
 
+def updated_by(op: object) -> Sequence[int]:
+    """The positions of the operands that an op overwrites."""
+    return getattr(op, "updated", ())
+
+
+def is_overwritten(value: SSAValue) -> bool:
+    """Whether an op updates it in place. If so, no rewrite may move a read of it later."""
+    return any(use.index in updated_by(use.operation) for use in value.uses)
+
+
 def verify_update(op: Operation, old: SSAValue) -> None:
-    """An update in place is the last use of what it overwrites, and never of a caller's value."""
+    """Other values are free to be shared and recomputed, so only state can be overwritten."""
     require(
-        not isinstance(unannotated(old), BlockArgument) or role_of(old) == "state",
-        "only a relax.state argument can be updated in place",
+        role_of(old) == "state" or updated_by(unannotated(old).owner),
+        "only a relax.state argument, or the result of an update, can be updated in place",
     )
     require(
         sum(operand is old for operand in op.operands) == 1

@@ -28,10 +28,10 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from meshloom.core.errors import CompileError, suggestion
-from meshloom.dialects.relax.function import verify_update
+from meshloom.dialects.relax.function import is_overwritten, verify_update
 from meshloom.dialects.relax.options import Options, OptionsAttr, parse_options
 from meshloom.dialects.relax.types import TensorType, spec_of
-from meshloom.dialects.syntax import Spec, require
+from meshloom.dialects.syntax import Spec, parse_values, require
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer
@@ -53,7 +53,8 @@ class Operator:
     """`define` takes a `KernelBuilder`, a buffer for each operand, and options by keyword.
 
     The options `shape` and `dtype` are not written in the IR: the result type gives them.
-    `exempt` are the positions of operands that keep their type whatever the precision class.
+    `exempt` are the positions of operands that keep their type whatever the precision class. An
+    operator that is `in_place` overwrites its first operand.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Operator:
     signature: inspect.Signature
     precision: PrecisionClass | Callable[[TensorOp], PrecisionClass]
     exempt: tuple[int, ...]
+    in_place: bool
 
     def takes(self, option: str) -> bool:
         return option in self.signature.parameters
@@ -94,6 +96,10 @@ class TensorOp(IRDLOperation):
     def kernel(self) -> Kernel:
         return self.OPERATOR.kernel([spec_of(value) for value in self.inputs], **self.options)
 
+    @property
+    def updated(self) -> tuple[int, ...]:
+        return (0,) * self.OPERATOR.in_place
+
     def verify_(self) -> None:
         try:
             kernel = self.kernel
@@ -101,17 +107,15 @@ class TensorOp(IRDLOperation):
             raise VerifyException(str(error)) from None
         declared, actual = spec_of(self.result), _result_spec(kernel)
         require(declared == actual, f"{self.name} gives <{actual}>, not <{declared}>")
-        if kernel.is_in_place:
-            verify_update(self, self.inputs[kernel.inputs.index(kernel.outputs[0])])
+        if self.updated:
+            verify_update(self, self.inputs[0])
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        inputs = parser.parse_optional_undelimited_comma_separated_list(
-            parser.parse_optional_operand, parser.parse_operand
-        )
+        inputs = parse_values(parser)
         options = parse_options(parser)
         parser.parse_punctuation(":")
-        return cls(inputs or (), options, parser.parse_type())
+        return cls(inputs, options, parser.parse_type())
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" " * bool(self.inputs))
@@ -129,15 +133,17 @@ def operator(
     name: str | None = None,
     *,
     exempt: tuple[int, ...] = (),
-    pure: bool = True,
+    in_place: bool = False,
 ) -> Callable[[Definition], Definition]:
     """Registers a function as the op `relax.<name>`."""
 
     def register(define: Definition) -> Definition:
         short = name or define.__name__
-        members = {"name": f"relax.{short}", "traits": traits_def(*[Pure()] * pure)}
+        members = {"name": f"relax.{short}", "traits": traits_def(*[Pure()] * (not in_place))}
         op: type[TensorOp] = irdl_op_definition(type(f"{short.title()}Op", (TensorOp,), members))
-        op.OPERATOR = Operator(short, define, inspect.signature(define), precision, exempt)
+        op.OPERATOR = Operator(
+            short, define, inspect.signature(define), precision, exempt, in_place
+        )
         OPS[short] = op
         return define
 
@@ -157,12 +163,11 @@ def build(name: str, *inputs: SSAValue, **options: Any) -> TensorOp:
 
 
 def producer(value: SSAValue, name: str) -> TensorOp | None:
-    """The op that gives `value`, if it is a `relax.<name>`."""
-    return (
-        value.owner
-        if isinstance(value.owner, TensorOp) and value.owner.OPERATOR.name == name
-        else None
-    )
+    """The op that gives `value`, if it is a `relax.<name>` whose operands can still be read."""
+    op = value.owner
+    if isinstance(op, TensorOp) and op.OPERATOR.name == name:
+        return None if any(map(is_overwritten, op.inputs)) else op
+    return None
 
 
 def expect(condition: object, message: str) -> None:

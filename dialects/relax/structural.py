@@ -135,7 +135,7 @@ def take(k: KernelBuilder, table: Buffer, indices: Buffer, *, axis: int = 0) -> 
     return k.compute(shape, lambda i: table[(*i[:axis], indices[i[axis:end]], *i[end:])])
 
 
-@operator(NEVER, pure=False)
+@operator(NEVER, in_place=True)
 def update(
     k: KernelBuilder, state: Buffer, indices: Buffer, values: Buffer, *, axis: int
 ) -> Buffer:

@@ -17,7 +17,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from meshloom.core.errors import CompileError
 from meshloom.core.sizes import Size
 from meshloom.dialects.dist import expect_local_view
-from meshloom.dialects.relax.function import graph_functions, parameters
+from meshloom.dialects.relax.function import graph_functions, is_overwritten, parameters
 from meshloom.dialects.relax.operator import OPS
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
@@ -58,7 +58,7 @@ class MergeSiblingProducts(RewritePattern):
             if isinstance(user := use.operation, CallTIROp) and use.index == 0
             if self._qualifies(user) and spec_of(user.outputs[0]).dtype is dtype
         ]
-        if len(siblings) < 2 or _is_overwritten(x):
+        if len(siblings) < 2 or is_overwritten(x):
             return
         siblings.sort(key=self.order.__getitem__)
 
@@ -90,13 +90,6 @@ def _users(value: SSAValue) -> set[Operation]:
     return {use.operation for use in value.uses}
 
 
-def _is_overwritten(value: SSAValue) -> bool:
-    return any(
-        isinstance(use.operation, CallTIROp) and use.index in use.operation.updated
-        for use in value.uses
-    )
-
-
 @dataclass
 class PullProducers(RewritePattern):
     """A call takes in each producer that only it uses, and a copy of each cheap one.
@@ -125,7 +118,7 @@ class PullProducers(RewritePattern):
             isinstance(op, CallTIROp)
             and len(op.outputs) == 1
             and op.outputs[0] not in self.weights
-            and not any(map(_is_overwritten, (*op.inputs, *op.outputs)))
+            and not any(map(is_overwritten, (*op.inputs, *op.outputs)))
         )
 
     def _fused(self, op: CallTIROp, value: SSAValue) -> CallTIROp | None:

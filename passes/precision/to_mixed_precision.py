@@ -68,7 +68,7 @@ class Convert(RewritePattern):
     def _wanted(self, op: TensorOp, floats: list[SSAValue]) -> bool:
         if self.dtype is DType.F32:
             narrow = floats or spec_of(op.result).dtype.is_narrow
-            return bool(narrow) and not op.kernel.is_in_place
+            return bool(narrow) and not op.updated
         rule = op.OPERATOR.precision
         kind = rule if isinstance(rule, PrecisionClass) else rule(op)
         if kind is NEVER or not floats:

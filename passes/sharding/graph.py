@@ -62,9 +62,7 @@ class Graph:
                     named.setdefault(op.source, given)
                 nodes.append(Node(op, operands, results, given=given))
             elif isinstance(op, TensorOp | CallTIROp):
-                kernel = kernels.of(op)
-                updated = tuple(n for n, b in enumerate(kernel.inputs) if b in kernel.outputs)
-                nodes.append(Node(op, operands, results, ways(kernel), updated))
+                nodes.append(Node(op, operands, results, ways(kernels.of(op)), tuple(op.updated)))
             else:
                 raise ShardingError(
                     f"cannot place {op.name}; canonicalize removes calls and tuples"

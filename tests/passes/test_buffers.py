@@ -50,9 +50,9 @@ func.func @main(
   %at: !relax.tensor<[n], i64>,
   %new: !relax.tensor<[n, 3], f32>
 ) -> (!relax.tensor<[5, 3], f32>, !relax.tensor<[5, 3], f32>) {
-  %old = relax.negative %cache : !relax.tensor<[5, 3], f32>
+  %old = relax.reshape %cache : !relax.tensor<[5, 3], f32>
   %next = relax.update %cache, %at, %new {axis = 0} : !relax.tensor<[5, 3], f32>
-  %change = relax.add %next, %old : !relax.tensor<[5, 3], f32>
+  %change = relax.subtract %next, %old : !relax.tensor<[5, 3], f32>
   func.return %next, %change : !relax.tensor<[5, 3], f32>, !relax.tensor<[5, 3], f32>
 }
 """
