@@ -1,27 +1,45 @@
 """Reading and checking a module, with errors that a user can act on."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TypeAlias
 
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.arith import Arith
-from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.builtin import Builtin, ModuleOp, StringAttr, TupleType, UnitAttr
 from xdsl.dialects.math import Math
-from xdsl.ir import Dialect, Operation, SSAValue
+from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.parser import Parser
-from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
 
-from meshloom.core.errors import CompileError
+from meshloom.core.errors import CompileError, suggestion
+from meshloom.dialects.arena import ARENA, OFFSETS, offsets_of
 from meshloom.dialects.ccl import CCL
-from meshloom.dialects.dist import DIST
-from meshloom.dialects.recipes import RecipeAttr
+from meshloom.dialects.dist import DIST, GLOBAL, LOCAL_VIEW, MESH, DistTensorType, MeshAttr
+from meshloom.dialects.recipes import LOAD, RecipeAttr
 from meshloom.dialects.relax import RELAX
+from meshloom.dialects.relax.function import BOUND, CHECK, REQUIRES, ROLES
+from meshloom.dialects.relax.types import SizesAttr, TensorLike
+from meshloom.dialects.syntax import require
 from meshloom.dialects.tile import TILE
 from meshloom.dialects.tir import TIR
+from meshloom.dialects.tir.ops import KernelOp, SubscriptAttr
 
 # A recipe holds dist types, and dist builds on relax, so it joins relax only here.
 _RELAX = Dialect(RELAX.name, list(RELAX.operations), [*RELAX.attributes, RecipeAttr])
+
+_Attributes: TypeAlias = Mapping[str, type[Attribute]]
+
+_MODULE_ATTRIBUTES: _Attributes = {MESH: MeshAttr, LOCAL_VIEW: UnitAttr}
+_FUNCTION_ATTRIBUTES: _Attributes = {REQUIRES: SizesAttr, ARENA: SizesAttr}
+_RESULT_ATTRIBUTES: _Attributes = {BOUND: SizesAttr, GLOBAL: DistTensorType, CHECK: UnitAttr}
+_ARGUMENT_ATTRIBUTES: _Attributes = {
+    **{f"relax.{role}": StringAttr for role in ROLES},
+    BOUND: SizesAttr,
+    GLOBAL: DistTensorType,
+    LOAD: RecipeAttr,
+}
 
 
 def load_dialects(context: Context) -> Context:
@@ -42,9 +60,25 @@ def parse_errors() -> Iterator[None]:
         raise CompileError("the input is nested too deeply") from None
 
 
+class _Parser(Parser):
+    def _get_op_by_name(self, name: str) -> type[Operation]:
+        if self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack) is None:
+            near = suggestion(name, (op.name for op in self.ctx.loaded_ops))
+            self.raise_error(f"there is no op {name}{near}")
+        return super()._get_op_by_name(name)
+
+
+def read(context: Context, text: str, name: str, implicit_module: bool = True) -> ModuleOp:
+    """Parses without verifying, and raises xDSL's own errors."""
+    parser = _Parser(context, text, name)
+    if parser.pos >= len(text):
+        raise CompileError(f"{name} holds no IR")
+    return parser.parse_module(implicit_module)
+
+
 def parse(text: str, name: str = "<text>") -> ModuleOp:
     with parse_errors():
-        module = Parser(load_dialects(Context()), text, name).parse_module()
+        module = read(load_dialects(Context()), text, name)
     verify(module)
     return module
 
@@ -55,17 +89,77 @@ def verify(module: ModuleOp) -> None:
     for op in module.walk():
         if not defined.issuperset(op.operands):
             raise _fault(op, "an operand is used before it is defined")
-        if isinstance(op, func.FuncOp) and len(op.body.blocks) != 1:
-            raise _fault(op, "a function needs a body of one block")
         defined.update(op.results, *(block.args for r in op.regions for block in r.blocks))
     # Kernels first: a call is checked against a kernel that is known to be well formed.
     tops = sorted(module.ops, key=lambda top: isinstance(top, func.FuncOp))
     for op in (*(op for top in tops for op in top.walk(region_first=True)), module):
         try:
             op.verify(verify_nested_ops=False)
+            _verify_in_context(op, module)
         except DiagnosticException as error:
             raise _fault(op, str(error)) from None
 
 
+def _verify_in_context(op: Operation, module: ModuleOp) -> None:
+    """The rules that span dialects: what may stand where, and the attributes of xDSL's ops."""
+    parent = op.parent_op()
+    if op is module:
+        _verify_attributes(op.attributes, _MODULE_ATTRIBUTES)
+    elif parent is module:
+        require(isinstance(op, func.FuncOp | KernelOp), "a module holds only functions and kernels")
+        if isinstance(op, func.FuncOp):
+            _verify_function(op, module)
+    elif isinstance(parent, func.FuncOp):
+        on_tensors = op.dialect_name() in ("relax", "dist", "ccl", "func") and not op.regions
+        require(on_tensors, f"{op.name} cannot be inside a func.func")
+        _verify_attributes(op.attributes, {OFFSETS: SubscriptAttr})
+        require(len(offsets_of(op)) == len(op.results), f"{OFFSETS} needs one entry a result")
+
+
+def _verify_function(function: func.FuncOp, module: ModuleOp) -> None:
+    require(len(function.body.blocks) == 1, "a function needs a body of one block")
+    require(function.body.block.last_op, "a function must end with func.return")
+    _verify_attributes(function.attributes, _FUNCTION_ATTRIBUTES)
+    for types, given, known in (
+        (function.function_type.inputs, function.arg_attrs, _ARGUMENT_ATTRIBUTES),
+        (function.function_type.outputs, function.res_attrs, _RESULT_ATTRIBUTES),
+    ):
+        ports = [dict(port.data) for port in given] if given else [{}] * len(types)
+        require(len(ports) == len(types), "each argument and result has one set of attributes")
+        for kind, attributes in zip(types, ports, strict=True):
+            _verify_attributes(attributes, known)
+            _verify_port(kind, attributes, module)
+
+
+def _verify_port(kind: Attribute, attributes: Mapping[str, Attribute], module: ModuleOp) -> None:
+    require(_holds_tensors(kind), f"a function takes and gives tensors and tuples, not {kind}")
+    roles = [role for role in ROLES if f"relax.{role}" in attributes]
+    require(len(roles) <= 1, f"an argument has one role, not {' and '.join(roles)}")
+    if isinstance(whole := attributes.get(GLOBAL), DistTensorType):
+        mesh = MeshAttr(whole.layout.mesh)
+        local = LOCAL_VIEW in module.attributes and module.attributes.get(MESH) == mesh
+        require(local, f"{GLOBAL} needs a module with {LOCAL_VIEW} and {MESH} = {mesh}")
+        require(whole.local == kind, f"a piece of {whole} is {whole.local}, not {kind}")
+
+
+def _holds_tensors(kind: Attribute) -> bool:
+    if isinstance(kind, TupleType):
+        return all(map(_holds_tensors, kind.types))
+    return isinstance(kind, TensorLike)
+
+
+def _verify_attributes(given: Mapping[str, Attribute], known: _Attributes) -> None:
+    """A misspelled `relax.weight` would otherwise quietly make a weight an input."""
+    for name, value in given.items():
+        if name in known:
+            require(isinstance(value, known[name]), f"{name} needs a {known[name].name} attribute")
+        elif name.startswith(("relax.", "dist.")):
+            raise VerifyException(f"there is no attribute {name} here{suggestion(name, known)}")
+
+
 def _fault(op: Operation, message: str) -> CompileError:
-    return CompileError(f"{message}\n  in: {str(op).splitlines()[0].removesuffix(' {')}")
+    header = op.name
+    # An op's printer may assume that the op is well formed.
+    with suppress(LookupError, AttributeError, ValueError, DiagnosticException):
+        header = str(op).splitlines()[0].removesuffix(" {")
+    return CompileError(f"{message}\n  in: {header}")

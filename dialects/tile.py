@@ -30,7 +30,7 @@ from xdsl.traits import NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from meshloom.core.dtypes import DType
-from meshloom.core.sizes import Expr, Size
+from meshloom.core.sizes import Expr, Size, leaves
 from meshloom.dialects.relax.options import Options, OptionsAttr, parse_options
 from meshloom.dialects.syntax import (
     ShapedType,
@@ -77,6 +77,17 @@ def _broadcasts(value: SSAValue, shape: tuple[Size, ...]) -> bool:
     )
 
 
+def _span(values: Sequence[SSAValue], shape: tuple[Size, ...]) -> bool:
+    """Whether they broadcast together to exactly this shape, which Triton then gives them."""
+    shapes = [own for value in values if (own := tile_spec(value).shape)]
+    fit = all(_broadcasts(value, shape) for value in values)
+    return fit and tuple(map(max, zip(*shapes, strict=True))) == shape
+
+
+def _is_index(value: SSAValue) -> bool:
+    return tile_spec(value).dtype in (DType.I32, DType.I64)
+
+
 @irdl_op_definition
 class KernelOp(tir.KernelOp):
     """A list of launches, called like a `tir.func`."""
@@ -107,6 +118,7 @@ class LaunchOp(IRDLOperation):
         return self.count.data[0] or 0
 
     def verify_(self) -> None:
+        require(len(self.count.data) == 1, "a launch has one count of programs")
         inside = (op for op in self.body.walk() if not isinstance(op, TileOp | ForOp))
         require(next(inside, None) is None, "a launch holds only ops on tiles")
 
@@ -140,8 +152,9 @@ class ForOp(IRDLOperation):
             isinstance(last, YieldOp)
             and tuple(last.operand_types) == tuple(self.initial.types) == types
             and self.body.block.arg_types == (self.count.type, *types)
+            and _is_index(self.count)
             and not tile_spec(self.count).shape,
-            "a loop takes a scalar count, and yields the types that it carries",
+            "a loop takes an integer scalar count, and yields the types that it carries",
         )
 
     @classmethod
@@ -159,8 +172,11 @@ class ForOp(IRDLOperation):
 
 
 class TileOp(IRDLOperation):
-    """A subclass states its `KINDS`, `OPTIONS` and `OPERANDS`, and its type rule as `fits`."""
+    """A subclass states its `KINDS`, `OPTIONS` and `OPERANDS`, and its type rule as `fits`, which
+    `RULE` puts in words.
+    """
 
+    RULE: ClassVar[str] = ""
     KINDS: ClassVar[Sequence[str | None]] = (None,)
     OPTIONS: ClassVar[Sequence[str]] = ()
     OPERANDS: ClassVar[Sequence[int] | None] = (0,)
@@ -204,7 +220,7 @@ class TileOp(IRDLOperation):
         require(
             counted and len(self.outputs) == self.RESULTS, "wrong number of operands or results"
         )
-        require(self.fits(), f"the types of {self.name} do not fit")
+        require(self.fits(), f"{self.name} {self.RULE}")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -227,6 +243,7 @@ class TileOp(IRDLOperation):
 @irdl_op_definition
 class ProgramIdOp(TileOp):
     name = "tile.program_id"
+    RULE: ClassVar = "gives an i32 scalar"
 
     def fits(self) -> bool:
         return self.spec == Spec((), DType.I32)
@@ -235,6 +252,7 @@ class ProgramIdOp(TileOp):
 @irdl_op_definition
 class ArangeOp(TileOp):
     name = "tile.arange"
+    RULE: ClassVar = "gives an i32 tile of rank 1"
 
     def fits(self) -> bool:
         return len(self.spec.shape) == 1 and self.spec.dtype is DType.I32
@@ -243,10 +261,14 @@ class ArangeOp(TileOp):
 @irdl_op_definition
 class ConstantOp(TileOp):
     name = "tile.constant"
+    RULE: ClassVar = "takes a number of its result's type, which is not f16 or bf16"
     OPTIONS: ClassVar = ("value",)
 
     def fits(self) -> bool:
-        return isinstance(self.option("value"), int | float) and not self.spec.dtype.is_narrow
+        value, dtype = self.option("value"), self.spec.dtype
+        if dtype.is_float:
+            return isinstance(value, int | float) and not dtype.is_narrow
+        return isinstance(value, int) and dtype.limits[0] <= value <= dtype.limits[1]
 
 
 @irdl_op_definition
@@ -254,6 +276,7 @@ class IndexOp(TileOp):
     """A size, in which `names` stand for the operands, and other names for the kernel's symbols."""
 
     name = "tile.index"
+    RULE: ClassVar = "is i32 or i64, like its operands, whose shapes it spans and names it uses"
     OPTIONS: ClassVar = ("names", "value")
     OPERANDS: ClassVar = None
 
@@ -262,8 +285,10 @@ class IndexOp(TileOp):
         return (
             isinstance(self.option("value"), int | Expr)
             and isinstance(names, tuple)
-            and len(names) == len(self.args)
-            and all(_broadcasts(arg, self.spec.shape) for arg in self.args)
+            and len(set(names)) == len(names) == len(self.args)
+            and all(_is_index(value) for value in (*self.args, *self.outputs))
+            and set(names) <= leaves(self.option("value"))
+            and _span(self.args, self.spec.shape)
         )
 
 
@@ -272,6 +297,7 @@ class MapOp(TileOp):
     """An operation on each element."""
 
     name = "tile.map"
+    RULE: ClassVar = "needs the operands and types of its kind, in shapes that broadcast"
     KINDS: ClassVar = (*FLOAT_OPS, *INTEGER_OPS, *COMPARISONS, "select", "cast")
     OPERANDS: ClassVar = (1, 2, 3)
 
@@ -279,16 +305,32 @@ class MapOp(TileOp):
         kind = self.kind.data if self.kind else ""
         binary = (*COMPARISONS, *INTEGER_OPS.keys() - {"abs"}, "div", "pow")
         arity = 3 if kind == "select" else 2 if kind in binary else 1
-        return len(self.args) == arity and all(_broadcasts(a, self.spec.shape) for a in self.args)
+        return (
+            len(self.args) == arity and _span(self.args, self.spec.shape) and self._is_typed(kind)
+        )
+
+    def _is_typed(self, kind: str) -> bool:
+        # Triton widens i32 where it meets i64.
+        *given, result = (
+            DType.I64 if _is_index(v) else tile_spec(v).dtype for v in (*self.args, *self.outputs)
+        )
+        if kind == "select":
+            return given == [DType.BOOL, result, result]
+        if kind in COMPARISONS:
+            return given[0] is given[1] and result is DType.BOOL
+        defined = kind in (FLOAT_OPS if result.is_float else INTEGER_OPS)
+        return kind == "cast" or (defined and set(given) == {result})
 
 
 @irdl_op_definition
 class BroadcastOp(TileOp):
     name = "tile.broadcast"
+    RULE: ClassVar = "keeps the element type, and grows only dimensions of size 1"
     OPERANDS: ClassVar = (1,)
 
     def fits(self) -> bool:
-        return _broadcasts(self.args[0], self.spec.shape)
+        (source,), (shape, dtype) = self.args, self.spec
+        return _broadcasts(source, shape) and tile_spec(source).dtype is dtype
 
 
 @irdl_op_definition
@@ -296,23 +338,30 @@ class ArrangeOp(TileOp):
     """Dimension `d` of the result is the operand's `dims[d]`, or a new one of size 1 for -1."""
 
     name = "tile.arrange"
+    RULE: ClassVar = "names each of its operand's dimensions once, and gives that shape"
     OPTIONS: ClassVar = ("dims",)
     OPERANDS: ClassVar = (1,)
 
     def fits(self) -> bool:
-        shape, dims = tile_spec(self.args[0]).shape, self.option("dims")
+        (shape, dtype), dims = tile_spec(self.args[0]), self.option("dims")
         return (
             isinstance(dims, tuple)
+            and all(isinstance(dim, int) for dim in dims)
             and [dim for dim in range(len(shape)) if dims.count(dim) == 1]
             == list(range(len(shape)))
             and set(dims) <= {-1, *range(len(shape))}
-            and self.spec.shape == tuple(1 if dim < 0 else shape[dim] for dim in dims)
+            and self.spec == (tuple(1 if dim < 0 else shape[dim] for dim in dims), dtype)
         )
 
 
-def _accesses(buffer: SSAValue, dtype: DType, offsets: SSAValue, *others: SSAValue) -> bool:
-    same = isinstance(buffer.type, tir.BufferType) and buffer.type.data.dtype is dtype
-    return same and all(_broadcasts(other, tile_spec(offsets).shape) for other in others)
+def _accesses(buffer: SSAValue, offsets: SSAValue, value: SSAValue, *masks: SSAValue) -> bool:
+    return (
+        isinstance(buffer.type, tir.BufferType)
+        and buffer.type.data.dtype is tile_spec(value).dtype
+        and _is_index(offsets)
+        and all(tile_spec(mask).dtype is DType.BOOL for mask in masks)
+        and all(_broadcasts(other, tile_spec(offsets).shape) for other in (value, *masks))
+    )
 
 
 @irdl_op_definition
@@ -320,14 +369,13 @@ class LoadOp(TileOp):
     """`%buffer, %offsets, %mask`. Where the optional mask is false, the result is zero."""
 
     name = "tile.load"
+    RULE: ClassVar = "gives the buffer's elements in the shape of integer offsets, under an i1 mask"
     OPERANDS: ClassVar = (2, 3)
 
     def fits(self) -> bool:
-        buffer, *rest = self.args
-        return (
-            _accesses(buffer, self.spec.dtype, *rest)
-            and tile_spec(rest[0]).shape == self.spec.shape
-        )
+        buffer, offsets, *masks = self.args
+        whole = tile_spec(offsets).shape == self.spec.shape
+        return whole and _accesses(buffer, offsets, self.outputs[0], *masks)
 
 
 @irdl_op_definition
@@ -335,12 +383,12 @@ class StoreOp(TileOp):
     """`%buffer, %offsets, %value, %mask`. The mask is optional."""
 
     name = "tile.store"
+    RULE: ClassVar = "takes the buffer's elements in the shape of integer offsets, under an i1 mask"
     OPERANDS: ClassVar = (3, 4)
     RESULTS: ClassVar = 0
 
     def fits(self) -> bool:
-        buffer, *rest = self.args
-        return _accesses(buffer, tile_spec(rest[1]).dtype, *rest)
+        return _accesses(*self.args)
 
 
 @irdl_op_definition
@@ -348,12 +396,14 @@ class DotOp(TileOp):
     """`%left, %right, %sum`: adds a matrix product to the sum, never rounding to TF32."""
 
     name = "tile.dot"
+    RULE: ClassVar = "adds [m, k] by [k, n] of one float type to [m, n] of its wide type"
     OPERANDS: ClassVar = (3,)
 
     def fits(self) -> bool:
         left, right, start = map(tile_spec, self.args)
         return (
             len(left.shape) == len(right.shape) == 2
+            and left.dtype.is_float
             and (left.shape[1], left.dtype) == (right.shape[0], right.dtype)
             and start == self.spec == Spec((left.shape[0], right.shape[1]), left.dtype.wide)
         )
@@ -362,13 +412,15 @@ class DotOp(TileOp):
 @irdl_op_definition
 class ReduceOp(TileOp):
     name = "tile.reduce"
+    RULE: ClassVar = "drops one axis of its operand, and keeps the element type"
     KINDS: ClassVar = tuple(COMBINERS)
     OPTIONS: ClassVar = ("axis",)
     OPERANDS: ClassVar = (1,)
 
     def fits(self) -> bool:
         (shape, dtype), axis = tile_spec(self.args[0]), self.option("axis")
-        return axis in range(len(shape)) and self.spec == (shape[:axis] + shape[axis + 1 :], dtype)
+        known = isinstance(axis, int) and 0 <= axis < len(shape)
+        return known and self.spec == (shape[:axis] + shape[axis + 1 :], dtype)
 
 
 @irdl_op_definition
@@ -382,8 +434,12 @@ class BarrierOp(TileOp):
 @irdl_op_definition
 class YieldOp(TileOp):
     name = "tile.yield"
+    RULE: ClassVar = "must end a tile.for"
     OPERANDS: ClassVar = None
     RESULTS: ClassVar = 0
+
+    def fits(self) -> bool:
+        return isinstance(self.parent_op(), ForOp) and self.next_op is None
 
 
 TILE = Dialect(

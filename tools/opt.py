@@ -12,15 +12,14 @@ from typing import IO
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.parser import Parser
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.targets.mlir import MLIRTarget
-from xdsl.utils.arg_spec import parse_pipeline
+from xdsl.utils.arg_spec import parse_pipeline, parse_spec
 from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException
 from xdsl.xdsl_opt_main import xDSLOptMain
 
 from meshloom.core.errors import CompileError, Error, suggestion
-from meshloom.dialects.text import load_dialects, parse_errors, verify
+from meshloom.dialects.text import load_dialects, parse_errors, read, verify
 from meshloom.pipeline import PASSES
 from meshloom.runtime.arrays import Array, dtype_of
 from meshloom.stages import DEFAULT_SIZE, numpy_source, run_module, triton_source
@@ -111,6 +110,8 @@ class MeshloomOpt(xDSLOptMain):
         specs = list(parse_pipeline(self.args.passes))
         for key, value in self.args.pass_config:
             name, _, option = key.rpartition(".")
+            if not name:
+                raise CompileError(f"--pass-config {key}: write it as PASS.OPTION=VALUE")
             if name not in (used := [spec.name for spec in specs]):
                 raise CompileError(
                     f'--pass-config {key}: -p has no pass "{name}"{suggestion(name, used)}'
@@ -126,16 +127,20 @@ class MeshloomOpt(xDSLOptMain):
             try:
                 yield PASSES[spec.name].from_spec(spec)
             except ValueError as error:
-                raise CompileError(f"{spec.name}: {error}") from None
+                raise CompileError(f"{spec}: {error}") from None
 
     def setup_pipeline(self) -> None:
+        if parse_spec(self.args.target).parameters:
+            raise CompileError(f"-t {self.args.target}: a target has no options")
         passes, self.args.passes = tuple(self._configured()), ""
         super().setup_pipeline()  # type: ignore[no-untyped-call]
         inherited = self.pipeline.callback
         assert inherited is not None
+        # The inherited callback would verify a second time.
+        verifies, self.args.disable_verify = not self.args.disable_verify, True
 
         def between(before: ModulePass | None, module: ModuleOp, after: ModulePass | None) -> None:
-            if not self.args.disable_verify:
+            if verifies:
                 verify(module)
             inherited(before, module, after)
 
@@ -150,11 +155,12 @@ class MeshloomOpt(xDSLOptMain):
 
     def prepare_output(self) -> IO[str]:
         """A file is written only once everything has succeeded."""
-        return sys.stdout if self.args.output_file is None else _Deferred(self.args.output_file)
+        path = self.args.output_file
+        return sys.stdout if path in (None, "-") else _Deferred(path)
 
     def parse_chunk(self, chunk: IO[bytes], file_extension: str, start_offset: int = 0) -> ModuleOp:
-        parser = Parser(self.ctx, chunk.read().decode("utf-8-sig"), self.args.input_file or "stdin")
-        return parser.parse_module(not self.args.no_implicit_module)
+        text, name = chunk.read().decode("utf-8-sig"), self.args.input_file or "stdin"
+        return read(self.ctx, text, name, not self.args.no_implicit_module)
 
     def apply_passes(self, prog: ModuleOp) -> None:
         with _as_diagnostic():

@@ -182,10 +182,11 @@ class TupleGetOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         source = parse_value(parser)
+        start = parser.pos
         with parser.in_square_brackets():
             position = parser.parse_integer()
         if _item_type(source, position) is None:
-            parser.raise_error(f"{source.type} has no item {position}")
+            parser.raise_error(f"{source.type} has no item {position}", start, start + 1)
         return cls(source, position)
 
     def print(self, printer: Printer) -> None:

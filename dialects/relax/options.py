@@ -62,7 +62,10 @@ def parse_options(parser: AttrParser) -> Options:
         return name, _parse_value(parser)
 
     items = parser.parse_optional_comma_separated_list(parser.Delimiter.BRACES, item)
-    return Options.of(dict(items or ()))
+    values = dict(items or ())
+    if len(values) < len(items or ()):
+        parser.raise_error("an option is given twice")
+    return Options.of(values)
 
 
 @irdl_attr_definition

@@ -110,7 +110,10 @@ def parse_grid(parser: AttrParser) -> Grid:
         for word in ("warps", "stages")
         if parser.parse_optional_keyword(word)
     }
-    return Grid(conditions, **options)
+    grid = Grid(conditions, **options)
+    if grid.warps.bit_count() != 1 or grid.stages < 1:
+        parser.raise_error("warps is a power of two, and stages is 1 or more")
+    return grid
 
 
 def format_grid(grid: Grid) -> str:
@@ -333,6 +336,9 @@ class BindOp(IRDLOperation):
 
     def __init__(self, limit: Axis, source: SSAValue) -> None:
         super().__init__(operands=[source], properties={"axes": AxesAttr((limit,))})
+
+    def verify_(self) -> None:
+        require(len(self.axes.data) == 1, "tir.bind names one variable")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -49,6 +49,8 @@ def read_kernel(func: ops.KernelOp) -> Kernel:
             require(buffer not in written, f"%{buffer.name} is an input, and cannot be written")
         elif buffer in outputs or buffer in read:
             require(buffer in written, f"%{buffer.name} is never written")
+    launches = any(isinstance(statement, Loop) and statement.grid for statement in body)
+    require(kernel.is_scheduled or not launches, "a kernel with a tir.grid does all work in grids")
     return kernel
 
 
@@ -122,6 +124,7 @@ class _Reader:
         if not isinstance(store, ops.StoreOp):
             raise VerifyException("a tir.block must end with a tir.store")
         for inner in list(op.body.block.ops)[:-1]:
+            require(not isinstance(inner, ops.StoreOp), "a tir.block has only one tir.store")
             term = self.scalar(inner, scope)
             self.terms[inner.results[0]] = term
         block = Block(

@@ -85,9 +85,11 @@ func.func @read_of_state_stays_before_its_update(%cache: !cache {relax.state = "
 // -----
 
 // The load at -1 must still give zero, and not the exponential of zero.
+// CHECK:       math.exp
+// CHECK:       arith.select
 // CHECK-LABEL: @load_outside_a_fused_buffer_gives_zero
-// CHECK-NEXT:  %b = relax.call_tir @{{.*}}(%x)
-// CHECK-NEXT:  relax.call_tir @shift(%b)
+// CHECK-NEXT:  relax.call_tir @{{.*}}(%x)
+// CHECK-NEXT:  func.return
 tir.func @shift(%a: !tir.buffer<[length], f32>) -> (%b: !tir.buffer<[length], f32>) {
   tir.block spatial(i: length) {
     %v = tir.load %a[i - 1]

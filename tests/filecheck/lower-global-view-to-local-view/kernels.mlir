@@ -139,3 +139,21 @@ func.func @kernel_with_a_loop_keeps_it(%x: !t) -> !t {
   %y = relax.call_tir @running_sum(%rows) : !t
   func.return %y : !t
 }
+
+// -----
+
+// CHECK:       tir.func @add_rows(%total: !tir.buffer<[3 - rank(tp, 2)], f32>, {{.*}}) -> (%total)
+// CHECK-LABEL: @written_update_runs_on_pieces
+// CHECK-NEXT:  relax.call_tir @add_rows(%sums, %x) in_place [0]
+tir.func @add_rows(%total: !tir.buffer<[m], f32>, %a: !tir.buffer<[m, n], f32>) -> (%total) {
+  tir.block spatial(i: m) reduce(k: n) {
+    %v = tir.load %a[i, k]
+    tir.store sum %v, %total[i] accumulate
+  }
+}
+!t = !relax.tensor<[5], f32>
+func.func @written_update_runs_on_pieces(%sums: !t {relax.state = "sums"}, %x: !relax.tensor<[5, 4], f32>) -> !t {
+  %rows = dist.annotate %x mesh<tp=2>, "S[0]"
+  %new = relax.call_tir @add_rows(%sums, %rows) in_place [0] : !t
+  func.return %new : !t
+}

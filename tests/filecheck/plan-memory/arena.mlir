@@ -46,15 +46,12 @@ func.func @live_operand_keeps_its_slot_of_symbolic_size(%x: !t) -> !t {
 
 // -----
 
-// CHECK-LABEL: @updated_intermediate_lives_as_long_as_its_update
-// CHECK-NEXT:  <[0]>
+// CHECK-LABEL: @state_is_not_in_the_arena
+// CHECK-SAME:  relax.arena = #relax.sizes<[0]>
 // CHECK-NEXT:  in_place [0] :
-// CHECK-NEXT:  <[1024]>
 !t = !relax.tensor<[256], f32>
-func.func @updated_intermediate_lives_as_long_as_its_update(%x: !t, %at: !relax.tensor<[2], i64>, %v: !relax.tensor<[2], f32>) -> !t {
-  %a = relax.exp %x : !t
-  %updated = relax.update %a, %at, %v {axis = 0} : !t
-  %b = relax.tanh %x : !t
-  %c = relax.subtract %updated, %b : !t
-  func.return %c : !t
+func.func @state_is_not_in_the_arena(%cache: !t {relax.state = "cache"}, %at: !relax.tensor<[2], i64>, %x: !relax.tensor<[2], f32>) -> !t {
+  %new = relax.update %cache, %at, %x {axis = 0} : !t
+  %y = relax.exp %new : !t
+  func.return %y : !t
 }

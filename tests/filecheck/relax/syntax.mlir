@@ -3,11 +3,11 @@
 
 // CHECK-LABEL: @sizes_are_canonical
 // CHECK-SAME:  !relax.tensor<[2 * past + 2 * seq, 6, n + 1], f16>
-// CHECK-SAME:  !relax.tensor<[n + floordiv(m, 2), mod(m, 4), min(8, n), max(m, n)], i1>
+// CHECK-SAME:  !relax.tensor<[n + floordiv(m, 2), mod(m, 4), min(n, 8), max(m, n)], i1>
 // CHECK-SAME:  !relax.tensor<[], f64>
 func.func @sizes_are_canonical(
   %a: !relax.tensor<[(seq + past) * 2, 2 * 3, 2 + n - 1], f16>,
-  %b: !relax.tensor<[floordiv(2 * n + m, 2), mod(m + 8, 4), min(n, 8), max(n, m)], i1>,
+  %b: !relax.tensor<[floordiv(2 * n + m, 2), mod(m + 8, 4), min(8, n), max(n, m)], i1>,
   %c: !relax.tensor<[], f64>
 ) {
   func.return
