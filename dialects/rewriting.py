@@ -48,7 +48,11 @@ def rewrite_graphs(module: ModuleOp, *patterns: RewritePattern, repeat: bool = F
     """Applies patterns to each graph op in order, once or until none matches. Drops dead ops."""
     for function in graph_functions(module):
         walker = PatternRewriteWalker(_Located(patterns), apply_recursively=repeat)
+        # An argument's hint can be its name, and xDSL gives it that of any value that it replaces.
+        hints = {argument: argument.name_hint for argument in function.body.block.args}
         walker.rewrite_region(function.body)
+        for argument, hint in hints.items():
+            argument.name_hint = hint
         for op in reversed(list(function.body.block.ops)):
             if is_trivially_dead(op):
                 Rewriter.erase_op(op)

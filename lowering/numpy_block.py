@@ -201,10 +201,11 @@ class BlockPrinter:
             shape = "".join(f"{self.scope.size(self.extents[axis])}, " for axis in axes)
             code = f"np.broadcast_to({code}, ({shape.rstrip()}))"
         code += f".astype({dtype_code(dtype.wide)})" if dtype.is_narrow else ""
-        initial = f", initial={number(identity(combiner, dtype).value)}" * (
-            combiner in ("min", "max")
-        )
-        code += f".{combiner}({tuple(map(axes.index, summed))}{initial})"
+        if combiner in ("min", "max"):
+            option = f", initial={number(identity(combiner, dtype).value)}"
+        else:
+            option = "" if dtype.is_float else f", {dtype_code(dtype)}"
+        code += f".{combiner}({tuple(map(axes.index, summed))}{option})"
         return self._named(combiner, code, tuple(axis for axis in axes if axis not in summed))
 
     def print(self) -> None:

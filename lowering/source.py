@@ -119,4 +119,4 @@ def divided(call: Call, left: str, right: str) -> str:
 
 
 def size_parameter(name: Expr) -> str:
-    return f"rank_{name.leaf.name}" if name.leaf.kind == "rank" else name.leaf.name
+    return f"rank_{name.leaf.name}" if name.leaf.kind == "rank" else f"{name.leaf.name}_size"

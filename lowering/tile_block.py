@@ -7,10 +7,10 @@ from functools import reduce
 
 from xdsl import ir
 
-from meshloom.core.bounds import Ranges, is_nonnegative, simplify, upper_bound
+from meshloom.core.bounds import Ranges, is_nonnegative, is_within, simplify, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
-from meshloom.core.sizes import Expr, Size, power_of_two, var
+from meshloom.core.sizes import Call, Expr, Size, atoms, leaves, power_of_two, var
 from meshloom.dialects import tile
 from meshloom.dialects.relax.structural import flat_index
 from meshloom.dialects.tir.kernel import Block
@@ -154,10 +154,21 @@ class BlockLowering:
             self.values[key] = self._lower(term)
         return self.values[key]
 
+    def _is_small(self, size: Size) -> bool:
+        """Whether 32 bits surely hold it, and each step on the way, as they hold a dimension."""
+        names = leaves(size, *(axis.extent for axis in self.ranges))
+        limits = [1 << 30, *(name + (1 << 10) for name in names if name.leaf.kind == "symbol")]
+        calls = (atom for atom in atoms(size) if isinstance(atom, Call))
+        return all(self._is_small(part) for c in calls for part in (c.left, c.right)) and any(
+            is_within(size + limit, 2 * limit, self.ranges) for limit in limits
+        )
+
     def _lower(self, term: Term) -> Tile:
         match term:
             case Const(dtype, value):
                 return self.build.constant(value, dtype)
+            case Index(_, size) if not self._is_small(size):
+                return self.build.index(size, self.variables, wide=True)
             case Index(dtype, size):
                 return self.build.cast(self._index(size), dtype)
             case Load():
@@ -165,7 +176,8 @@ class BlockLowering:
             case Apply(dtype, "cast", (operand,)):
                 return self.build.cast(self.term(operand), dtype)
             case Apply(_, op, args) if op in COMPARISONS and len(sizes := _as_sizes(args)) == 2:
-                return self.build.map(op, *map(self._index, sizes))
+                if all(map(self._is_small, sizes)):
+                    return self.build.map(op, *map(self._index, sizes))
         assert isinstance(term, Apply)
         return self.build.map(term.op, *map(self.term, term.args))
 
@@ -247,7 +259,6 @@ class BlockLowering:
 
 
 def _as_sizes(terms: tuple[Term, ...]) -> list[Size]:
-    """Indices compare in 32 bits, though as values they have 64."""
     small = (
         t for t in terms if isinstance(t, Index) or (isinstance(t, Const) and t.dtype is DType.I64)
     )

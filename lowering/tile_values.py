@@ -102,18 +102,24 @@ class TileBuilder:
         spec = self.spec(axes, DType.BOOL if kind in COMPARISONS else dtype)
         return Tile(self.op(tile.MapOp, [self.aligned(a, axes) for a in args], spec, kind), axes)
 
-    def index(self, size: Size, variables: Mapping[Expr, Tile], hint: str | None = None) -> Tile:
-        """The value of a size, given the values of its variables."""
+    def index(
+        self,
+        size: Size,
+        variables: Mapping[Expr, Tile],
+        hint: str | None = None,
+        wide: bool = False,
+    ) -> Tile:
+        """The value of a size, given the values of its variables. It has 32 bits, unless `wide`."""
         if isinstance(size, int):
             return self.constant(size, DType.I32 if abs(size) < 1 << 31 else DType.I64)
-        if size in variables:
+        if size in variables and not wide:
             return variables[size]
         used = in_order(name for name in leaves(size) if name in variables)
         namer = Namer(name.leaf.name for name in leaves(size) if name not in variables)
         names = {name: symbol(namer(name.leaf.name)) for name in used}
         args = [variables[name] for name in used]
         axes = self.union(*args)
-        wide = any(arg.dtype is DType.I64 for arg in args)
+        wide = wide or any(arg.dtype is DType.I64 for arg in args)
         result = self.op(
             tile.IndexOp,
             [self.aligned(arg, axes) for arg in args],

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -45,20 +46,25 @@ def truth(comparison: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounds_up(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Whether Triton's `a // b`, which rounds towards zero, is above the floor."""
+    return truth(a % b != 0) & truth((a ^ b) < 0)
+
+
+@triton.jit
 def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    rest = a % b
-    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    return tl.where(rounds_up(a, b), a % b + b, a % b)
 
 
 @triton.jit
 def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return (a - floor_mod(a, b)) // b
+    return tl.where(rounds_up(a, b), a // b - 1, a // b)
 
 
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        result = tl.where((a > b) | (a != a), a, b)
+        result = tl.where(a != a, a, tl.where(a > b, a, b))
     else:
         result = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
     return result
@@ -91,18 +97,26 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the quotient cancels, so a series takes over."""
-    square, decay = x * x, tl.exp(-2 * tl.abs(x))
-    series = x * (
-        1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * 62 / 2835)))
-    )
-    quotient = (1 - decay) / (1 + decay)
-    return tl.where(square < 0.005, series, tl.where(x < 0, -quotient, quotient))
+    if INTERPRETED:
+        # The interpreter has no libdevice. Near zero the quotient cancels, so a series takes over.
+        wide = x.to(tl.float64)
+        decay = tl.exp(-2 * tl.abs(wide))
+        quotient = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
+        result = tl.where(tl.abs(x) < 1e-4, wide - wide * wide * wide / 3, quotient).to(x.dtype)
+    else:
+        result = libdevice.tanh(x)
+    return result
 
 
 @triton.jit
 def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    size = tl.exp(y * tl.log(tl.abs(x)))
-    signed = tl.where(tl.floor(y / 2) * 2 == y, size, -size)
-    negative = tl.where(tl.floor(y) == y, signed, float("nan"))
-    return tl.where((y == 0) | (x == 1), 1.0, tl.where(x < 0, negative, size))
+    x, y = tl.broadcast(x, y)
+    if INTERPRETED:
+        size = tl.exp(y.to(tl.float64) * tl.log(tl.abs(x).to(tl.float64))).to(x.dtype)
+        size = tl.where(y == 0, 1.0, tl.where(tl.abs(x) == 1, 1.0, size))
+        signed = tl.where(tl.floor(y / 2) * 2 == y, size, tl.where(x + 1 / x < 0, -size, size))
+        fractional = tl.where(x == -float("inf"), size, tl.where(x < 0, float("nan"), size))
+        result = tl.where(tl.floor(y) == y, signed, fractional)
+    else:
+        result = libdevice.pow(x, y)
+    return result

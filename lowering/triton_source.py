@@ -63,8 +63,11 @@ class _Printer:
 
     def __init__(self, kernel: tile.KernelOp, launch: tile.LaunchOp) -> None:
         self.lines, self.name = Lines(), triton_library().namer()
+        # The affixes also keep users' names apart from the options of a launch.
         buffers = kernel.body.block.args
-        self.code: dict[SSAValue, str] = {b: self.name(b.name_hint or "buffer") for b in buffers}
+        self.code: dict[SSAValue, str] = {
+            b: self.name(f"{b.name_hint or 'buffer'}_ptr") for b in buffers
+        }
         self.sizes = {size: self.name(size_parameter(size)) for size in _symbols(launch)}
         # A rank is a compile-time constant, so that uneven pieces keep constant sizes.
         sizes = (n + ": tl.constexpr" * (s.leaf.kind == "rank") for s, n in self.sizes.items())
@@ -136,6 +139,13 @@ class _Printer:
         names = self.sizes | dict(
             zip(op.option("names"), map(self.code.__getitem__, op.args), strict=True)
         )
+        if op.spec.dtype is DType.I64:
+            wide = [
+                n
+                for n, a in zip(op.option("names"), op.args, strict=True)
+                if tile_spec(a).dtype is DType.I64
+            ]
+            names |= {n: f"tl.cast({code}, tl.int64)" for n, code in names.items() if n not in wide}
         return ungrouped(size_code(op.option("value"), names, _index_call))
 
     @expression.register

@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", choices=["cpu", "cuda", "interpret"], help="(default: cuda if there is a GPU)")
     add(
         "--session",
-        choices=["thread", "process", "torchrun"],
+        choices=["thread", "process"],
         help="what a worker is (default: process for several GPUs, else thread)",
     )
     add("--json", action="store_true", help="print one object with the text, tokens and figures")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
-from meshloom.frontends.huggingface.model import CausalModel
+from meshloom.frontends.huggingface.model import CausalModel, cache_argument
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch import import_torch
 
@@ -86,10 +86,10 @@ class _Step(nn.Module):
             position_ids=positions[None],
             # Only the models that mix types of layers take a mask for each type.
             attention_mask=masks if len(masks) > 1 else masks[self._layer_types[0]],
-            cache=cache,
             use_cache=True,
             logits_to_keep=1,
             return_dict=True,
+            **{cache_argument(self.model): cache},
         ).logits
         if cache.updated != list(range(len(self.cache))):
             raise ModelError("the model does not keep one set of keys and values for each layer")

@@ -120,6 +120,11 @@ def _layer_types(config: Any) -> list[str]:
     return getattr(config, "layer_types", None) or [kind] * config.num_hidden_layers
 
 
+def cache_argument(causal: Any) -> str:
+    """The name under which a model takes its cache, which changed during transformers 5."""
+    return "cache" if "cache" in inspect.signature(causal.forward).parameters else "past_key_values"
+
+
 def _check(config: Any) -> None:
     """Refuses a model that a causal mask over a plain KV cache would get wrong."""
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
@@ -128,7 +133,9 @@ def _check(config: Any) -> None:
     if not causal or causal.__name__ not in saved or has_encoder:
         raise ModelError(f"{saved[0]} is not a causal language model, so it cannot generate text")
     takes = inspect.signature(causal.forward).parameters
-    if not (causal.is_backend_compatible() and "cache" in takes and "position_ids" in takes):
+    if not (
+        causal.is_backend_compatible() and {cache_argument(causal), "position_ids"} <= set(takes)
+    ):
         raise ModelError(
             f"{saved[0]} is not supported: it does not use transformers' common interfaces "
             "for attention, positions and the KV cache"

@@ -9,7 +9,7 @@ from functools import lru_cache
 from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size, minimum, product
-from meshloom.dialects.tir.kernel import Bind, Block, Grid, Kernel, Loop, Statement
+from meshloom.dialects.tir.kernel import Bind, Block, Grid, Kernel, Loop, Statement, buffers_used
 from meshloom.dialects.tir.terms import Buffer, Load, Term, reductions, replace_terms, unwidened
 from meshloom.passes.fusion.inlining import as_one_term
 from meshloom.passes.fusion.structure import Attention, nests, products, used_by
@@ -123,7 +123,7 @@ def schedule(kernel: Kernel, machine: Cpu | Gpu) -> Kernel:
     elif isinstance(machine, Cpu):
         return replace(kernel, body=(Loop((), kernel.body, grid=Grid()),))
     else:
-        scheduler.workspace += kernel.buffers[len(kernel.parameters) :]
+        scheduler.workspace += (b for b in buffers_used(kernel.body) if b not in kernel.parameters)
         with scheduler.tiler.loop((), {}, Grid()):
             scheduler.in_order(kernel.body)
     outputs = (*kernel.outputs, *scheduler.workspace)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from meshloom.core.bounds import Axis, Ranges, upper_bound
+from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Expr, leaves, power_of_two
 from meshloom.dialects.tile import MIN_DOT_DEPTH
 from meshloom.dialects.tir.kernel import Block
@@ -108,7 +109,7 @@ class Gpu:
         if (
             streams
             or _cover(depth[0], MIN_DOT_DEPTH) < MIN_DOT_DEPTH
-            or not match.term.dtype.is_float
+            or match.term.dtype is not DType.F32
         ):
             return self._streaming(nest, match)
         narrow = is_narrow_product(match)
@@ -164,6 +165,9 @@ class Gpu:
             return Tiling(whole | {keys.var: max(_cover(keys, 64), 2)}, splits=splits)
         narrow, width = is_narrow_product(match.scores), max(whole.values())
         m, n, stages = (128, 64, 2) if narrow and width <= 128 else (32, 32, 1)
+        if match.top.dtype is not DType.F32 or min(whole.values()) < MIN_DOT_DEPTH:
+            # Without `tl.dot`, a product takes a register for each query, key and element.
+            m, n, stages = max(256 // width, 1), 32, 1
         itemsize = unwidened(match.query).dtype.itemsize
         while itemsize * (width * (m + 2 * n * stages) + m * n) > self.shared_memory and m > 16:
             m, n = m // 2, max(n // 2, 16)

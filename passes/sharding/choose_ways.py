@@ -17,6 +17,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ShardingError
 from meshloom.core.placement import Entry, Partial, R, Shard
 from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.tir.terms import is_exact
 from meshloom.passes.sharding.axis_graph import Way
 from meshloom.passes.sharding.graph import Graph, Node
 
@@ -151,15 +152,16 @@ class Chooser:
         return min(list(filter(is_candidate, found)) or found, key=cost)
 
     def _should_stay_partial(self, node: Node, way: Way, held: list[Entry]) -> bool:
-        """Only if nothing else needs the sum, it gets no bigger, and f16 cannot overflow on it."""
+        """Only if nothing else needs the sum, it gets no bigger, and it cannot lose range."""
         triples = zip(node.operands, held, way.operands, strict=True)
         passed = {value: have == want for value, have, want in triples if want != R}
-        dtypes = [{spec_of(value).dtype for value in side} for side in (passed, node.results)]
+        before, after = ({spec_of(v).dtype for v in side} for side in (passed, node.results))
         return (
             all(passed.values())
             and all(use.operation is node.op for value in passed for use in value.uses)
             and sum(map(_nbytes, node.results)) <= sum(map(_nbytes, passed))
-            and DType.F16 not in dtypes[1] - dtypes[0]
+            and DType.F16 not in after
+            and all(is_exact(old, new) for old in before for new in after)
         )
 
     def _as_demanded(self, node: Node, demands: dict[SSAValue, set[Entry]]) -> Way:

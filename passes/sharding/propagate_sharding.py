@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import Rewriter
 
 from meshloom.core.errors import ShardingError
@@ -19,11 +19,12 @@ from meshloom.dialects.relax.function import graph_functions, update_signature
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
-from meshloom.dialects.rewriting import Kernels, kernel_name, rewrite_graphs
+from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
 from meshloom.passes.sharding.axis_graph import Way
 from meshloom.passes.sharding.choose_cuts import Cuts
 from meshloom.passes.sharding.choose_ways import Choice, Chooser
 from meshloom.passes.sharding.graph import Graph, Node
+from meshloom.passes.sharding.wide_partials import RoundAfterwards, can_overflow
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,10 @@ class Plan:
 
     types: dict[SSAValue, DistTensorType] = field(default_factory=dict)
     needs: dict[Operation, dict[int, DistTensorType]] = field(default_factory=dict)
+    overflowing: set[Operation] = field(default_factory=set)
 
 
-def _infer_axes(graph: Graph) -> list[Cuts]:
+def _infer_axes(graph: Graph) -> tuple[list[Choice], list[Cuts]]:
     choices: list[Choice] = []
     found: list[Cuts] = []
     banned: set[tuple[Node, Way]] = set()
@@ -47,15 +49,16 @@ def _infer_axes(graph: Graph) -> list[Cuts]:
             choices.append(choice)
             found.append(cuts)
             banned = set()
-    return found
+    return choices, found
 
 
-def infer(graph: Graph, plan: Plan) -> None:
+def _infer(graph: Graph, plan: Plan) -> None:
     def placed(value: SSAValue, placement: Placement) -> DistTensorType:
         shape, dtype = spec_of(value)
         return DistTensorType((place(shape, graph.mesh, placement), dtype))
 
-    axes = _infer_axes(graph)
+    choices, axes = _infer_axes(graph)
+    plan.overflowing.update(n.op for c in choices for n, w in c.ways.items() if can_overflow(n, w))
     for value in graph.arguments:
         plan.types[value] = placed(value, tuple(cuts.of_argument(value) for cuts in axes))
     for node in graph.nodes:
@@ -69,6 +72,19 @@ def infer(graph: Graph, plan: Plan) -> None:
             needs |= dict(enumerate(types[: len(node.operands)]))
         if any(plan.types[node.operands[n]] != types[n] for n in node.updated):
             raise ShardingError("state cannot be updated in place with the placement that it has")
+
+
+def _plan(functions: list[func.FuncOp], mesh: Mesh, kernels: Kernels) -> Plan:
+    plan = Plan()
+    for function in functions:
+        _infer(Graph.of(function, mesh, kernels), plan)
+    return plan
+
+
+class DropAnnotation(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: AnnotateOp, rewriter: PatternRewriter) -> None:
+        rewriter.replace(op, [], [op.source])
 
 
 @dataclass
@@ -114,21 +130,16 @@ class PropagateSharding(ModulePass):
     name = "propagate-sharding"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        mesh, kernels, plan = mesh_of(op), Kernels(op), Plan()
-        functions = [function for function in graph_functions(op) if not _is_placed(function)]
+        mesh = mesh_of(op)
         if mesh == Mesh() or LOCAL_VIEW in op.attributes:
             rewrite_graphs(op, DropAnnotation())
             return
-        for function in functions:
-            infer(Graph.of(function, mesh, kernels), plan)
-            for argument in function.body.block.args:
-                Rewriter.replace_value_with_new_type(argument, plan.types[argument])
+        functions = [function for function in graph_functions(op) if not _is_placed(function)]
+        with editing_kernels(op) as kernels:
+            while (plan := _plan(functions, mesh, kernels)).overflowing:
+                rewrite_graphs(op, RoundAfterwards(kernels, plan.overflowing))
+        for argument in (value for function in functions for value in function.body.block.args):
+            Rewriter.replace_value_with_new_type(argument, plan.types[argument])
         rewrite_graphs(op, Place(plan))
         for function in functions:
             update_signature(function)
-
-
-class DropAnnotation(RewritePattern):
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if isinstance(op, AnnotateOp):
-            rewriter.replace(op, [], [op.source])

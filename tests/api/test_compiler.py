@@ -47,6 +47,13 @@ def test_one_compilation_serves_every_batch(model, session):
         program(X)
 
 
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+@pytest.mark.parametrize("name", ["num_warps", "np", "i0", "range"])
+def test_a_symbol_may_have_a_name_that_generated_code_uses(model, target, name):
+    with ml.compile(model, (X,), dynamic={"x": {0: name}}, target=target) as program:
+        torch.testing.assert_close(program(X), model(X))
+
+
 def test_report(model):
     with ml.compile(model, (X,), mesh=TP2, shard={"fc1.weight": "S[0]"}, target="cpu") as program:
         report = program.report

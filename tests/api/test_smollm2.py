@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from offline import compile_all
+from offline import SM90_SHARED_MEMORY, compile_all
 
 import meshloom as ml
 from meshloom.annotate import annotate
@@ -18,7 +18,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("smollm2")]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The three primary colours are"
 COUNT, CONTEXT, LAYERS = 24, 1024, 30
-SM90_SHARED_MEMORY = 232_448
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """Each operator's generated code against NumPy, on every target."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from graphs import REFERENCE, Graph, N, check
@@ -47,6 +49,13 @@ def test_pointwise_integers(target, dtype):
 
 
 @on_every_target
+def test_integer_sums_wrap(target):
+    g = Graph()
+    total = g.sum(g.input("x", 3, dtype=DType.I8, values=[100, 100, 100]), axes=(0,))
+    check(g, replace(total, array=np.array(300 - 256)), target=target, tolerance=0)
+
+
+@on_every_target
 def test_booleans(target):
     g = Graph()
     a = g.input("a", 2, 1, dtype=DType.BOOL, values=[[False], [True]])
@@ -66,10 +75,23 @@ def test_casts_round_to_nearest_and_truncate_to_integers(target):
 
 
 @on_every_target
-def test_powers_of_negative_numbers_and_zero(target):
+def test_powers(target):
     g = Graph()
-    x = g.input("x", 4, 1, values=[[-2], [0], [1], [-0.5]])
-    check(g, g.power(x, g.input("y", 5, values=[0, 2, 3, -1, 0.5])), target=target)
+    x = g.input("x", 7, 1, values=[[-2], [0], [-0.0], [1], [-1], [-0.5], [-np.inf]])
+    y, two = g.input("y", 7, values=[0, 2, 3, -1, 0.5, np.inf, 15]), g.input("two", values=2)
+    check(g, g.power(x, y), g.power(x, two), g.power(two, y), target=target, tolerance=1e-7)
+
+
+@on_every_target
+def test_integers_near_their_limits(target):
+    g = Graph(n=50_000)
+    x, y = (
+        g.input(n, 2, dtype=DType.I8, values=v) for n, v in (("x", [-125, 127]), ("y", [10, -3]))
+    )
+    g.input("only_for_its_size", N)
+    ramp = g.arange(shape=(30,), dtype=DType.I64, step=10**8)
+    square = g.arange(shape=(1,), dtype=DType.I64, start=N * N)
+    check(g, g.floor_divide(x, y), ramp, square, g.less(ramp, square), target=target, tolerance=0)
 
 
 @on_every_target

@@ -164,6 +164,22 @@ def test_partial_sums_of_f16_products_cross_in_f32():
     check(g, g.linear(x, w), mesh=ml.Mesh(tp=2), shard={"w": "S[1]"}, precision="f16", tolerance=0)
 
 
+def test_an_f16_models_partial_sums_do_not_overflow():
+    g = Graph()
+    x = g.input("x", 1, 4, dtype=DType.F16, values=[[60000, 60000, -60000, -59008]])
+    results = (
+        g.linear(x, g.weight("w", 1, 4, dtype=DType.F16, values=[[2] * 4])),
+        g.sum(x, axes=(1,)),
+    )
+    check(g, *results, mesh=ml.Mesh(tp=2), shard={"x": "S[1]"}, tolerance=0)
+
+
+def test_partial_sums_are_reduced_before_they_are_rounded():
+    g = Graph()
+    total = g.sum(g.input("x", 2, values=[100001, -100000]), axes=(0,))
+    check(g, g.cast(total, dtype=DType.BF16), mesh=ml.Mesh(tp=2), shard={"x": "S[0]"}, tolerance=0)
+
+
 @pytest.mark.parametrize("placement", ["S[0], S[0]", "R, S[0: 2 times 4]"])
 def test_what_is_not_handled_is_refused(placement):
     g = Graph()

@@ -12,10 +12,11 @@ from meshloom.core.executable import Launch
 from meshloom.core.sizes import evaluate, leaves
 
 SM90 = GPUTarget("cuda", 90, 32)
+SM90_SHARED_MEMORY = 232_448
 
 
-def compile_launch(executable, launch, worker=0, target=SM90):
-    """With the alignment that a real launch would report, and no knowledge of symbolic sizes."""
+def compile_launch(executable, launch, worker=0, ones=False):
+    """With the alignment that a real launch would report. Triton folds sizes that are `ones`."""
     kernel = launch.kernel
     filename = f"<offline {kernel.name} {hash(kernel.source)}>"
     linecache.cache[filename] = (len(kernel.source), None, kernel.source.splitlines(True), filename)
@@ -28,16 +29,18 @@ def compile_launch(executable, launch, worker=0, target=SM90):
     for name, size in zip(function.arg_names[len(types) :], kernel.sizes, strict=True):
         if leaves(size) and leaves(size) <= ranks.keys():
             constants[name] = evaluate(size, ranks)
+        elif ones:
+            constants[name] = 1
         types.append("constexpr" if name in constants else "i32")
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(dtypes))}
     source = ASTSource(
         function, dict(zip(function.arg_names, types, strict=True)), constants, aligned
     )
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
-    return triton.compile(source, target=target, options=options)
+    return triton.compile(source, target=SM90, options=options)
 
 
-def compile_all(executable, worker=0, target=SM90):
+def compile_all(executable, worker=0, ones=False):
     """Each distinct kernel's name, with what Triton made of it."""
     launches = {s.kernel.name: s for s in executable.steps if isinstance(s, Launch)}
-    return {name: compile_launch(executable, s, worker, target) for name, s in launches.items()}
+    return {name: compile_launch(executable, s, worker, ones) for name, s in launches.items()}

@@ -138,14 +138,19 @@ def sign(call: Call, x: Value) -> Value:
     return x if x.dtype is DType.BOOL else call.typed(x > 0) - (x < 0)
 
 
+def _logarithm(x: Value, base: int) -> Value:
+    """In f64, so that after rounding it is exact at powers of the base, where users take floors."""
+    return x.cast(DType.F64).apply("log") / math.log(base)
+
+
 @rule("log2")
 def log2(call: Call, x: Value) -> Value:
-    return call.wide(x).apply("log") / math.log(2)
+    return _logarithm(x, 2)
 
 
 @rule("log10")
 def log10(call: Call, x: Value) -> Value:
-    return call.wide(x).apply("log") / math.log(10)
+    return _logarithm(x, 10)
 
 
 @rule("tan")

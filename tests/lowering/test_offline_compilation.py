@@ -1,0 +1,35 @@
+"""The interpreter accepts code that Triton's compiler would not, so compile it for a card too."""
+
+import pytest
+from graphs import Graph, N
+from offline import SM90_SHARED_MEMORY, compile_all
+
+from meshloom.compiler import build_executable
+from meshloom.core.dtypes import DType
+
+
+def compiled(graph, *results, **options):
+    kernels = compile_all(build_executable(graph.module(*results), "cuda"), **options)
+    assert max(kernel.metadata.shared for kernel in kernels.values()) <= SM90_SHARED_MEMORY
+    return kernels
+
+
+@pytest.mark.parametrize("ones", [False, True], ids=["symbolic", "sizes of 1"])
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F64], ids=str)
+def test_every_intrinsic(dtype, ones):
+    g = Graph()
+    x, ids = g.input("x", N, 24, dtype=dtype), g.input("ids", N, dtype=DType.I64, values=[1] * 5)
+    two = g.constant(shape=(), dtype=dtype, values=(2.0,))
+    floats = g.minimum(g.power(g.tanh(g.erf(x)), two), g.power(two, g.sin(g.take(x, ids))))
+    ramp = g.arange(shape=(N,), dtype=DType.I64, start=N * N, step=-1)
+    flipped = g.reshape(g.slice(x, shape=(N, 24), axis=0, start=N - 1, step=-1), shape=(24, N))
+    results = floats, g.floor_divide(ramp, ids), g.argmin(flipped, axes=(1,)), g.prod(x, axes=(0,))
+    assert len(compiled(g, *results, ones=ones)) == len(results)
+
+
+@pytest.mark.parametrize("ones", [False, True], ids=["symbolic", "sizes of 1"])
+def test_attention_with_wide_heads(ones):
+    g = Graph()
+    q, k, v = (g.input(name, 2, N, 128, dtype=DType.F16) for name in "qkv")
+    kernels = compiled(g, g.attention(q, k, v, scale=0.1, causal=True), ones=ones)
+    assert ["wgmma" in kernel.asm["ptx"] for kernel in kernels.values()] == [False, False, True]
