@@ -294,7 +294,7 @@ class IndexOp(TileOp):
 
 @irdl_op_definition
 class MapOp(TileOp):
-    """An operation on each element."""
+    """An operation on each element. Only `cast` and `select` take f16 or bf16."""
 
     name = "tile.map"
     RULE: ClassVar = "needs the operands and types of its kind, in shapes that broadcast"
@@ -316,10 +316,14 @@ class MapOp(TileOp):
         )
         if kind == "select":
             return given == [DType.BOOL, result, result]
+        if kind == "cast":
+            return True
+        if given[0].is_narrow:
+            return False
         if kind in COMPARISONS:
             return given[0] is given[1] and result is DType.BOOL
         defined = kind in (FLOAT_OPS if result.is_float else INTEGER_OPS)
-        return kind == "cast" or (defined and set(given) == {result})
+        return defined and set(given) == {result}
 
 
 @irdl_op_definition

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import version
-from io import BytesIO, StringIO
+from io import BytesIO, StringIO, TextIOWrapper
 from pathlib import Path
 from typing import IO
 
@@ -159,7 +159,7 @@ class MeshloomOpt(xDSLOptMain):
         return sys.stdout if path in (None, "-") else _Deferred(path)
 
     def parse_chunk(self, chunk: IO[bytes], file_extension: str, start_offset: int = 0) -> ModuleOp:
-        text, name = chunk.read().decode("utf-8-sig"), self.args.input_file or "stdin"
+        text, name = TextIOWrapper(chunk, "utf-8-sig").read(), self.args.input_file or "stdin"
         return read(self.ctx, text, name, not self.args.no_implicit_module)
 
     def apply_passes(self, prog: ModuleOp) -> None:

@@ -91,10 +91,11 @@ def test_standard_input(opt, arguments):
     [
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("  ", "\t").rstrip(),
         lambda text: "// \u00e9\u4e2d\n" + text,
     ],
-    ids=["byte order mark", "CRLF", "tabs", "non-ASCII comment"],
+    ids=["byte order mark", "CRLF", "CR", "tabs", "non-ASCII comment"],
 )
 def test_other_spellings_of_a_file(opt, spell, tmp_path):
     (path := tmp_path / "my model.txt").write_bytes(spell(MLP.read_text()).encode())

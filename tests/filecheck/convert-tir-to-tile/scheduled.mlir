@@ -66,3 +66,12 @@ func.func @loop_through_memory_has_a_barrier(%x: !t) -> !t {
   %y = relax.call_tir @running_sum(%x) : !t
   func.return %y : !t
 }
+
+// -----
+
+// CHECK:       tile.reduce "sum"
+// CHECK-LABEL: @integer_sum_wraps
+func.func @integer_sum_wraps(%x: !relax.tensor<[64], i8>) -> !relax.tensor<[], i8> {
+  %y = relax.sum %x {axes = [0]} : !relax.tensor<[], i8>
+  func.return %y : !relax.tensor<[], i8>
+}

@@ -187,3 +187,14 @@ func.func @one_worker_needs_no_placements(%x: !t) -> !t {
   %whole = dist.annotate %x mesh<>, "R"
   func.return %whole : !t
 }
+
+// -----
+
+// An input is known by its argument's name, so it must not take the annotation's.
+// CHECK-LABEL: @unnamed_argument_stays_unnamed
+// CHECK-SAME:  (%0: !dist.tensor
+!t = !relax.tensor<[4], f32>
+func.func @unnamed_argument_stays_unnamed(%0: !t) -> !t {
+  %pieces = dist.annotate %0 mesh<tp=2>, "S[0]"
+  func.return %pieces : !t
+}

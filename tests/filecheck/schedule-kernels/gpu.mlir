@@ -90,3 +90,19 @@ func.func @written_loop_runs_in_order(%x: !t) -> !t {
   %y = relax.call_tir @running_sum(%x) : !t
   func.return %y : !t
 }
+
+// -----
+
+// CHECK:       tir.grid
+// CHECK-LABEL: @unused_scratch_is_no_workspace
+// CHECK-NEXT:  %y = relax.call_tir
+tir.func @fill(%s: f32) -> (%b: !tir.buffer<[4], f32>) {
+  %unused = tir.alloc : !tir.buffer<[4], f32>
+  tir.for (t: 4) {
+    tir.block { tir.store %s, %b[t] }
+  }
+}
+func.func @unused_scratch_is_no_workspace(%x: !relax.tensor<[], f32>) -> !relax.tensor<[4], f32> {
+  %y = relax.call_tir @fill(%x) : !relax.tensor<[4], f32>
+  func.return %y : !relax.tensor<[4], f32>
+}

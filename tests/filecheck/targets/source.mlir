@@ -1,13 +1,13 @@
 // RUN: meshloom-opt %s -t numpy --split-input-file | filecheck %s --check-prefix NUMPY
 // RUN: meshloom-opt %s -t triton --split-input-file | filecheck %s --check-prefix TRITON
 
-// NUMPY-LABEL:  def exp(x, out, n):
+// NUMPY:        def exp{{\w*}}(x{{\w*}}, out{{\w*}}, n{{\w*}}):
 // NUMPY-NEXT:   # From exp.
 // NUMPY:        np.exp(
-// TRITON-LABEL: def exp(x, out, n):
+// TRITON:       def exp{{\w*}}(x{{\w*}}, out{{\w*}}, n{{\w*}}):
 // TRITON-NEXT:  # From exp.
 // TRITON:       tl.program_id(0)
-// TRITON:       tl.store(out + {{.*}}tl.exp(
+// TRITON:       tl.store(out{{\w*}} + {{.*}}tl.exp(
 !t = !relax.tensor<[n], f32>
 func.func @symbols_are_arguments(%x: !t) -> !t {
   %y = relax.exp %x : !t
@@ -16,9 +16,9 @@ func.func @symbols_are_arguments(%x: !t) -> !t {
 
 // -----
 
-// NUMPY-LABEL:  def linear(
+// NUMPY:        def linear{{\w*}}(
 // NUMPY:        {{matmul| @ }}
-// TRITON-LABEL: def linear(
+// TRITON:       def linear{{\w*}}(
 // TRITON:       tl.dot({{.*}}"ieee"
 !t = !relax.tensor<[64, 64], f32>
 func.func @product_is_a_library_call_in_full_precision(%x: !t, %w: !t) -> !t {

@@ -199,3 +199,14 @@ tile.kernel @loop_drops_its_value() -> (%b: !tir.buffer<[4], f32>) {
     }
   }
 }
+
+// -----
+
+// CHECK: tile.map needs the operands and types of its kind
+tile.kernel @arithmetic_on_narrow_floats() -> (%b: !tir.buffer<[4], f16>) {
+  tile.launch 1 {
+    %at = tile.program_id : !tile.tile<[], i32>
+    %x = tile.load %b, %at : !tile.tile<[], f16>
+    %y = tile.map "add" %x, %x : !tile.tile<[], f16>
+  }
+}
