@@ -26,7 +26,7 @@ from meshloom.program import Program
 from meshloom.report import describe, is_redundant
 from meshloom.runtime import devices
 from meshloom.runtime.arrays import to_numpy
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session import check_kind, open_session
 from meshloom.weights import find_weights
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -121,6 +121,7 @@ def compile(
             f'there is no target "{target}"; there are {", ".join(get_args(Target))}'
         )
     devices.require(target)
+    check_kind(session)
     imported = _import(model, inputs, mesh, shard, dynamic)
     source = find_weights(imported, weights)
     executable = build_executable(imported.module, target, dtype, progress)

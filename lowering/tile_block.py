@@ -122,7 +122,7 @@ class BlockLowering:
             if width != tile_width(length) or entry in axes:
                 raise CompileError(
                     f"the scratch buffer %{access.buffer.name} is not used as one whole tile; "
-                    "run schedule-kernels and compact-buffers first"
+                    "compact-buffers makes it one if its blocks are tiled alike"
                 )
             axes += [entry] if isinstance(entry, Expr) and width != 1 else []
         return tuple(axes)

@@ -46,6 +46,8 @@ def to_numpy(value: torch.Tensor | npt.ArrayLike) -> Array:
         raise _unsupported(tensor.dtype)
     if tensor.is_meta:
         raise ExecutionError("a tensor on the meta device has no values")
+    if tensor.layout is not torch.strided:
+        raise ExecutionError(f"a tensor must be dense, not {tensor.layout}")
     if dtype is DType.BF16:
         return tensor.cpu().resolve_neg().view(torch.int16).numpy().view(numpy_dtype(dtype))
     return tensor.numpy(force=True)

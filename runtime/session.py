@@ -73,6 +73,11 @@ class Session:
             yield
 
 
+def check_kind(kind: object) -> None:
+    if kind not in (None, *KINDS):
+        raise ExecutionError(f'there is no session "{kind}"; there are {", ".join(KINDS)}')
+
+
 def open_session(
     executable: Executable,
     weights: Weights,
@@ -83,8 +88,7 @@ def open_session(
 
     `kind` defaults to "process" where the workers are on several GPUs, and otherwise to "thread".
     """
-    if kind is not None and kind not in KINDS:
-        raise ExecutionError(f'there is no session "{kind}"; there are {", ".join(KINDS)}')
+    check_kind(kind)
     devices.require(executable.target)
     check_addressable(executable, {})
     check_weights(executable, weights)

@@ -112,7 +112,9 @@ def bind_inputs(executable: Executable, shapes: Sequence[tuple[int, ...]]) -> di
     for size in executable.requires:
         if evaluate(size, values) < 0:
             given = ", ".join(f"{name} = {values[name]}" for name in in_order(leaves(size)))
-            raise ExecutionError(f"the model needs {size} >= 0, and the inputs give {given}")
+            raise ExecutionError(
+                f"the program does not accept {given}: the model needs {size} >= 0"
+            )
     return values
 
 

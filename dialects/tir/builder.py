@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from meshloom.core.bounds import Axis, Ranges
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Shape, var
-from meshloom.dialects.tir.kernel import Block, Kernel
+from meshloom.dialects.tir.kernel import Block, Kernel, Loop, Statement, blocks
 from meshloom.dialects.tir.terms import Buffer, Term
 
 
@@ -21,7 +21,7 @@ class KernelBuilder:
 
     def __init__(self, inputs: Sequence[Buffer]) -> None:
         self.inputs = tuple(inputs)
-        self._blocks: list[Block] = []
+        self._body: list[Statement] = []
         self._name = Namer(buffer.name for buffer in inputs)
 
     def compute(self, shape: Shape, element: Callable[[Shape], Term], name: str = "out") -> Buffer:
@@ -41,10 +41,21 @@ class KernelBuilder:
         self.add(Block(spatial, buffer[i], value, reduce, combiner if reduce else None))
         return buffer
 
+    def scan(self, shape: Shape, axis: int, element: Callable[[Shape], Term], name: str) -> Buffer:
+        """Running sums along `axis`."""
+        step = Axis(var("t"), shape[axis])
+        spatial, i = axes_over((*shape[:axis], 1, *shape[axis + 1 :]))
+        here, before = ((*i[:axis], at, *i[axis + 1 :]) for at in (step.var, step.var - 1))
+        buffer = Buffer(self._name(name), shape, element(here).dtype)
+        self._body.append(
+            Loop((step,), (Block(spatial, buffer[here], buffer[before] + element(here)),))
+        )
+        return buffer
+
     def add(self, block: Block) -> None:
-        self._blocks.append(block.simplified())
+        self._body.append(block.simplified())
 
     def finish(self, output: Buffer) -> Kernel:
-        written = dict.fromkeys(block.buffer for block in self._blocks)
+        written = dict.fromkeys(block.buffer for block in blocks(tuple(self._body)))
         scratch = tuple(buffer for buffer in written if buffer is not output)
-        return Kernel(self.inputs, (output,), tuple(self._blocks), scratch)
+        return Kernel(self.inputs, (output,), tuple(self._body), scratch)

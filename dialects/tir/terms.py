@@ -240,6 +240,8 @@ def reductions(*roots: Term) -> list[Reduce]:
 
 def with_operands(term: Term, new: Callable[[Term], Term]) -> Term:
     """The term rebuilt on `new(operand)` for each of its operands."""
+    if all(new(operand) is operand for operand in term.operands):
+        return term
     match term:
         case Load(_, buffer, index):
             return buffer[tuple(new(e) if isinstance(e, Term) else e for e in index)]

@@ -1,11 +1,14 @@
 """The steps from a PyTorch model to an `Imported`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
 
+from meshloom.core.errors import ModelError
 from meshloom.dialects.text import verify
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch.calling import Inputs, Outputs, signature_of
@@ -17,7 +20,17 @@ from meshloom.frontends.pytorch.importer import import_graph
 from meshloom.frontends.pytorch.symbols import Symbols
 from meshloom.frontends.pytorch.weights import Weights
 
+_TRACING = threading.RLock()
 
+
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """PyTorch traces through global state, and swaps a model's parameters while it does."""
+    with _TRACING:
+        yield
+
+
+@_one_at_a_time()
 def import_torch(
     model: nn.Module | ExportedProgram,
     inputs: Any = None,
@@ -35,6 +48,11 @@ def import_torch(
     args: Sequence[Any] = () if inputs is None else (inputs,)
     if isinstance(inputs, tuple | list):
         args = inputs
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise ModelError(
+            f"cannot compile a {type(model).__name__}: expected an nn.Module, an ExportedProgram, "
+            "a ModuleOp, or the path of a .mlir file"
+        )
     if isinstance(model, ExportedProgram):
         program, decisions = model, given_guards(model)
         if inputs is None:

@@ -9,7 +9,7 @@ recorded as it makes them.
 import inspect
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from unittest.mock import patch
 
 import sympy  # type: ignore[import-untyped]
@@ -31,15 +31,19 @@ def any_sizes() -> Iterator[None]:
 def recorded_decisions() -> Iterator[list[sympy.Basic]]:
     """Collects the conditions on which the model's Python code branches while it is traced."""
     decisions: list[sympy.Basic] = []
-    decide = torch.SymBool.__bool__
 
-    def record(condition: torch.SymBool) -> bool:
-        outcome: bool = decide(condition)  # type: ignore[no-untyped-call]
-        if _is_asked_by_model():
-            decisions.append(condition.node.expr if outcome else ~condition.node.expr)
-        return outcome
+    def recording(name: str) -> AbstractContextManager[object]:
+        decide = getattr(torch.SymBool, name)
 
-    with patch.object(torch.SymBool, "__bool__", record):
+        def record(condition: torch.SymBool) -> object:
+            outcome = decide(condition)
+            if _is_asked_by_model():
+                decisions.append(condition.node.expr if outcome else ~condition.node.expr)
+            return outcome
+
+        return patch.object(torch.SymBool, name, record)
+
+    with recording("__bool__"), recording("__int__"):
         yield decisions
 
 

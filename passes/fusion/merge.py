@@ -4,17 +4,34 @@ from dataclasses import replace
 from functools import lru_cache
 
 from meshloom.core.naming import Namer
+from meshloom.core.sizes import Call, Size, atoms, of
 from meshloom.dialects.tir.kernel import Kernel
-from meshloom.dialects.tir.terms import Apply, Buffer, Load, walk
+from meshloom.dialects.tir.terms import Apply, Buffer, Load, sizes_in, walk
 from meshloom.passes.fusion.inlining import inline_pointwise
 from meshloom.passes.fusion.structure import nests
 
 MAX_TERMS = 256
 MAX_CHEAP_TERMS = 24
+MAX_DIVISIONS = 12
 
 
+@lru_cache(maxsize=1 << 12)
 def _size(kernel: Kernel) -> int:
     return len(list(walk(*(block.value for block in kernel.blocks))))
+
+
+def _divisions(size: Size) -> int:
+    """Each reshape of a transpose that is inlined can double this."""
+    calls = (atom for atom in atoms(size) if isinstance(atom, Call))
+    moving = (c for c in calls if any(name.leaf.kind == "var" for name in of(c).leaves))
+    return sum(1 + _divisions(call.left) + _divisions(call.right) for call in moving)
+
+
+def _is_manageable(kernel: Kernel) -> bool:
+    indices = (sizes_in(read.index) for block in kernel.blocks for read in block.reads)
+    return _size(kernel) <= MAX_TERMS and all(
+        sum(map(_divisions, i)) <= MAX_DIVISIONS for i in indices
+    )
 
 
 def is_view(kernel: Kernel) -> bool:
@@ -47,7 +64,7 @@ def merge(
     `wiring` gives, for the inputs of each, their position among the merged kernel's inputs, or
     None for the producer's result.
     """
-    if not (producer.is_flat and consumer.is_flat):
+    if not (producer.is_flat and consumer.is_flat) or _size(producer) + _size(consumer) > MAX_TERMS:
         return None
     name, inputs = Namer(), dict[int | None, Buffer]()
 
@@ -73,4 +90,4 @@ def merge(
             (*first.scratch, inputs[None], *second.scratch),
         )
     )
-    return merged if _size(merged) <= MAX_TERMS and len(nests(merged)) == 1 else None
+    return merged if _is_manageable(merged) and len(nests(merged)) == 1 else None

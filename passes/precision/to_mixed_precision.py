@@ -1,17 +1,18 @@
 """Running products on narrow floats, and what is delicate on wide ones."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Literal
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
-from meshloom.dialects.relax.function import role_of
+from meshloom.dialects.relax.function import graph_functions, role_of
 from meshloom.dialects.relax.operator import (
     ALWAYS,
     NEVER,
@@ -23,6 +24,7 @@ from meshloom.dialects.relax.operator import (
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import rewrite_graphs
 from meshloom.dialects.tir.terms import const, is_exact
+from meshloom.passes.precision.angles import angle_ops
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Convert(RewritePattern):
     """
 
     dtype: DType
+    delicate: Set[Operation]
     converted: dict[SSAValue, SSAValue] = field(default_factory=dict)
     """For each cast back, the value that was computed in `dtype`."""
     casts: dict[SSAValue, SSAValue] = field(default_factory=dict)
@@ -71,7 +74,7 @@ class Convert(RewritePattern):
             return bool(narrow) and not op.updated
         rule = op.OPERATOR.precision
         kind = rule if isinstance(rule, PrecisionClass) else rule(op)
-        if kind is NEVER or not floats:
+        if kind is NEVER or not floats or op in self.delicate:
             return False
         if kind is ALWAYS:
             return all(self._survives(value) for value in floats)
@@ -112,6 +115,7 @@ class ToMixedPrecision(ModulePass):
 
     Products, attention and embedding tables always convert. Exponentials, norms, sums and residual
     additions never do. The rest convert if their operands already have. All accumulate in f32.
+    A product that turns integer positions into the angles of a sine stays wide.
     With `dtype=f32`, every operator on narrow floats is widened instead.
     """
 
@@ -119,4 +123,5 @@ class ToMixedPrecision(ModulePass):
     dtype: Literal["bf16", "f16", "f32"] = "bf16"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_graphs(op, Convert(DType[self.dtype.upper()]))
+        delicate = {inner for function in graph_functions(op) for inner in angle_ops(function)}
+        rewrite_graphs(op, Convert(DType[self.dtype.upper()], delicate))

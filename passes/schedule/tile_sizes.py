@@ -153,9 +153,10 @@ class Gpu:
             n, k = 32, 128
         tiles = _share(match.rows, FEW_ROWS)
         tiles |= _reduction_tiles(nest.value, k // _volume(tiles))
-        # A short inner dimension leaves room for more columns.
-        spare = 128 // _volume({axis.var: tiles[axis.var] for axis in match.term.axes})
-        return Tiling(tiles | {column.var: _cover(column, max(n, 4 * spare))}, lanes=True)
+        # A short inner dimension leaves room for more columns, while enough programs remain.
+        depth = _volume({axis.var: tiles[axis.var] for axis in match.term.axes})
+        n = max(n, 512 // depth, min(4096 // depth, _cover(column, 1 << 20) // 256))
+        return Tiling(tiles | {column.var: _cover(column, n)}, lanes=True)
 
     def attention(self, match: Attention, rows: int | None) -> Tiling:
         whole = _head_tiles(match)

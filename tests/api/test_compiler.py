@@ -1,10 +1,13 @@
 """`ml.compile` and `ml.trace`, as a model engineer uses them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny_llama
 import torch
+import transformers
 from safetensors.torch import save_file
 from torch import nn
 
@@ -52,6 +55,66 @@ def test_one_compilation_serves_every_batch(model, session):
 def test_a_symbol_may_have_a_name_that_generated_code_uses(model, target, name):
     with ml.compile(model, (X,), dynamic={"x": {0: name}}, target=target) as program:
         torch.testing.assert_close(program(X), model(X))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_transformers_model_as_it_is(attention):
+    sizes = tiny_llama.CONFIG | {"use_cache": False, "attn_implementation": attention}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval()
+    ids, shard = torch.randint(100, (2, 7)), {"*.q_proj.weight": "S[0]", "*.up_proj.weight": "S[0]"}
+    with ml.compile(llama, (ids,), mesh=TP2, shard=shard, target="cpu") as program:
+        torch.testing.assert_close(program(ids).logits, llama(ids).logits)
+    assert [collective.kind for collective in program.report.collectives] == ["all_reduce"] * 4
+
+
+def test_threads_may_compile_at_once(model):
+    def run(_):
+        with ml.compile(model, (X,), target="cpu") as program:
+            return program(X)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(run, range(4)))
+    torch.testing.assert_close(results, [model(X)] * 4)
+
+
+def test_a_clone_keeps_the_value_of_state_from_before_its_update():
+    class Change(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("held", torch.zeros(3))
+
+        def forward(self, at, new):
+            old = self.held.clone()
+            return self.held.index_copy_(0, at, new) - old
+
+    at = torch.tensor([1])
+    program = ml.compile(Change(), (at, torch.ones(1)), target="cpu")
+    assert [program(at, torch.tensor([x])).tolist() for x in (2.0, 7.0)] == [[0, 2, 0], [0, 5, 0]]
+
+
+def test_log2_is_exact_at_powers_of_two():
+    class Exponent(nn.Module):
+        def forward(self, x):
+            return x.log2()
+
+    exponents = torch.arange(-30.0, 30.0)
+    assert ml.compile(Exponent(), (2**exponents,), target="cpu")(2**exponents).equal(exponents)
+
+
+def test_a_decision_on_a_size_holds_in_every_call():
+    class Flagged(nn.Module):
+        def forward(self, x):
+            return x + int(x.shape[0] == 1)
+
+    program = ml.compile(Flagged(), (X,), dynamic={"x": {0: "n"}}, target="cpu")
+    torch.testing.assert_close(program(X[:3]), X[:3])
+    with pytest.raises(ml.Error, match="does not accept n = 1"):
+        program(X[:1])
+
+
+def test_a_function_is_not_a_model():
+    with pytest.raises(ml.Error, match=r"expected an nn\.Module"):
+        ml.compile(lambda x: x, (X,))
 
 
 def test_report(model):

@@ -110,7 +110,7 @@ def test_reductions_and_norms(target, dtype):
     x, gain = g.input("x", N, 3, 20, dtype=dtype), g.input("gain", 20, dtype=dtype)
     results = [g.op(name, x, axes=(0, 2)) for name in ("sum", "mean", "max", "min")]
     results += [g.prod(x, axes=(1,), keepdims=True), g.argmax(x, axes=(2,))]
-    results += [g.softmax(x, axis=0), g.log_softmax(x, axis=-1)]
+    results += [g.softmax(x, axis=0), g.log_softmax(x, axis=-1), g.cumsum(x, axis=0)]
     results += [g.rms_norm(x, gain, axis=-1, epsilon=1e-5), g.layer_norm(x, axis=1, epsilon=1e-5)]
     results += [g.layer_norm(x, gain, gain, axis=2, epsilon=1e-5)]
     check(g, *results, target=target, tolerance=TOLERANCES[dtype])

@@ -70,6 +70,16 @@ def test_a_mask_of_the_least_f32_gives_no_nan(precision):
     check(g, g.attention(q, k, v, mask, scale=0.3), precision=precision, tolerance=2e-2)
 
 
+@narrow
+def test_positions_stay_wide_on_their_way_to_a_cosine(precision):
+    g = Graph()
+    positions = g.input("positions", 3, 1, dtype=DType.I64, values=[[1001], [2049], [4099]])
+    angles = g.matmul(
+        g.cast(positions, dtype=DType.F32), g.weight("rates", 1, 2, values=[[1, 0.5]])
+    )
+    check(g, g.cos(g.concat(angles, angles, axis=1)), precision=precision)
+
+
 def test_f32_widens_a_narrow_model():
     g = Graph()
     x, w = g.input("x", 4, 64, dtype=DType.BF16), g.weight("w", 64, 64, dtype=DType.BF16)

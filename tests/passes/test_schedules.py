@@ -130,6 +130,14 @@ def test_heads_too_wide_for_one_tile_take_the_general_schedule(target):
     check(g, g.attention(*attention_inputs(g, 6, width=300), scale=0.1), target=target)
 
 
+def test_fusion_stops_before_indices_explode():
+    g = Graph()
+    x = g.input("x", 60)
+    for shape in [(6, 10), (4, 15)] * 12:
+        x = g.tanh(g.transpose(g.reshape(x, shape=shape), order=(1, 0)))
+    assert max(len(kernel.source) for kernel in check(g, x).kernels) < 5000
+
+
 @on_every_target
 def test_reductions_over_different_axes_are_not_repeated(target):
     g = Graph()

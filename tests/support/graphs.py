@@ -70,6 +70,7 @@ REFERENCE = {
     "arange": lambda shape, dtype, start=0, step=1: start + step * np.arange(*shape),
     "argmax": position(np.argmax),
     "argmin": position(np.argmin),
+    "cumsum": np.cumsum,
     "softmax": softmax,
     "log_softmax": lambda x, axis: np.log(softmax(x, axis)),
     "rms_norm": lambda x, gain=1, *, axis, epsilon: normalised(x, gain, 0, axis, epsilon, False),

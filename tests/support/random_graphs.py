@@ -61,8 +61,8 @@ class Drawer:
         return self.graph.op(name, x, axes=axes, keepdims=keepdims)
 
     def step_norm(self, x):
-        name = self.draw.choice(("softmax", "rms_norm", "layer_norm"))
-        options = {} if name == "softmax" else {"epsilon": 0.1}
+        name = self.draw.choice(("softmax", "cumsum", "rms_norm", "layer_norm"))
+        options = {"epsilon": 0.1} if "norm" in name else {}
         return self.graph.op(name, x, axis=self.axis(x), **options)
 
     def step_transpose(self, x):

@@ -138,19 +138,19 @@ def sign(call: Call, x: Value) -> Value:
     return x if x.dtype is DType.BOOL else call.typed(x > 0) - (x < 0)
 
 
-def _logarithm(x: Value, base: int) -> Value:
+def _logarithm(call: Call, x: Value, base: int) -> Value:
     """In f64, so that after rounding it is exact at powers of the base, where users take floors."""
-    return x.cast(DType.F64).apply("log") / math.log(base)
+    return call.typed(x.cast(DType.F64).apply("log") / math.log(base))
 
 
 @rule("log2")
 def log2(call: Call, x: Value) -> Value:
-    return _logarithm(x, 2)
+    return _logarithm(call, x, 2)
 
 
 @rule("log10")
 def log10(call: Call, x: Value) -> Value:
-    return _logarithm(x, 10)
+    return _logarithm(call, x, 10)
 
 
 @rule("tan")

@@ -70,6 +70,12 @@ def convert_type(call: Call, x: Value) -> Value:
     return call.typed(x)
 
 
-@rule("alias", "clone", "contiguous", "detach", "detach_", "lift_fresh_copy", "positive")
+@rule("clone")
+def copy(call: Call, x: Value) -> Value:
+    """`canonicalize` removes it, unless it keeps state's value from before an update."""
+    return x.graph.emit("reshape", x, shape=x.shape)
+
+
+@rule("alias", "contiguous", "detach", "detach_", "lift_fresh_copy", "positive")
 def identity(call: Call, x: Value) -> Value:
     return x

@@ -66,6 +66,12 @@ _quantifier("any", "max")
 _quantifier("all", "min")
 
 
+@rule("cumsum", ignores=["dtype"])
+def running_sum(call: Call, x: Value, dim: int) -> Value:
+    x = call.typed(x)
+    return x.graph.emit("cumsum", x, axis=axis_of(x, dim)) if x.rank else x
+
+
 @rule("var")
 def variance(
     call: Call,
