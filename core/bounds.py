@@ -19,6 +19,7 @@ from meshloom.core.sizes import (
     leaves,
     linear_in,
     map_atoms,
+    maximum,
     of,
     substitute,
     terms,
@@ -118,6 +119,11 @@ def _without_call(size: Size, call: Call, ranges: Ranges) -> bool:
     if rising:
         return (holds(left) and holds(rest)) or holds(scale * (left - right + 1) + right * rest)
     return holds(scale * left + right * rest)
+
+
+def point_count(extent: Size, ranges: Ranges = ()) -> Size:
+    """How many values an axis takes: none if its extent is negative."""
+    return extent if is_nonnegative(extent, ranges) else maximum(extent, 0)
 
 
 def is_within(index: Size, extent: Size, ranges: Ranges) -> bool:

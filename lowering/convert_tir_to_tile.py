@@ -15,7 +15,7 @@ from xdsl.pattern_rewriter import (
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
-from meshloom.core.bounds import Ranges
+from meshloom.core.bounds import Ranges, point_count
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
 from meshloom.core.naming import Namer
@@ -94,7 +94,7 @@ def _lower_launch(grid: Loop, memory: dict[Buffer, ir.SSAValue]) -> tile.LaunchO
     for op in reversed(list(build.block.walk())):
         if isinstance(op, tile.TileOp) and op.outputs and not op.outputs[0].uses:
             Rewriter.erase_op(op)
-    programs = product(axis.extent for axis in grid.axes)
+    programs = product(point_count(axis.extent) for axis in grid.axes)
     return tile.LaunchOp(programs, grid.grid or Grid(), ir.Region(build.block))
 
 

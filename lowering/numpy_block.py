@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshloom.core.bounds import Ranges, is_within
+from meshloom.core.bounds import Ranges, is_within, point_count
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Call, Expr, Size, leaves, linear_in, of
@@ -87,7 +87,8 @@ class Scope:
 class BlockPrinter:
     def __init__(self, scope: Scope, block: Block, around: Ranges) -> None:
         self.scope, self.block = scope, block
-        self.ranges, self.extents = around + block.axes, dict(block.axes)
+        self.ranges = around + block.axes
+        self.extents = {name: point_count(extent, around) for name, extent in block.axes}
         self.values: dict[Term, Array] = {}
         self.aranges: dict[Expr, Array] = {}
 

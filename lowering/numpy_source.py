@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from meshloom.core import executable
-from meshloom.core.bounds import Ranges
+from meshloom.core.bounds import Ranges, point_count
 from meshloom.core.sizes import in_order
 from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement
 from meshloom.dialects.tir.terms import Buffer
@@ -21,7 +21,7 @@ def _print_body(
 ) -> None:
     for buffer in scratch:
         name = scope.buffers[buffer] = scope.name(buffer.name)
-        shape = ", ".join(map(scope.size, buffer.shape))
+        shape = ", ".join(scope.size(point_count(size)) for size in buffer.shape)
         scope.lines.add(f"{name} = np.empty([{shape}], {dtype_code(buffer.dtype)})")
     for statement in body:
         if isinstance(statement, Block):

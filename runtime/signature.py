@@ -78,9 +78,7 @@ def check_types(executable: Executable, inputs: Sequence[Array]) -> None:
 
 
 def check_addressable(executable: Executable, symbols: Mapping[Expr, int]) -> None:
-    """Refuses tensors beyond Triton kernels' offsets, among those whose sizes `symbols` fix."""
-    if executable.target == "cpu":
-        return
+    """Refuses tensors of a negative size or beyond Triton's offsets, where `symbols` fix it."""
     shapes = {tensor.shape for tensor in executable.tensors}
     for worker in range(executable.mesh.size):
         values = {**symbols, **executable.mesh.rank_values(worker)}
@@ -88,7 +86,11 @@ def check_addressable(executable: Executable, symbols: Mapping[Expr, int]) -> No
             if not leaves(*shape) <= values.keys():
                 continue
             sizes = [evaluate(size, values) for size in shape]
-            if math.prod(sizes) > MAX_TRITON_ELEMENTS:
+            if any(size < 0 for size in sizes):
+                raise ExecutionError(
+                    f"the inputs are too small: {format_shape(shape)} would be {format_shape(sizes)}"
+                )
+            if executable.target != "cpu" and math.prod(sizes) > MAX_TRITON_ELEMENTS:
                 raise ExecutionError(
                     f"worker {worker} would hold a tensor of shape {format_shape(sizes)}, but the "
                     f'target "{executable.target}" needs fewer than 2**31 elements in each; '

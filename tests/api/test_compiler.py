@@ -77,21 +77,6 @@ def test_threads_may_compile_at_once(model):
     torch.testing.assert_close(results, [model(X)] * 4)
 
 
-def test_a_clone_keeps_the_value_of_state_from_before_its_update():
-    class Change(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("held", torch.zeros(3))
-
-        def forward(self, at, new):
-            old = self.held.clone()
-            return self.held.index_copy_(0, at, new) - old
-
-    at = torch.tensor([1])
-    program = ml.compile(Change(), (at, torch.ones(1)), target="cpu")
-    assert [program(at, torch.tensor([x])).tolist() for x in (2.0, 7.0)] == [[0, 2, 0], [0, 5, 0]]
-
-
 def test_log2_is_exact_at_powers_of_two():
     class Exponent(nn.Module):
         def forward(self, x):

@@ -234,9 +234,11 @@ class Difference(Memory):
         return self.slots.index_copy_(0, at, x) - before
 
 
-def test_state_cannot_be_read_as_it_was_before_an_update():
-    with pytest.raises(ml.Error, match="read after it was updated"):
-        import_torch(Difference(), (torch.tensor([0]), torch.ones(1, 2)))
+def test_a_clone_keeps_the_value_of_state_from_before_its_update():
+    model, at = Difference(), torch.tensor([0])
+    program = ml.compile(Difference(), (at, torch.ones(1, 2)), target="cpu")
+    for x in torch.arange(4.0).view(2, 1, 2) + 1:
+        torch.testing.assert_close(program(at, x), model(at, x))
 
 
 class Running(nn.Module):

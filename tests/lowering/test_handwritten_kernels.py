@@ -95,6 +95,16 @@ KERNELS = {
         }""",
         X.sum(1) + 1,
     ),
+    "an_axis_with_no_points": (
+        "[m]",
+        "[7]",
+        """
+        tir.block spatial(i: m) reduce(k: n - 22) {
+          %v = tir.load %x[i, k]
+          tir.store sum %v, %y[i]
+        }""",
+        np.zeros(7),
+    ),
     "work_after_a_reduction": (
         "[m, n]",
         "[7, 20]",

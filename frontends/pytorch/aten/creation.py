@@ -71,7 +71,7 @@ def convert_type(call: Call, x: Value) -> Value:
 
 
 @rule("clone")
-def copy(call: Call, x: Value) -> Value:
+def clone(call: Call, x: Value) -> Value:
     """`canonicalize` removes it, unless it keeps state's value from before an update."""
     return x.graph.emit("reshape", x, shape=x.shape)
 
