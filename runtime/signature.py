@@ -88,7 +88,7 @@ def check_addressable(executable: Executable, symbols: Mapping[Expr, int]) -> No
             sizes = [evaluate(size, values) for size in shape]
             if any(size < 0 for size in sizes):
                 raise ExecutionError(
-                    f"the inputs are too small: {format_shape(shape)} would be {format_shape(sizes)}"
+                    f"the inputs are too small: {format_shape(shape)} is {format_shape(sizes)}"
                 )
             if executable.target != "cpu" and math.prod(sizes) > MAX_TRITON_ELEMENTS:
                 raise ExecutionError(
