@@ -163,6 +163,9 @@ class BlockPrinter:
                 view, indices, axes = self._view(term)
                 code = f"gather({', '.join((view, *indices))})" if indices else view
                 return self._named(f"{term.buffer.name}_tile", code, axes)
+            case Apply(DType.F32, "cast", (Load(DType.BF16) as operand,)) if self.block.reduce:
+                source = self.term(operand)
+                return self._named("wide", f"from_bf16({source.code})", source.axes)
             case Apply(dtype, "cast", (operand,)):
                 source = self.term(operand)
                 return self._named(

@@ -35,6 +35,13 @@ def scatter(array: Any, value: Any, *indices: Any) -> None:
     array[tuple(np.broadcast_to(index, mask.shape)[mask] for index in indices)] = value[mask]
 
 
+def from_bf16(x: Any) -> Any:
+    """On large arrays, twice as fast as `astype`."""
+    bits = x.view(np.uint16).astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
+
+
 def contract(left: Any, right: Any, batch: int, summed: int) -> Any:
     """`[*batch, *rows, *summed]` by `[*batch, *summed, *columns]`, on BLAS."""
     lead, rows = left.shape[:batch], left.shape[batch : left.ndim - summed]
