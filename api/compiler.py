@@ -66,6 +66,16 @@ def trace(
     return _import(model, inputs, mesh, shard, dynamic).module
 
 
+def check_target(name: str | None) -> Target:
+    """The target of this name, or else the default, provided that it can run here."""
+    targets: tuple[Target, ...] = get_args(Target)
+    target = next((each for each in targets if each == (name or devices.default_target())), None)
+    if target is None:
+        raise CompileError(f'there is no target "{name}"; there are {", ".join(targets)}')
+    devices.require(target)
+    return target
+
+
 def build_executable(
     module: ModuleOp,
     target: Target,
@@ -115,12 +125,7 @@ def compile(
     progress: called with a stage's name, the steps done, and the steps in all.
     """
     dtype = None if precision is None else parse_precision(precision)
-    target = target or devices.default_target()
-    if target not in get_args(Target):
-        raise CompileError(
-            f'there is no target "{target}"; there are {", ".join(get_args(Target))}'
-        )
-    devices.require(target)
+    target = check_target(target)
     check_kind(session)
     imported = _import(model, inputs, mesh, shard, dynamic)
     source = find_weights(imported, weights)

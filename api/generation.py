@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from meshloom.compiler import compile
+from meshloom.compiler import check_target, compile
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError, ModelError
 from meshloom.core.executable import Target
@@ -118,11 +118,12 @@ class LanguageModel:
             raise ModelError(
                 f"a context of {context} exceeds the model's {model.max_tokens} tokens"
             )
+        target = check_target(target)
         dtype = parse_precision(precision) if precision else self._stored_dtype()
         shard = default_plan(model, mesh)
-        self._progress("export", 0, 1)
+        self._progress("importing", 0, 1)
         imported = self._decoder(context, dtype)
-        self._progress("export", 1, 1)
+        self._progress("importing", 1, 1)
         computed = ArrayWeights({name: to_numpy(value) for name, value in imported.weights.items()})
         program = compile(
             imported.module,

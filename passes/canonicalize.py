@@ -1,5 +1,6 @@
 """Bringing equal graphs to one form."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -37,8 +38,8 @@ class Rule(RewritePattern):
 
     operator: str
 
-    def rewritten(self, op: TensorOp) -> list[TensorOp] | None:
-        raise NotImplementedError
+    @abstractmethod
+    def rewritten(self, op: TensorOp) -> list[TensorOp] | None: ...
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not (isinstance(op, TensorOp) and op.OPERATOR.name == self.operator):
@@ -138,5 +139,14 @@ class Canonicalize(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         flatten(op)
-        rules = (rule() for rule in Rule.__subclasses__())
-        rewrite_graphs(op, DropIdentity(), *rules, repeat=True)
+        rewrite_graphs(
+            op,
+            DropIdentity(),
+            MergeReshapes(),
+            MergeTransposes(),
+            SkipExactCast(),
+            MatmulOfTransposeToLinear(),
+            BroadcastThenMergeToRepeat(),
+            GroupQueryHeads(),
+            repeat=True,
+        )

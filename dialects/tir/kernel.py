@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from meshloom.core.bounds import Axis, Ranges, simplify
-from meshloom.core.sizes import Expr, Size, leaves, product, substitute, var
+from meshloom.core.sizes import Expr, Size, leaves, substitute, var
 from meshloom.dialects.tir.terms import (
     Buffer,
     Interned,
@@ -50,10 +50,6 @@ class Block(metaclass=Interned):
     @cached_property
     def reads(self) -> list[Load]:
         return loads(self.value, *self.target.operands)
-
-    @property
-    def points(self) -> Size:
-        return product(axis.extent for axis in self.axes)
 
     @cached_property
     def defines_buffer(self) -> bool:

@@ -66,28 +66,21 @@ def merge(
     """
     if not (producer.is_flat and consumer.is_flat) or _size(producer) + _size(consumer) > MAX_TERMS:
         return None
-    name, inputs = Namer(), dict[int | None, Buffer]()
+    name, wired = Namer(), dict[int | None, Buffer]()
 
     def renamed(buffer: Buffer) -> Buffer:
         return replace(buffer, name=name(buffer.name.rstrip("_0123456789") or "t"))
 
-    kept = {buffer: renamed(buffer) for buffer in consumer.outputs if buffer not in consumer.inputs}
-    inputs[None] = renamed(replace(producer.outputs[0], name="t"))
-    parts: list[Kernel] = []
-    for kernel, positions in zip((producer, consumer), wiring, strict=True):
-        new = kept if kernel is consumer and parts else {producer.outputs[0]: inputs[None]}
-        for buffer, position in zip(kernel.inputs, positions, strict=True):
-            if position not in inputs:
-                inputs[position] = renamed(buffer)
-            new[buffer] = inputs[position]
-        parts.append(kernel.with_buffers(new | {b: renamed(b) for b in kernel.scratch}))
-    first, second = parts
-    merged = inline_pointwise(
-        Kernel(
-            tuple(inputs[position] for position in range(len(inputs) - 1)),
-            second.outputs,
-            first.body + second.body,
-            (*first.scratch, inputs[None], *second.scratch),
-        )
-    )
+    def connected(kernel: Kernel, ends: dict[Buffer, int | None]) -> Kernel:
+        for buffer, end in ends.items():
+            if end not in wired:
+                wired[end] = renamed(replace(buffer, name="t") if end is None else buffer)
+        own = {buffer: renamed(buffer) for buffer in kernel.buffers if buffer not in ends}
+        return kernel.with_buffers(own | {buffer: wired[end] for buffer, end in ends.items()})
+
+    first = connected(producer, dict(zip(producer.parameters, (*wiring[0], None), strict=True)))
+    second = connected(consumer, dict(zip(consumer.inputs, wiring[1], strict=True)))
+    inputs = tuple(wired[position] for position in range(len(wired) - 1))
+    scratch = (*first.scratch, wired[None], *second.scratch)
+    merged = inline_pointwise(Kernel(inputs, second.outputs, first.body + second.body, scratch))
     return merged if _is_manageable(merged) and len(nests(merged)) == 1 else None

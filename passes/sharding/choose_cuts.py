@@ -43,7 +43,8 @@ class Cuts:
             if isinstance(named := placement[axis], Shard):
                 self._limit(value, _length(value, named))
                 self._obey(value, named)
-        while any([self._follow(n, p) for n, way in choice.ways.items() for p in way.grouped]):  # noqa: C419
+        grouped = [(node, n) for node, way in choice.ways.items() for n in way.grouped]
+        while sum(self._follow(node, position) for node, position in grouped):
             pass
 
     @staticmethod

@@ -73,7 +73,7 @@ def test_bf16_halves_the_weights_and_errs_like_autocast(model, reference, prompt
         np.median(np.linalg.norm(logits - exact, axis=1))
         for logits in (np.stack(steps).reshape(exact.shape), autocast)
     )
-    assert ours <= 1.5 * theirs
+    assert ours <= 1.25 * theirs
     assert max(report.weight_bytes) <= 1.15 / 2 * 2 * reference.num_parameters()
     query, key = (report.placements[f"model.layers.0.self_attn.{n}_proj.weight"] for n in "qk")
     assert (query, key) == ("S[0: 9 x 64]", "S[0: ~3 x 64]")

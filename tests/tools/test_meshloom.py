@@ -35,7 +35,7 @@ def test_only_the_continuation_goes_to_standard_output(llama, capsys):
     assert main(arguments(llama, "--max-new-tokens", "20", "--context", "12")) == 0
     out, err = capsys.readouterr()
     assert out == expected(llama, "Hello", 8)[1] + "\n"
-    assert "export...\n" in err and "8 tokens, " in err and "\x1b" not in err
+    assert "importing...\n" in err and "8 tokens, " in err and "\x1b" not in err
     assert "warning: stopped after 8 tokens: the context of 12 is full\n" in err
 
 
