@@ -6,6 +6,7 @@ interpreter is switched on for one launch at a time, so the same process can als
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from types import MethodType
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, _patch_lang
+from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
 from triton.runtime.jit import JITFunction
 
 from meshloom.core.executable import Kernel
@@ -32,6 +33,7 @@ _PATCHED = (
     tl.core.tensor_descriptor_base,
     JITFunction,
     InterpretedFunction,
+    interpreter_builder,
 )
 
 
@@ -59,6 +61,9 @@ def _interpreting() -> Iterator[None]:
         try:
             # A launch patches the modules that the kernel names; the library names `tl.core`.
             _patch_lang(tl.sum.fn)
+            # Overflow checks take almost half of the time, and only report in Triton's debug mode.
+            options = replace(interpreter_builder.options, sanitize_overflow=False)
+            interpreter_builder.options = options
             for kind in (JITFunction, InterpretedFunction):
                 kind.__call__ = _call
                 kind.__get__ = _as_method
