@@ -69,7 +69,8 @@ def trace(
 def check_target(name: str | None) -> Target:
     """The target of this name, or else the default, provided that it can run here."""
     targets: tuple[Target, ...] = get_args(Target)
-    target = next((each for each in targets if each == (name or devices.default_target())), None)
+    wanted = name or devices.default_target()
+    target = next((each for each in targets if each == wanted), None)
     if target is None:
         raise CompileError(f'there is no target "{name}"; there are {", ".join(targets)}')
     devices.require(target)

@@ -3,14 +3,14 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 
-from meshloom.compiler import check_target, compile
+from meshloom.compiler import Progress, check_target, compile
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError, ModelError
 from meshloom.core.executable import Target
@@ -26,8 +26,6 @@ from meshloom.pipeline import parse_precision
 from meshloom.program import Program
 from meshloom.runtime.arrays import Array, to_numpy
 from meshloom.runtime.checkpoint import ArrayWeights, Checkpoint, combine
-
-Progress: TypeAlias = Callable[[str, int, int], None]
 
 # The cache grows in whole tiles of keys.
 _CONTEXT_STEP = 64

@@ -7,7 +7,7 @@ from functools import cache
 from meshloom.core import executable as ex
 from meshloom.core.layout import Layout
 from meshloom.core.placement import R
-from meshloom.core.sizes import Size, evaluate, leaves, product
+from meshloom.core.sizes import Size, evaluate, product
 from meshloom.runtime.signature import bind_inputs
 
 
@@ -71,7 +71,7 @@ def describe(
     executable: ex.Executable, examples: Sequence[tuple[int, ...]], aliases: Mapping[str, str]
 ) -> Report:
     mesh, tensors, layouts = executable.mesh, executable.tensors, _layouts(executable)
-    declared = leaves(*(size for port in executable.inputs for size in port.layout.shape))
+    declared = executable.symbols
     symbols = bind_inputs(executable, examples) if examples else dict.fromkeys(declared, 1)
 
     @cache

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError, suggestion
 from meshloom.core.executable import Target, reads
-from meshloom.core.sizes import evaluate_shape, leaves
+from meshloom.core.sizes import evaluate_shape
 from meshloom.dialects import tile
 from meshloom.dialects.dist import LOCAL_VIEW, MESH, has_global_view
 from meshloom.dialects.rewriting import rewrite_graphs
@@ -97,7 +97,7 @@ def run_module(
     """The results on seeded inputs and weights. Tile kernels run under Triton's interpreter."""
     target: Target = "interpret" if triton or _has_tiles(module) else "cpu"
     executable = assemble(_completed(module, target), target)
-    declared = leaves(*(size for port in executable.inputs for size in port.layout.shape))
+    declared = executable.symbols
     names = [symbol.leaf.name for symbol in declared]
     for name in (sizes or {}).keys() - names:
         raise CompileError(f'no input has the size "{name}"{suggestion(name, names)}')

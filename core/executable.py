@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 from meshloom.core.dtypes import DType
 from meshloom.core.layout import Layout
 from meshloom.core.mesh import Mesh
-from meshloom.core.sizes import Shape, Size, product
+from meshloom.core.sizes import Expr, Shape, Size, leaves, product
 
 Target: TypeAlias = Literal["cpu", "cuda", "interpret"]
 
@@ -145,3 +145,8 @@ class Executable:
     steps: tuple[Launch | Collective, ...]
     arena_bytes: Size
     requires: tuple[Size, ...] = ()
+
+    @property
+    def symbols(self) -> frozenset[Expr]:
+        """The symbols that the inputs of a call fix."""
+        return leaves(*(size for port in self.inputs for size in port.layout.shape))

@@ -181,6 +181,11 @@ def leaves(*sizes: Size) -> frozenset[Expr]:
     return frozenset().union(*(size.leaves for size in sizes if isinstance(size, Expr)))
 
 
+def has_variables(size: Size) -> bool:
+    """Whether it depends on an axis or a loop."""
+    return any(name.leaf.kind == "var" for name in leaves(size))
+
+
 def in_order(names: Iterable[Expr]) -> tuple[Expr, ...]:
     """A set of leaves in an order that is the same in every process."""
     return tuple(sorted(names, key=_key))

@@ -16,9 +16,9 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from meshloom.core.errors import CompileError
 from meshloom.dialects.relax.function import graph_functions
-from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.operator import OPS, TensorOp
 from meshloom.dialects.relax.ops import CallTIROp, bind_call
-from meshloom.dialects.relax.types import TensorType
+from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.ops import FuncOp, KernelOp
@@ -72,13 +72,13 @@ def describe_location(op: Operation) -> str:
 
 @lru_cache(maxsize=1 << 12)
 def _instantiate(kernel: Kernel, actual: tuple[Spec, ...]) -> Kernel:
-    declared = [Spec(buffer.shape, buffer.dtype) for buffer in kernel.inputs + kernel.outputs]
+    declared = [buffer.spec for buffer in kernel.inputs + kernel.outputs]
     values = bind_call(declared, actual)
     return kernel.substituted(values) if values else kernel
 
 
 def result_types(kernel: Kernel) -> list[TensorType]:
-    return [TensorType(Spec(buffer.shape, buffer.dtype)) for buffer in kernel.outputs]
+    return [TensorType(buffer.spec) for buffer in kernel.outputs]
 
 
 class Kernels:
@@ -126,6 +126,11 @@ class Kernels:
         op = CallTIROp(name, inputs, results or result_types(kernel), updated)
         self._new[op] = kernel
         return op
+
+    def call_operator(self, name: str, *inputs: SSAValue, **options: object) -> CallTIROp:
+        """A call of the kernel of `relax.<name>`."""
+        kernel = OPS[name].OPERATOR.kernel(list(map(spec_of, inputs)), **options)
+        return self.call(name, kernel, inputs)
 
     def commit(self) -> None:
         calls = self._calls()

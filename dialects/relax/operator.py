@@ -105,7 +105,7 @@ class TensorOp(IRDLOperation):
             kernel = self.kernel
         except CompileError as error:
             raise VerifyException(str(error)) from None
-        declared, actual = spec_of(self.result), _result_spec(kernel)
+        declared, actual = spec_of(self.result), kernel.outputs[0].spec
         require(declared == actual, f"{self.name} gives <{actual}>, not <{declared}>")
         if self.updated:
             verify_update(self, self.inputs[0])
@@ -159,7 +159,16 @@ def build(name: str, *inputs: SSAValue, **options: Any) -> TensorOp:
         for option, value in options.items()
         if option not in Spec._fields and value != definition.signature.parameters[option].default
     }
-    return OPS[name](inputs, Options.of(written), TensorType(_result_spec(kernel)))
+    return OPS[name](inputs, Options.of(written), TensorType(kernel.outputs[0].spec))
+
+
+def computes(kernel: Kernel, name: str, **options: Any) -> bool:
+    """Whether a kernel is that of `relax.<name>` with these options, whatever it is called."""
+    try:
+        defined = OPS[name].OPERATOR.kernel([buffer.spec for buffer in kernel.inputs], **options)
+    except CompileError:
+        return False
+    return defined.anonymous is kernel.anonymous
 
 
 def producer(value: SSAValue, name: str) -> TensorOp | None:
@@ -174,10 +183,6 @@ def expect(condition: object, message: str) -> None:
     """States a type rule, in an operator's definition."""
     if not condition:
         raise CompileError(message)
-
-
-def _result_spec(kernel: Kernel) -> Spec:
-    return Spec(kernel.outputs[0].shape, kernel.outputs[0].dtype)
 
 
 def _has_type(value: object, hint: Any) -> bool:

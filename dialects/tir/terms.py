@@ -15,6 +15,7 @@ import numpy as np
 from meshloom.core.bounds import Ranges, is_nonnegative
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Expr, Shape, Size, from_terms, leaves, substitute, terms
+from meshloom.dialects.syntax import Spec
 
 COMPARISONS = ("eq", "ne", "lt", "le")
 COMBINERS = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
@@ -38,6 +39,10 @@ class Buffer(metaclass=Interned):
     name: str
     shape: Shape
     dtype: DType
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
 
     def __getitem__(self, index: Subscript | Size | Term) -> Load:
         return Load(self.dtype, self, index if isinstance(index, tuple) else (index,))

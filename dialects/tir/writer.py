@@ -10,7 +10,7 @@ from meshloom.core.bounds import Axis
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import in_order, symbol
-from meshloom.dialects.syntax import SCALAR_TYPES, Spec
+from meshloom.dialects.syntax import SCALAR_TYPES
 from meshloom.dialects.tir import ops, scalars
 from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Statement
 from meshloom.dialects.tir.terms import (
@@ -29,7 +29,7 @@ Values = dict[Buffer | Term, ir.SSAValue]
 
 
 def buffer_type(buffer: Buffer) -> ops.BufferType:
-    return ops.BufferType(Spec(buffer.shape, buffer.dtype))
+    return ops.BufferType(buffer.spec)
 
 
 def declare_parameters(kernel: Kernel) -> tuple[ir.Block, list[int]]:

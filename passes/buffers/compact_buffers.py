@@ -13,7 +13,7 @@ from xdsl.pattern_rewriter import (
 )
 
 from meshloom.core.bounds import Ranges, upper_bound
-from meshloom.core.sizes import Size, leaves
+from meshloom.core.sizes import Size, has_variables
 from meshloom.dialects.tir.kernel import Bind, Kernel, Loop, Statement, buffers_used, map_blocks
 from meshloom.dialects.tir.ops import FuncOp
 from meshloom.dialects.tir.reader import read_kernel
@@ -26,7 +26,7 @@ def _length(span: Span, before: Size) -> Size:
     """Enough for every iteration. A buffer's shape cannot depend on a loop."""
     if (bound := upper_bound(span.length)) is not None:
         return bound
-    return before if any(name.leaf.kind == "var" for name in leaves(span.length)) else span.length
+    return before if has_variables(span.length) else span.length
 
 
 def _shrink(loop: Loop, buffer: Buffer, box: list[Span]) -> Loop:

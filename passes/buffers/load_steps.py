@@ -6,12 +6,10 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from meshloom.core.errors import CompileError
 from meshloom.core.executable import Transform
-from meshloom.dialects.relax.operator import OPS
+from meshloom.dialects.relax.operator import computes
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels
-from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Load
 
@@ -29,14 +27,10 @@ def _candidates(kernel: Kernel) -> Iterator[tuple[str, dict[str, Any], Transform
 
 @lru_cache(maxsize=1 << 12)
 def _step(kernel: Kernel) -> Transform | None:
-    specs = [Spec(buffer.shape, buffer.dtype) for buffer in kernel.inputs]
-    for name, options, step in _candidates(kernel):
-        try:
-            if OPS[name].OPERATOR.kernel(specs, **options).anonymous is kernel.anonymous:
-                return step
-        except CompileError:
-            continue
-    return None
+    matching = (
+        step for name, options, step in _candidates(kernel) if computes(kernel, name, **options)
+    )
+    return next(matching, None)
 
 
 def is_stored_once(value: SSAValue, weights: Set[SSAValue]) -> bool:

@@ -14,15 +14,13 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from meshloom.core.errors import CompileError
 from meshloom.core.sizes import Size
 from meshloom.dialects.dist import expect_local_view
 from meshloom.dialects.relax.function import graph_functions, is_overwritten, parameters
-from meshloom.dialects.relax.operator import OPS
+from meshloom.dialects.relax.operator import computes
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
-from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import is_stored_once, load_step
 from meshloom.passes.fusion.merge import is_cheap, is_view, merge
@@ -30,13 +28,7 @@ from meshloom.passes.fusion.merge import is_cheap, is_view, merge
 
 @lru_cache(maxsize=1 << 12)
 def _is_linear(kernel: Kernel) -> bool:
-    """Whether it computes `x` times the transpose of a matrix, whatever it is called."""
-    specs = [Spec(buffer.shape, buffer.dtype) for buffer in kernel.inputs]
-    try:
-        linear = OPS["linear"].OPERATOR.kernel(specs, dtype=kernel.outputs[0].dtype)
-    except CompileError:
-        return False
-    return linear.anonymous is kernel.anonymous
+    return computes(kernel, "linear", dtype=kernel.outputs[0].dtype)
 
 
 @dataclass
@@ -63,8 +55,7 @@ class MergeSiblingProducts(RewritePattern):
         siblings.sort(key=self.order.__getitem__)
 
         def call(name: str, *inputs: SSAValue, **options: object) -> CallTIROp:
-            kernel = OPS[name].OPERATOR.kernel(list(map(spec_of, inputs)), **options)
-            return rewriter.insert(self.kernels.call(name, kernel, inputs))
+            return rewriter.insert(self.kernels.call_operator(name, *inputs, **options))
 
         stacked = call("concat", *(sibling.inputs[1] for sibling in siblings), axis=0)
         self.weights.update(stacked.outputs)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import Call, Size, atoms, of
+from meshloom.core.sizes import Call, Size, atoms, has_variables, of
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Apply, Buffer, Load, sizes_in, walk
 from meshloom.passes.fusion.inlining import inline_pointwise
@@ -23,7 +23,7 @@ def _size(kernel: Kernel) -> int:
 def _divisions(size: Size) -> int:
     """Each reshape of a transpose that is inlined can double this."""
     calls = (atom for atom in atoms(size) if isinstance(atom, Call))
-    moving = (c for c in calls if any(name.leaf.kind == "var" for name in of(c).leaves))
+    moving = (c for c in calls if has_variables(of(c)))
     return sum(1 + _divisions(call.left) + _divisions(call.right) for call in moving)
 
 

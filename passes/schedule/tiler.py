@@ -9,7 +9,7 @@ from itertools import groupby
 
 from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import Expr, Size, ceildiv, leaves, minimum, var
+from meshloom.core.sizes import Expr, Size, ceildiv, has_variables, minimum, var
 from meshloom.dialects.tir.kernel import Bind, Block, Grid, Loop, Statement
 from meshloom.dialects.tir.terms import (
     Buffer,
@@ -70,7 +70,7 @@ class Tiler:
     def _open(self, axis: Axis, tile: int, turn: Axis | None) -> Axis | None:
         name, extent = axis
         self._spans[name] = axis
-        if any(leaf.leaf.kind == "var" for leaf in leaves(extent)):
+        if has_variables(extent):
             # No buffer can have this length, so scratch holds the tile from the start.
             self._spans[name] = Axis(_derived(name, "lane"), tile)
         self._at[_derived(name, "lane")] = name if tile > 1 else 0

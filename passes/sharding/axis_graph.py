@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, is_within
 from meshloom.core.placement import Entry, Partial, R, Shard
-from meshloom.core.sizes import Expr, leaves, linear_in
+from meshloom.core.sizes import Expr, has_variables, leaves, linear_in
 from meshloom.dialects.tir.kernel import Block, Kernel, statements
 from meshloom.dialects.tir.terms import Buffer, Load, Term, sizes_in
 from meshloom.passes.sharding.partials import partial_buffers
@@ -93,9 +93,7 @@ class _Graph:
 
     def divide(self, members: list[tuple[int, Axis]]) -> Way | None:
         axes = dict(members)
-        if len(axes) < len(members) or any(
-            n.leaf.kind == "var" for _, a in members for n in leaves(a.extent)
-        ):
+        if len(axes) < len(members) or any(has_variables(a.extent) for _, a in members):
             return None
         followed: dict[Buffer, _Edge] = {}
         for buffer in self.kernel.buffers:

@@ -8,7 +8,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from meshloom.core.dtypes import DType
 from meshloom.core.placement import Partial
-from meshloom.dialects.relax.operator import OPS, TensorOp
+from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, kernel_name
@@ -63,7 +63,7 @@ class RoundAfterwards(RewritePattern):
         results: list[SSAValue] = []
         for old, new in zip(op.results, call.outputs, strict=True):
             if old.type != new.type:
-                rounding = OPS["cast"].OPERATOR.kernel([spec_of(new)], dtype=DType.F16)
-                (new,) = rewriter.insert(self.kernels.call("cast", rounding, [new])).outputs
+                rounding = self.kernels.call_operator("cast", new, dtype=DType.F16)
+                (new,) = rewriter.insert(rounding).outputs
             results.append(new)
         rewriter.replace(op, [], results)
