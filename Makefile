@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PROMPT ?= Explain in one sentence what a compiler does.
 BIN := .venv/bin
-SOURCES := core dialects frontends lowering passes runtime tools
+SOURCES := core dialects driver frontends inspection llm lowering passes runtime tools
 
 .PHONY: demo test lint docs
 
@@ -27,6 +27,6 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	rm -rf build/typing/meshloom
 	mkdir -p build/typing/meshloom
-	cd build/typing/meshloom && ln -s ../../../api/*.py $(addprefix ../../../,api/explain $(SOURCES)) .
+	cd build/typing/meshloom && ln -s ../../../api/*.py $(addprefix ../../../,$(SOURCES)) .
 	cd build/typing && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml -p meshloom
 	MYPYPATH=build/typing $(BIN)/mypy --strict benchmarks

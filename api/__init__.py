@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from meshloom.compiler import compile, trace
     from meshloom.core.precision import Precision
     from meshloom.dialects.comparison import first_difference
-    from meshloom.generator import Generator
+    from meshloom.driver.pass_manager.context import Instrument, PassContext
+    from meshloom.inspection.program import Program
+    from meshloom.llm.generator import Generator
+    from meshloom.llm.saved_model import compile_generator
     from meshloom.loading import load
-    from meshloom.pass_context import Instrument, PassContext
-    from meshloom.program import Program
-    from meshloom.runtime.user_steps import register_step
-    from meshloom.saved_model import compile_generator
+    from meshloom.runtime.weights.user_steps import register_step
     from meshloom.verification import verify
 
 __all__ = [
@@ -42,14 +42,14 @@ _MODULES = ("builder", "instruments", "random", "runtime")
 _LAZY = {
     "compile": "compiler",
     "trace": "compiler",
-    "compile_generator": "saved_model",
-    "Generator": "generator",
+    "compile_generator": "llm.saved_model",
+    "Generator": "llm.generator",
     "load": "loading",
     "Precision": "core.precision",
-    "Program": "program",
-    "register_step": "runtime.user_steps",
-    "PassContext": "pass_context",
-    "Instrument": "pass_context",
+    "Program": "inspection.program",
+    "register_step": "runtime.weights.user_steps",
+    "PassContext": "driver.pass_manager.context",
+    "Instrument": "driver.pass_manager.context",
     "first_difference": "dialects.comparison",
     "verify": "verification",
 }

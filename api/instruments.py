@@ -13,10 +13,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from meshloom.core.errors import CompileError
-from meshloom.dialects.text import print_module
+from meshloom.dialects.text.module import print_module
 from meshloom.dialects.verifier import verify
-from meshloom.pass_context import Instrument, PassContext
-from meshloom.pass_names import find_pass
+from meshloom.driver.pass_manager.context import Instrument, PassContext
+from meshloom.driver.pass_manager.names import find_pass
 
 __all__ = ["DumpStages", "PrintAfter", "PrintBefore", "PrintChanged", "Timing", "VerifyEach"]
 

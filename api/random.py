@@ -14,7 +14,7 @@ import numpy as np
 from meshloom.core.errors import CompileError
 from meshloom.core.sizes import Shape
 from meshloom.dialects.syntax import Spec
-from meshloom.evaluator import run_kernel
+from meshloom.driver.evaluator import run_kernel
 from meshloom.frontends.builder.arithmetic import shape_from
 from meshloom.frontends.builder.graphs import Tensor
 from meshloom.frontends.builder.random import RANDOM, generator_named

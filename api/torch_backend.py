@@ -22,12 +22,12 @@ from meshloom.core.errors import Error, ModelError
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.frontends.pytorch.dynamo.captured import Captured
 from meshloom.frontends.pytorch.dynamo.names import Caller
-from meshloom.program import Program
+from meshloom.inspection.program import Program
 from meshloom.runtime.arrays import to_numpy, to_torch
-from meshloom.runtime.session import Session
-from meshloom.runtime.signature import bind_inputs
-from meshloom.runtime.stored import InMemory, Stored
-from meshloom.runtime.watching import checksum
+from meshloom.runtime.session.session import Session
+from meshloom.runtime.session.signature import bind_inputs
+from meshloom.runtime.weights.stored import InMemory, Stored
+from meshloom.runtime.weights.watching import checksum
 from meshloom.torch_options import TorchOptions, close_sessions
 
 KEPT_PROGRAMS = 8

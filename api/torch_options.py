@@ -10,15 +10,15 @@ from fnmatch import fnmatchcase
 from typing import Any
 from weakref import WeakValueDictionary
 
-from meshloom.annotate import Shard
 from meshloom.core.errors import CompileError, ShardingError, suggestion
 from meshloom.core.executable import Target
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
+from meshloom.driver.annotate import Shard
 from meshloom.frontends.pytorch.dynamo.names import Caller
-from meshloom.runtime.devices import parse_target
-from meshloom.runtime.options import SessionChoice, SessionOptions
-from meshloom.runtime.session import Session
+from meshloom.runtime.session.options import SessionChoice, SessionOptions
+from meshloom.runtime.session.session import Session
+from meshloom.runtime.targets.devices import parse_target
 
 _SESSIONS: WeakValueDictionary[object, Session] = WeakValueDictionary()
 _STARTING = threading.Lock()

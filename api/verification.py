@@ -12,11 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from meshloom import tuning
-from meshloom.annotate import Shard
-from meshloom.arguments import check_arguments
-from meshloom.calls import check_inputs, flat_calls
-from meshloom.compiler import Dynamic, build_copy, decide_precision, import_model
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError, Error, ModelError
 from meshloom.core.executable import Executable, Target, reads
@@ -26,23 +21,28 @@ from meshloom.dialects.dist import LOCAL_VIEW
 from meshloom.dialects.local_call import LocalCallOp
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.relax.types import spec_of
-from meshloom.evaluator import unsharded_kernel
+from meshloom.driver import tuning
+from meshloom.driver.annotate import Shard
+from meshloom.driver.arguments import check_arguments
+from meshloom.driver.calls import check_inputs, flat_calls
+from meshloom.driver.compilation import Dynamic, build_copy, decide_precision, import_model
+from meshloom.driver.evaluator import unsharded_kernel
+from meshloom.driver.options import Options, Progress
+from meshloom.driver.sites import Sites, module_of
+from meshloom.driver.staging import Staging
+from meshloom.driver.weights import find_weights, meta_weights
 from meshloom.frontends.formats import is_model_file
 from meshloom.frontends.imported import Imported
-from meshloom.generation import LanguageModel, silent
-from meshloom.locating import judge
-from meshloom.observation import Comparison, Model
-from meshloom.options import Options, Progress
+from meshloom.inspection.verify.locating import judge
+from meshloom.inspection.verify.observation import Comparison, Model
+from meshloom.inspection.verify.samples import seeded_inputs, seeded_weights
+from meshloom.inspection.verify.verdict import Verdict
+from meshloom.llm.language_model import LanguageModel, silent
+from meshloom.llm.spread import Spread
 from meshloom.runtime.arrays import Array, to_numpy
-from meshloom.runtime.checkpoint import Weights, combine
-from meshloom.runtime.options import SessionChoice, check_kind
 from meshloom.runtime.saved.folder import is_saved
-from meshloom.samples import seeded_inputs, seeded_weights
-from meshloom.sites import Sites, module_of
-from meshloom.spread import Spread
-from meshloom.staging import Staging
-from meshloom.verdict import Verdict
-from meshloom.weights import find_weights, meta_weights
+from meshloom.runtime.session.options import SessionChoice, check_kind
+from meshloom.runtime.weights.checkpoint import Weights, combine
 
 _TOLERANCES = {DType.BF16: 5e-2, DType.F16: 1e-2, DType.F32: 1e-4}
 _QUANTIZED_TOLERANCES = {"int8": 1e-1, "fp8": 2e-1}

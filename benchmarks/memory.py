@@ -18,7 +18,7 @@ import meshloom as ml
 from meshloom.core.executable import Executable, Launch
 from meshloom.core.memory import rounded_bytes
 from meshloom.core.sizes import evaluate
-from meshloom.runtime.signature import bind_inputs
+from meshloom.runtime.session.signature import bind_inputs
 from models import SHAPES, EncoderLayer, Shape
 
 

@@ -7,11 +7,11 @@ from collections import Counter
 import torch
 
 import meshloom as ml
-from meshloom.compiler import build_executable
 from meshloom.core.dtypes import DType
+from meshloom.driver.compilation import build_executable
+from meshloom.driver.pass_manager.pipeline import pipeline
+from meshloom.inspection.report import describe
 from meshloom.passes.planning.plan_sharding import PlanSharding
-from meshloom.pipeline import pipeline
-from meshloom.report import describe
 from models import Decoder, Shape
 
 

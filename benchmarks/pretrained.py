@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from meshloom.generation import LanguageModel
+from meshloom.llm.language_model import LanguageModel
 from settings import DEVICE, Figures, Settings
 
 _PROMPT = "Here is a long story about a lighthouse keeper. Once upon a time,"

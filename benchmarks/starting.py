@@ -11,15 +11,19 @@ from functools import partial
 import torch
 
 import meshloom as ml
-from meshloom.compiler import build_executable
-from meshloom.runtime.devices import default_target
+from meshloom.driver.compilation import build_executable
+from meshloom.runtime.targets.devices import default_target
 from models import Decoder
 from settings import Figures, Settings, empty_caches, synchronize
 from systems import SYSTEMS
 from workloads import CONTEXT, decode, randomized
 
 # What the compilers import at their first use. The clock starts after it.
-_IMPORTS = ("torch._inductor.compile_fx", "meshloom.frontends.pytorch", "meshloom.generation")
+_IMPORTS = (
+    "torch._inductor.compile_fx",
+    "meshloom.frontends.pytorch",
+    "meshloom.llm.language_model",
+)
 
 
 def _after_imports(job: Callable[[], float]) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshloom.core.precision import parse_dtype
-from meshloom.runtime.limits import Limits, measure_limits
+from meshloom.runtime.targets.peak_rates import Limits, measure_limits
 from settings import DEVICE, ON_GPU, Figures, Settings, release_memory, synchronize
 from systems import SYSTEMS, Step, fill_cache
 from workloads import Workload, randomized

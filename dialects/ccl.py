@@ -27,8 +27,8 @@ from meshloom.core.mesh import STAGE_AXIS
 from meshloom.core.placement import REDUCTIONS, Partial, R, Shard
 from meshloom.core.sizes import leaves, rank
 from meshloom.dialects.dist import MESH, DistTensorType, MeshAttr
-from meshloom.dialects.pipeline import pipeline_mesh, stage_of
 from meshloom.dialects.relax.types import TensorType, spec_of
+from meshloom.dialects.stages import pipeline_mesh, stage_of
 from meshloom.dialects.syntax import Spec, parse_value, require
 
 _TENSOR = base(TensorType) | base(DistTensorType)

@@ -24,7 +24,6 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from meshloom.core.errors import CompileError, Error
-from meshloom.dialects import diagnostics
 from meshloom.dialects.dist import DistTensorType
 from meshloom.dialects.local_call import LocalCallOp
 from meshloom.dialects.relax.function import graph_functions
@@ -33,6 +32,7 @@ from meshloom.dialects.relax.operator import OPS, TensorOp
 from meshloom.dialects.relax.ops import CallTIROp, KernelCallOp, bind_call
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.syntax import Spec
+from meshloom.dialects.text import diagnostics
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.ops import FuncOp, KernelOp
 from meshloom.dialects.tir.reader import read_kernel

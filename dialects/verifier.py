@@ -19,9 +19,9 @@ from xdsl.irdl import IRDLOperation
 from xdsl.utils.exceptions import DiagnosticException, VerifyException
 
 from meshloom.core.errors import CompileError, suggestion
-from meshloom.dialects import pipeline, plugins
+from meshloom.dialects import plugins
+from meshloom.dialects import stages as pipeline
 from meshloom.dialects.arena import ARENA, OFFSETS, offsets_of
-from meshloom.dialects.diagnostics import Source, locate
 from meshloom.dialects.dist import (
     AUTO,
     GLOBAL,
@@ -37,6 +37,7 @@ from meshloom.dialects.relax import marks
 from meshloom.dialects.relax.function import BOUND, CHECK, REQUIRES, ROLES
 from meshloom.dialects.relax.types import SizesAttr, TensorLike, spec_of
 from meshloom.dialects.syntax import require
+from meshloom.dialects.text.diagnostics import Source, locate
 from meshloom.dialects.tir.ops import KernelOp, SubscriptAttr
 
 _Attributes: TypeAlias = Mapping[str, type[Attribute]]

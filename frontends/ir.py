@@ -11,9 +11,9 @@ from xdsl.ir import Attribute
 
 from meshloom.core.convention import Container, Convention, Parameter
 from meshloom.core.errors import ModelError
-from meshloom.dialects.pipeline import stage_functions
 from meshloom.dialects.relax.function import entry_function, parameters
-from meshloom.dialects.text import parse, read_text
+from meshloom.dialects.stages import stage_functions
+from meshloom.dialects.text.module import parse, read_text
 from meshloom.dialects.verifier import verify
 from meshloom.frontends.formats import FILE_KINDS
 from meshloom.frontends.imported import Imported

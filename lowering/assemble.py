@@ -13,11 +13,10 @@ from meshloom.core.bounds import typical
 from meshloom.core.errors import CompileError
 from meshloom.core.mesh import STAGE_AXIS
 from meshloom.core.sizes import Size, leaves, maximum, minimum, rank, substitute, total
-from meshloom.dialects import ccl, diagnostics, tile
+from meshloom.dialects import ccl, tile
 from meshloom.dialects.arena import ARENA, Lifetimes, ViewOp, offsets_of
 from meshloom.dialects.dist import mesh_of
 from meshloom.dialects.locations import module_paths
-from meshloom.dialects.pipeline import LINK, PORT, entry_functions, number, pipeline_mesh, stage_of
 from meshloom.dialects.recipes import recipe_of, whole_layout
 from meshloom.dialects.relax.function import (
     BOUND,
@@ -30,12 +29,14 @@ from meshloom.dialects.relax.function import (
 from meshloom.dialects.relax.ops import CallTIROp, bind_call
 from meshloom.dialects.relax.types import SizesAttr, spec_of
 from meshloom.dialects.rewriting import Kernels, describe_location
+from meshloom.dialects.stages import LINK, PORT, entry_functions, number, pipeline_mesh, stage_of
 from meshloom.dialects.syntax import Spec
+from meshloom.dialects.text import diagnostics
 from meshloom.dialects.tir.kernel import Kernel, Loop
 from meshloom.dialects.tir.ops import parameter_spec
-from meshloom.lowering.numpy_source import numpy_library, print_numpy
+from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.lowering.step_order import Transfer, ordered
-from meshloom.lowering.triton_source import print_triton, triton_library
+from meshloom.lowering.triton.printer import print_triton, triton_library
 
 _Port: TypeAlias = tuple[str, SSAValue, dict[str, Attribute]]
 

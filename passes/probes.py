@@ -7,7 +7,6 @@ from xdsl.dialects.builtin import ArrayAttr, FusedLoc, IntAttr, ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from meshloom.dialects.dist import ReshardOp
-from meshloom.dialects.pipeline import PORT, entry_functions, integer, stage_functions
 from meshloom.dialects.relax.function import (
     entry_function,
     is_overwritten,
@@ -19,6 +18,7 @@ from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import KernelCallOp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import kernel_name
+from meshloom.dialects.stages import PORT, entry_functions, integer, stage_functions
 
 
 class Site(NamedTuple):

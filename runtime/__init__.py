@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from meshloom.runtime.collectives import backends, register_backend
     from meshloom.runtime.collectives.backend import Backend, Exchange, Membership
-    from meshloom.runtime.functions import current_worker, register_function
-    from meshloom.runtime.references import Reference
-    from meshloom.runtime.session import Session
+    from meshloom.runtime.session.functions import current_worker, register_function
+    from meshloom.runtime.session.references import Reference
+    from meshloom.runtime.session.session import Session
 
 __all__ = [
     "Backend",
@@ -29,12 +29,12 @@ _LAZY = {
     "Backend": "collectives.backend",
     "Exchange": "collectives.backend",
     "Membership": "collectives.backend",
-    "Reference": "references",
-    "Session": "session",
+    "Reference": "session.references",
+    "Session": "session.session",
     "backends": "collectives",
-    "current_worker": "functions",
+    "current_worker": "session.functions",
     "register_backend": "collectives",
-    "register_function": "functions",
+    "register_function": "session.functions",
 }
 
 

@@ -12,9 +12,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from meshloom.dialects.text import parse
-from meshloom.inspection import run_module
-from meshloom.pipeline import PASSES
+from meshloom.dialects.text.module import parse
+from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.inspection.intermediate_ir import run_module
 from meshloom.tools.opt import main
 
 ROOT = Path(__file__).parent / "filecheck"

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-BELOW_API = {"core", "dialects", "frontends", "lowering", "passes", "runtime"}
+BELOW_DRIVER = {"core", "dialects", "frontends", "lowering", "passes", "runtime"}
+BELOW_API = {"driver", "inspection", "llm", *BELOW_DRIVER}
 MAY_IMPORT = {
     "core": set(),
     "dialects": {"core"},
@@ -16,6 +17,9 @@ MAY_IMPORT = {
     "frontends": {"core", "dialects"},
     "lowering": {"core", "dialects"},
     "passes": {"core", "dialects"},
+    "driver": BELOW_DRIVER,
+    "inspection": {"driver", *BELOW_DRIVER},
+    "llm": {"driver", "inspection", *BELOW_DRIVER},
     "api": BELOW_API,
     "tools": {"api", *BELOW_API},
 }
@@ -46,7 +50,7 @@ OPT = "from meshloom.tools.opt import main; assert not main(['examples/mlp.mlir'
     ("code", "absent"),
     [
         ("import meshloom; meshloom.Mesh(tp=2)", {"xdsl", "torch", "numpy"}),
-        ("import meshloom.runtime.session, meshloom.runtime.workers.child", {"xdsl"}),
+        ("import meshloom.runtime.session.session, meshloom.runtime.workers.child", {"xdsl"}),
         (OPT, {"torch", "triton"}),
     ],
     ids=["package", "worker", "meshloom-opt"],

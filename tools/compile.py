@@ -28,9 +28,9 @@ def add_flags(parser: argparse.ArgumentParser, models: str = _MODELS) -> None:
 
 def run(flags: argparse.Namespace, sharded: bool = False) -> None:
     model = model_in(flags)
-    from meshloom.options import Options
-    from meshloom.program import folder_at
+    from meshloom.driver.options import Options
     from meshloom.runtime.saved.folder import check_destination, is_saved
+    from meshloom.runtime.session.program import folder_at
 
     options = Options.to_save(flags.target, precision_in(flags), flags.arch)
     check_destination(folder := folder_at(flags.output))
@@ -40,12 +40,12 @@ def run(flags: argparse.Namespace, sharded: bool = False) -> None:
         )
     with progress_bars() as progress:
         if model.is_file:
-            from meshloom.compiler import compile_to_folder
+            from meshloom.driver.compilation import compile_to_folder
 
             weights = weights_in(flags)
             compile_to_folder(model.imported(), folder, weights, options, progress, sharded)
         else:
-            from meshloom.generation import LanguageModel
+            from meshloom.llm.language_model import LanguageModel
 
             language_model = LanguageModel(flags.model, progress)
             spread = model.spread()

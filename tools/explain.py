@@ -16,8 +16,8 @@ from meshloom.tools.model_flags import Model, add_model_flags, model_in
 from meshloom.tools.terminal import progress_bars
 
 if TYPE_CHECKING:
-    from meshloom.explain.recorder import Recorder
-    from meshloom.options import Progress
+    from meshloom.driver.options import Progress
+    from meshloom.inspection.explain.recorder import Recorder
     from meshloom.runtime.saved.compiled import Description
 
 _FIXED = "mesh precision weights_dtype group_size target arch shard stages memory_limit context"
@@ -46,8 +46,8 @@ def run(flags: argparse.Namespace) -> None:
     model, sizes = model_in(flags), sizes_in(flags.sizes)
     if (page := flags.html and flags.html.expanduser()) is not None:
         _check_page(page, model.path)
-    from meshloom.explain.explanation import explain
-    from meshloom.report import resized
+    from meshloom.inspection.explain.explanation import explain
+    from meshloom.inspection.report import resized
 
     with progress_bars() as progress:
         description, record, has_plan = _compiled(flags, model, progress)
@@ -83,11 +83,11 @@ def _compiled(
     flags: argparse.Namespace, model: Model, progress: Progress
 ) -> tuple[Description, Recorder | None, bool]:
     """With whether it is a language model."""
-    from meshloom.explain.explanation import replay, watch
-    from meshloom.options import Options
-    from meshloom.program import folder_at
+    from meshloom.driver.options import Options
+    from meshloom.inspection.explain.explanation import replay, watch
     from meshloom.runtime.saved.compiled import read_program
     from meshloom.runtime.saved.folder import is_saved
+    from meshloom.runtime.session.program import folder_at
 
     if flags.model and is_saved(folder := folder_at(flags.model)):
         for flag in (name for name in _FIXED.split() if getattr(flags, name)):
@@ -99,7 +99,7 @@ def _compiled(
     options = Options.to_save(flags.target, precision_in(flags), flags.arch)
     if model.is_file:
         return *watch(model.imported(), options, progress), False
-    from meshloom.config_only import import_config
+    from meshloom.llm.config_only import import_config
 
     imported, options = import_config(flags.model, flags.context, model.spread(), options, progress)
     return *watch(imported, options, progress), True

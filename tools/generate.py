@@ -10,8 +10,8 @@ from typing import Any
 from meshloom.core.errors import ExecutionError
 from meshloom.core.mesh import Mesh
 from meshloom.frontends.tensor_parallel import parallel_axis
-from meshloom.prompts import NEW_TOKENS, Piece
-from meshloom.sampling import Sampling, whole_number
+from meshloom.llm.prompts import NEW_TOKENS, Piece
+from meshloom.llm.sampling import Sampling, whole_number
 from meshloom.tools.flags import (
     add_auto_flag,
     add_compiler_flags,
@@ -135,7 +135,7 @@ def run(flags: argparse.Namespace) -> None:
             raise ExecutionError(f"{subject} is empty")
     sampling = Sampling.of(flags.temperature, flags.top_k, flags.top_p)
     whole_number("the seed", flags.seed or 0, 0)
-    from meshloom.saved_model import SavedModel, open_model
+    from meshloom.llm.saved_model import SavedModel, open_model
 
     with progress_bars() as progress:
         model = open_model(flags.model, progress)

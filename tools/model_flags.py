@@ -15,7 +15,7 @@ from meshloom.tools.flags import add_compiler_flags, at_least, distinct, mesh_in
 
 if TYPE_CHECKING:
     from meshloom.frontends.imported import Imported
-    from meshloom.spread import Spread
+    from meshloom.llm.spread import Spread
 
 _FOR_LANGUAGE = "context", "sampling", "slots", "tokens", "prompt"
 _FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference"
@@ -34,16 +34,16 @@ class Model(NamedTuple):
     examples: dict[str, str]
 
     def imported(self) -> Imported:
-        from meshloom.array_files import read_examples
-        from meshloom.compiler import import_model
-        from meshloom.staging import Staging
+        from meshloom.driver.compilation import import_model
+        from meshloom.driver.staging import Staging
+        from meshloom.tools.array_files import read_examples
 
         shard, staging = self.shard or None, Staging(self.stages, self.microbatches)
         inputs = read_examples(self.examples) or None
         return import_model(self.path, inputs, self.mesh, shard, None, self.memory_limit, staging)
 
     def spread(self) -> Spread:
-        from meshloom.spread import Spread
+        from meshloom.llm.spread import Spread
 
         return Spread.of(self.mesh, self.shard.get("*"), self.memory_limit, self.stages)
 

@@ -20,17 +20,17 @@ from xdsl.utils.exceptions import ArgSpecParseError, ParseError
 
 from meshloom.core.errors import CompileError, Error, InternalError
 from meshloom.dialects.comparison import first_difference
-from meshloom.dialects.diagnostics import blaming
-from meshloom.dialects.generic import standardised
 from meshloom.dialects.relax.function import graph_functions
-from meshloom.dialects.text import IRSyntaxError, load_dialects, parse, read, read_text
-from meshloom.inspection import numpy_source, run_module, triton_source
-from meshloom.named_pipelines import PIPELINES, NamedPipeline
-from meshloom.pass_context import LEVELS, Instrument, PassContext
-from meshloom.pass_names import find_pass, pass_names
-from meshloom.pass_options import from_spec, option_types
-from meshloom.pass_runner import check_named, chosen, run_passes
-from meshloom.pipeline import PASSES
+from meshloom.dialects.text.diagnostics import blaming
+from meshloom.dialects.text.generic import standardised
+from meshloom.dialects.text.module import IRSyntaxError, load_dialects, parse, read, read_text
+from meshloom.driver.pass_manager.context import LEVELS, Instrument, PassContext
+from meshloom.driver.pass_manager.named_pipelines import PIPELINES, NamedPipeline
+from meshloom.driver.pass_manager.names import find_pass, pass_names
+from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.driver.pass_manager.runner import check_named, chosen, run_passes
+from meshloom.driver.pass_manager.typed_options import from_spec, option_types
+from meshloom.inspection.intermediate_ir import numpy_source, run_module, triton_source
 from meshloom.runtime.arrays import Array, dtype_of
 from meshloom.tools.expectations import check_errors, is_for_filecheck
 from meshloom.tools.pass_flags import pass_context_in

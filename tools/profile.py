@@ -54,8 +54,8 @@ def run(flags: argparse.Namespace) -> None:
     parallel_axis(mesh or Mesh())
     from rich.console import Console
 
-    from meshloom.saved_model import open_model
-    from meshloom.step_inputs import at_the_end
+    from meshloom.llm.saved_model import open_model
+    from meshloom.llm.step_inputs import at_the_end
 
     with progress_bars() as progress:
         model = open_model(flags.model, progress)

@@ -16,10 +16,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     files = distinct("--input", flags.input)
-    from meshloom.array_files import read_inputs, write_outputs
-    from meshloom.loading import start
-    from meshloom.program import folder_at
+    from meshloom.inspection.program import start
     from meshloom.runtime.saved.compiled import read_program
+    from meshloom.runtime.session.program import folder_at
+    from meshloom.tools.array_files import read_inputs, write_outputs
 
     compiled, weights = read_program(folder_at(flags.program))
     inputs = read_inputs(compiled.description.executable, files)

@@ -18,7 +18,7 @@ def in_session(flags: argparse.Namespace) -> Iterator[None]:
         yield
         return
     from meshloom.runtime.job import place_in_job
-    from meshloom.runtime.options import SessionOptions
+    from meshloom.runtime.session.options import SessionOptions
 
     flags.session = SessionOptions.of(flags.session, flags.devices, flags.timeout)
     flags.rank = place_in_job().rank if flags.session.kind == "torchrun" else 0

@@ -12,10 +12,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from meshloom.runtime.program import folder_at
     from meshloom.runtime.saved.compiled import read_program, save_program
     from meshloom.runtime.saved.folder import check_destination, is_saved
     from meshloom.runtime.saved.weights import resident_from
+    from meshloom.runtime.session.program import folder_at
 
     if not (flags.model and is_saved(source := folder_at(flags.model))):
         compile.run(flags, sharded=True)

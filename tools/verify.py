@@ -25,8 +25,8 @@ from meshloom.tools.terminal import progress_bars
 
 if TYPE_CHECKING:
     from meshloom.core.executable import Executable
+    from meshloom.inspection.verify.verdict import Verdict
     from meshloom.runtime.arrays import Array
-    from meshloom.verdict import Verdict
     from meshloom.verification import Verification
 
 
@@ -60,7 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     model = model_in(flags)
-    from meshloom.options import Options
+    from meshloom.driver.options import Options
     from meshloom.verification import Verification
 
     options = Options.to_run(flags.target, precision_in(flags), flags.session)
@@ -80,8 +80,8 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _of_file(flags: argparse.Namespace, model: Model, verification: Verification) -> Verdict:
-    from meshloom.array_files import read_inputs
-    from meshloom.compiler import import_model
+    from meshloom.driver.compilation import import_model
+    from meshloom.tools.array_files import read_inputs
 
     files = distinct("--input", flags.input)
     sizes = sizes_in(flags.size)

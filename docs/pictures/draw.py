@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from meshloom.compiler import build_executable
 from meshloom.core.layout import place
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import parse_placement
-from meshloom.dialects.text import parse
-from meshloom.explain.markup import serialized, tag
-from meshloom.explain.pictures import COLOURS, label, over_mesh, piece, svg
-from meshloom.report import ports_by_role
+from meshloom.dialects.text.module import parse
+from meshloom.driver.compilation import build_executable
+from meshloom.driver.placement_checks import ports_by_role
+from meshloom.inspection.explain.markup import serialized, tag
+from meshloom.inspection.explain.pictures import COLOURS, label, over_mesh, piece, svg
 
 CELL, LINE = 14, 20
 

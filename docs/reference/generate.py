@@ -14,12 +14,12 @@ import meshloom
 from meshloom.core.precision import PrecisionClass
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.options import Options
-from meshloom.dialects.text import load_dialects
+from meshloom.dialects.text.module import load_dialects
 from meshloom.dialects.tir.scalars import FLOAT_OPS, INTEGER_OPS
-from meshloom.explain.explanation import Explanation
-from meshloom.named_pipelines import PIPELINES
-from meshloom.pass_context import LEVELS
-from meshloom.pipeline import PASSES
+from meshloom.driver.pass_manager.context import LEVELS
+from meshloom.driver.pass_manager.named_pipelines import PIPELINES
+from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.inspection.explain.explanation import Explanation
 
 FOLDER = Path(__file__).resolve().parent
 ROOT = FOLDER.parents[1]

@@ -13,7 +13,7 @@ from meshloom.core.precision import Rule
 from meshloom.dialects.relax.defined import DEFINITIONS, Definition
 from meshloom.dialects.relax.operator import OPS
 from meshloom.dialects.syntax import Spec
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.ops import FuncOp
 from meshloom.dialects.tir.reader import read_kernel

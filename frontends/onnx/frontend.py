@@ -16,10 +16,10 @@ from meshloom.frontends.dynamic import Dynamic
 from meshloom.frontends.graph import Value
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.onnx.draft import Draft
-from meshloom.frontends.onnx.folding import Folder, Pins
 from meshloom.frontends.onnx.importer import Importer, NodesError
 from meshloom.frontends.onnx.interface import Interface
 from meshloom.frontends.onnx.reading import loaded, read_model
+from meshloom.frontends.onnx.static_values import Folder, Pins
 from meshloom.frontends.onnx.table import expect
 
 _SUPPOSED_SIZES = 8, 256

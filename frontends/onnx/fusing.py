@@ -12,9 +12,9 @@ from meshloom.core.sizes import product
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.frontends.composites.contractions import attention
 from meshloom.frontends.graph import Value
-from meshloom.frontends.onnx.folding import Folder
 from meshloom.frontends.onnx.ops.activations import log_probabilities
 from meshloom.frontends.onnx.patterns import Match, Pattern, either, matches, maybe, op
+from meshloom.frontends.onnx.static_values import Folder
 
 _ABSORBING = -1e30
 """A score is lost in rounding when it is added to a number below this one."""

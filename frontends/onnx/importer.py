@@ -18,8 +18,8 @@ from meshloom.frontends.failures import summary
 from meshloom.frontends.graph import Value
 from meshloom.frontends.onnx import ops, schemas  # noqa: F401  (`ops` fills the table)
 from meshloom.frontends.onnx.draft import MAX_OPS, Draft, TooLargeError
-from meshloom.frontends.onnx.folding import Folder
 from meshloom.frontends.onnx.fusing import fused
+from meshloom.frontends.onnx.static_values import Folder
 from meshloom.frontends.onnx.table import RULES, Call, Datum, Rule, expect
 
 MAX_NESTING = 32

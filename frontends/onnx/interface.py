@@ -17,8 +17,8 @@ from meshloom.dialects.syntax import Spec
 from meshloom.frontends.dynamic import Dynamic, named_dimensions
 from meshloom.frontends.graph import Value
 from meshloom.frontends.onnx.draft import Draft
-from meshloom.frontends.onnx.folding import Pins
 from meshloom.frontends.onnx.reading import element_type
+from meshloom.frontends.onnx.static_values import Pins
 from meshloom.frontends.onnx.table import Datum, expect
 
 _NONE = Constant("None")

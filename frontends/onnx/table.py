@@ -16,7 +16,7 @@ from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Expr, Size
 from meshloom.frontends.graph import Value
 from meshloom.frontends.onnx.draft import Draft
-from meshloom.frontends.onnx.folding import Folder
+from meshloom.frontends.onnx.static_values import Folder
 
 Datum: TypeAlias = Value | list[Value] | None
 """A tensor, a sequence, or an optional that is empty."""

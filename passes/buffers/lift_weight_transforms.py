@@ -10,11 +10,11 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from meshloom.core.executable import Recipe, reads
 from meshloom.dialects.dist import expect_local_view, mesh_of
-from meshloom.dialects.pipeline import entry_functions
 from meshloom.dialects.recipes import LOAD, RecipeAttr, recipe_of
 from meshloom.dialects.relax.function import parameters, update_signature
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
+from meshloom.dialects.stages import entry_functions
 from meshloom.passes.buffers.load_steps import load_step
 
 

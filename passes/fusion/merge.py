@@ -7,11 +7,11 @@ from meshloom.core.naming import Namer
 from meshloom.core.sizes import Call, Size, atoms, has_variables, of
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer, Load, sizes_in, walk
+from meshloom.passes.analysis.structure import Attention, has_at_most, nests
 from meshloom.passes.fusion.bias_rounding import round_once
-from meshloom.passes.fusion.chains import chain, recomputed, with_stages
 from meshloom.passes.fusion.inlining import has_arithmetic, inline_pointwise
-from meshloom.passes.fusion.side_results import side_results
-from meshloom.passes.fusion.structure import Attention, has_at_most, nests
+from meshloom.passes.fusion.multi_output import side_results
+from meshloom.passes.fusion.stencils import chain, recomputed, with_stages
 
 MAX_TERMS = 256
 MAX_CHEAP_TERMS = 24

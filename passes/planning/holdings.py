@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from meshloom.passes.planning.costs import CostModel
+from meshloom.passes.planning.cost_model import CostModel
 from meshloom.passes.planning.solver import Budget
 from meshloom.passes.planning.space import Choice, Plan, Port, Space
 

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from meshloom.core.cards import DEFAULT_CARD, Card
 from meshloom.dialects.dist import AUTO, memory_limit_of, mesh_of, usual_sizes_of
 from meshloom.dialects.relax.function import entry_function, parameters, update_signature
-from meshloom.passes.planning.costs import CostModel
+from meshloom.passes.planning.cost_model import CostModel
 from meshloom.passes.planning.search import Search
 from meshloom.passes.planning.space import Plan, Space
 from meshloom.passes.planning.trial import Trial, write_plan

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from meshloom.core.layout import Layout
 from meshloom.core.memory import over_limit
 from meshloom.core.placement import Entry, Partial, R, Shard
-from meshloom.passes.planning.costs import Cost, CostModel
+from meshloom.passes.planning.cost_model import Cost, CostModel
 from meshloom.passes.planning.holdings import Holdings
 from meshloom.passes.planning.solver import Budget, End, Link, solve
 from meshloom.passes.planning.space import Choice, Flow, Option, Plan, Port, Space

@@ -23,13 +23,13 @@ from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.syntax import Spec
-from meshloom.passes.pipelines.split_stages import argument_stages
-from meshloom.passes.planning.costs import CostModel, Work
-from meshloom.passes.planning.folding import fold
+from meshloom.passes.planning.cost_model import CostModel, Work
+from meshloom.passes.planning.repeats import fold
 from meshloom.passes.planning.residents import Residents
-from meshloom.passes.sharding.graph import Graph, Node, without_cut
-from meshloom.passes.sharding.partial_sums import can_stay_partial, joining_values
-from meshloom.passes.sharding.way import Way
+from meshloom.passes.sharding.propagation.graph import Graph, Node, without_cut
+from meshloom.passes.sharding.propagation.partial_sums import can_stay_partial, joining_values
+from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.stages.split_stages import argument_stages
 
 Option: TypeAlias = tuple[Entry, ...]
 """Along one mesh axis, the entry of each operand and then of each result. Cuts are left open."""

@@ -19,12 +19,12 @@ from meshloom.dialects.dist import AnnotateOp, Sharding, layout_of
 from meshloom.dialects.relax.function import entry_function, return_op, unannotated
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
-from meshloom.passes.pipelines.split_stages import argument_stages
-from meshloom.passes.planning.costs import Cost, CostModel
+from meshloom.passes.planning.cost_model import Cost, CostModel
 from meshloom.passes.planning.residents import Residents
 from meshloom.passes.planning.space import Choice, Option, Plan, Space, placement_at
-from meshloom.passes.sharding.graph import without_cut
-from meshloom.passes.sharding.propagate_sharding import PropagateSharding
+from meshloom.passes.sharding.propagation.graph import without_cut
+from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
+from meshloom.passes.stages.split_stages import argument_stages
 
 
 def write_plan(

@@ -18,8 +18,8 @@ from meshloom.dialects.relax.operator import OPS, TensorOp
 from meshloom.dialects.relax.ops import KernelCallOp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import kernel_name
-from meshloom.passes.pipelines.naming import lineage, path_of
 from meshloom.passes.precision.views import sources, weight_views
+from meshloom.passes.stages.naming import lineage, path_of
 
 Computation = TensorOp | KernelCallOp
 

@@ -26,12 +26,12 @@ from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.terms import const, is_exact
-from meshloom.passes.flatten import flatten
 from meshloom.passes.precision.classify import Computation, is_convertible
 from meshloom.passes.precision.decisions import convertible_operands, decide
 from meshloom.passes.precision.quantize import quantize
 from meshloom.passes.precision.retyping import retyped
 from meshloom.passes.precision.views import weight_views
+from meshloom.passes.simplify.flatten import flatten
 
 
 @dataclass

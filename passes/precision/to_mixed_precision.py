@@ -14,9 +14,9 @@ from xdsl.utils.arg_spec import ArgSpec
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
 from meshloom.core.precision import Precision
-from meshloom.passes.flatten import flatten
 from meshloom.passes.precision.classify import classify
 from meshloom.passes.precision.convert import convert
+from meshloom.passes.simplify.flatten import flatten
 
 
 @contextmanager

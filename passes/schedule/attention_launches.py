@@ -5,9 +5,9 @@ from meshloom.core.cards import Card
 from meshloom.core.sizes import Call, atoms, product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import loads, reductions, sizes_in
-from meshloom.passes.fusion.side_results import SideResults, updated_rows
-from meshloom.passes.fusion.structure import Attention, has_at_most
-from meshloom.passes.schedule import cpu_tiles, gpu_tiles
+from meshloom.passes.analysis.structure import Attention, has_at_most
+from meshloom.passes.fusion.multi_output import SideResults, updated_rows
+from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.online_softmax import write_attention
 from meshloom.passes.schedule.reindex import capped, merge_axes, split_axis
@@ -34,7 +34,7 @@ def launch_attention(out: Launches, work: SideResults) -> None:
     if out.card is None:
         out.write_each(work.sides, ())
         nest = _grouped(work.main)
-        write_attention(out, nest, out.choose(cpu_tiles.attention(_matched(nest)), ()), ())
+        write_attention(out, nest, out.choose(numpy_tiles.attention(_matched(nest)), ()), ())
         return
     match = _matched(work.main)
     free, tokens = _unbounded(match.scored), _unbounded(match.queries)

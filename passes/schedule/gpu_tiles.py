@@ -10,7 +10,7 @@ from meshloom.core.sizes import Expr, power_of_two
 from meshloom.dialects.tile import MIN_DOT_DEPTH
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import Load, Term, loads, unwidened
-from meshloom.passes.fusion.structure import (
+from meshloom.passes.analysis.structure import (
     Attention,
     Product,
     has_at_most,

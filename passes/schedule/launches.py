@@ -11,10 +11,10 @@ from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop
 from meshloom.dialects.tir.terms import Buffer, Load, Term
-from meshloom.passes.schedule import cpu_tiles, gpu_tiles
-from meshloom.passes.schedule.costs import operations, traffic
+from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.tiler import Tiler
 from meshloom.passes.schedule.tiling import Tiling, grid_axes
+from meshloom.passes.schedule.work import operations, traffic
 
 Conditions: TypeAlias = tuple[tuple[Size, Size], ...]
 """Pairs `low <= high`, under which a launch is made."""
@@ -42,7 +42,7 @@ class Launches:
         return distinct[self._choose(conditions, len(distinct))]
 
     def row_tilings(self, nest: Block) -> list[Tiling]:
-        return gpu_tiles.rows(nest) if self.card else cpu_tiles.rows(nest)
+        return gpu_tiles.rows(nest) if self.card else numpy_tiles.rows(nest)
 
     def write(
         self,

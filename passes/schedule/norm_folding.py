@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Apply, Term, cast, reductions, replace_terms
+from meshloom.passes.analysis.structure import Product, products, used_by
 from meshloom.passes.fusion.inlining import as_one_term
-from meshloom.passes.fusion.structure import Product, products, used_by
 
 
 def _factors(term: Term, match: Product) -> tuple[Term, Term] | None:

@@ -18,11 +18,11 @@ from meshloom.dialects.tir.terms import (
     unwidened,
     walk,
 )
-from meshloom.passes.fusion.structure import Attention, used_by
-from meshloom.passes.schedule.costs import attention_costs
+from meshloom.passes.analysis.structure import Attention, used_by
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.tiler import Tiler, Tiles
 from meshloom.passes.schedule.tiling import Tiling
+from meshloom.passes.schedule.work import attention_costs
 
 
 def _prepare(tiler: Tiler, match: Attention, tiles: Tiles) -> None:

@@ -16,7 +16,7 @@ from meshloom.dialects.tir.terms import (
     select,
     substitute_term,
 )
-from meshloom.passes.fusion.structure import has_at_most, most_points, used_by
+from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiling import grid_axes, widest
 

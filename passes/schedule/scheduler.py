@@ -2,15 +2,15 @@
 
 from meshloom.core.cards import Card
 from meshloom.dialects.tir.kernel import Bind, Grid, Kernel, Loop, Statement, buffers_used
+from meshloom.passes.analysis.structure import Attention, nests, products
 from meshloom.passes.buffers.compact_buffers import compact
-from meshloom.passes.fusion.chains import chain, recomputed
 from meshloom.passes.fusion.inlining import as_one_term
-from meshloom.passes.fusion.side_results import SideResults, side_results
-from meshloom.passes.fusion.structure import Attention, nests, products
-from meshloom.passes.schedule import cpu_tiles
+from meshloom.passes.fusion.multi_output import SideResults, side_results
+from meshloom.passes.fusion.stencils import chain, recomputed
+from meshloom.passes.schedule import numpy_tiles
 from meshloom.passes.schedule.attention_launches import launch_attention
 from meshloom.passes.schedule.launches import Choose, Launches
-from meshloom.passes.schedule.product_launches import launch_products
+from meshloom.passes.schedule.matmul_launches import launch_products
 from meshloom.passes.schedule.row_launches import launch_rows
 from meshloom.passes.schedule.strips import launch_chain
 
@@ -33,11 +33,11 @@ def _in_order(out: Launches, body: tuple[Statement, ...]) -> None:
             _in_order(out, statement.body)
             scratch = () if out.card else statement.scratch
             tiler.body = [*before, Loop(statement.axes, tuple(tiler.body), scratch)]
-        elif isinstance(statement, Bind) or (not out.card and cpu_tiles.is_one_tile(statement)):
+        elif isinstance(statement, Bind) or (not out.card and numpy_tiles.is_one_tile(statement)):
             tiler.body.append(statement)
         else:
             nest = as_one_term(statement)
-            out.write(nest, (out.row_tilings if out.card else cpu_tiles.tilings)(nest)[0], None)
+            out.write(nest, (out.row_tilings if out.card else numpy_tiles.tilings)(nest)[0], None)
 
 
 def schedule(kernel: Kernel, card: Card | None, choose: Choose) -> Kernel:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from meshloom.core.bounds import Axis, Ranges, simplify, upper_bound
 from meshloom.core.sizes import Size, ceildiv, minimum, power_of_two, total, var
 from meshloom.dialects.tir.kernel import Block, Grid
-from meshloom.passes.fusion.chains import Chain, Slide
-from meshloom.passes.schedule import cpu_tiles
-from meshloom.passes.schedule.costs import operations, traffic
+from meshloom.passes.fusion.stencils import Chain, Slide
+from meshloom.passes.schedule import numpy_tiles
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.reindex import reindexed
 from meshloom.passes.schedule.tiler import fits_one_tile
+from meshloom.passes.schedule.work import operations, traffic
 
 _STRIP_ELEMENTS = 1 << 16
 _USUAL_LENGTH = 256
@@ -53,7 +53,7 @@ def _write(
     height = _STRIP_ELEMENTS // power_of_two(max(sizes, default=1))
     if not track or fits_one_tile(track[-1].axis, height):
         for stage in stages:
-            out.write(stage, cpu_tiles.tilings(stage)[0], None)
+            out.write(stage, numpy_tiles.tilings(stage)[0], None)
         return
     leads = [0]
     for slide in reversed(track[:-1]):

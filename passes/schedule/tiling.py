@@ -7,7 +7,7 @@ from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.sizes import Expr, leaves, power_of_two
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import Term, loads, reductions, sizes_in
-from meshloom.passes.fusion.structure import MAX_HEAD_WIDTH, Attention
+from meshloom.passes.analysis.structure import MAX_HEAD_WIDTH, Attention
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from meshloom.passes.precision.widening import holds_scales
 from meshloom.passes.sharding.edges import Edge, edge
 from meshloom.passes.sharding.partials import find_partials
 from meshloom.passes.sharding.spans import Span
+from meshloom.passes.sharding.strategy import Tie, Way
 from meshloom.passes.sharding.union_find import UnionFind
-from meshloom.passes.sharding.way import Tie, Way
 
 
 class _Use(NamedTuple):

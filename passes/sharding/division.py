@@ -20,9 +20,9 @@ from meshloom.core.sizes import Size
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer
 from meshloom.passes.sharding.axis_graph import ways
-from meshloom.passes.sharding.graph import without_cut
+from meshloom.passes.sharding.propagation.graph import without_cut
 from meshloom.passes.sharding.spans import Span, is_same, window
-from meshloom.passes.sharding.way import Tie, Way
+from meshloom.passes.sharding.strategy import Tie, Way
 
 
 class MisfitError(ShardingError):

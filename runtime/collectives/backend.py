@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.core.mesh import Mesh
-from meshloom.runtime.options import DEFAULT_TIMEOUT
+from meshloom.runtime.session.options import DEFAULT_TIMEOUT
 from meshloom.runtime.targets.device import Device
 
 OPERATIONS = (

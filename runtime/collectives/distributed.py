@@ -15,7 +15,7 @@ import torch.distributed as dist
 from meshloom.core.errors import ExecutionError
 from meshloom.runtime.arrays import Array, to_torch
 from meshloom.runtime.collectives.backend import Backend, Exchange, Membership
-from meshloom.runtime.options import START_SECONDS
+from meshloom.runtime.session.options import START_SECONDS
 from meshloom.runtime.targets.tensors import reduce_tensors
 
 _GLOO_RING_BYTES = 1 << 20

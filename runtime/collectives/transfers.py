@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from meshloom.core.errors import ExecutionError
 from meshloom.core.mesh import Mesh
 from meshloom.runtime.collectives.backend import groups_along
-from meshloom.runtime.options import is_count
-from meshloom.runtime.values import Form, Transfer
+from meshloom.runtime.session.options import is_count
+from meshloom.runtime.session.values import Form, Transfer
 
 REDUCTIONS = ("sum", "prod", "min", "max", "mean")
 

@@ -11,8 +11,6 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import Error, ModelError
 from meshloom.core.executable import Executable, Kernel
 from meshloom.runtime.arrays import to_numpy
-from meshloom.runtime.checkpoint import Checkpoint, Weights
-from meshloom.runtime.safetensors_file import array_chunks, read_arrays
 from meshloom.runtime.saved.encoding import Decoding, Encoding, UnknownFieldError
 from meshloom.runtime.saved.folder import (
     MANIFEST,
@@ -26,6 +24,8 @@ from meshloom.runtime.saved.folder import (
 )
 from meshloom.runtime.saved.shards import Shards, shard_chunks
 from meshloom.runtime.saved.weights import Resident, as_held, checkpoint_chunks
+from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
+from meshloom.runtime.weights.safetensors_file import array_chunks, read_arrays
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from pathlib import Path
 from meshloom.core.errors import ModelError
 from meshloom.core.executable import Executable, reads
 from meshloom.core.sizes import evaluate_shape
-from meshloom.runtime.checkpoint import Checkpoint, Table
-from meshloom.runtime.loader import Presharded, faults
-from meshloom.runtime.safetensors_file import METADATA, file_chunks
 from meshloom.runtime.saved.folder import MANIFEST, verified, worker_of
 from meshloom.runtime.saved.weights import Resident
-from meshloom.runtime.stored import Stored
+from meshloom.runtime.weights.checkpoint import Checkpoint, Table
+from meshloom.runtime.weights.loader import Presharded, faults
+from meshloom.runtime.weights.safetensors_file import METADATA, file_chunks
+from meshloom.runtime.weights.stored import Stored
 
 
 def _names(executable: Executable) -> list[str]:

@@ -10,10 +10,10 @@ from meshloom.core.dtypes import DType
 from meshloom.core.executable import Executable, Read, Recipe, Transform, reads
 from meshloom.core.sizes import evaluate_shape
 from meshloom.runtime.arrays import Array
-from meshloom.runtime.checkpoint import Weights
-from meshloom.runtime.loader import check_weights, follow, pack_weight
 from meshloom.runtime.pieces import Pieces, is_replica
-from meshloom.runtime.safetensors_file import METADATA, file_chunks
+from meshloom.runtime.weights.checkpoint import Weights
+from meshloom.runtime.weights.loader import check_weights, follow, pack_weight
+from meshloom.runtime.weights.safetensors_file import METADATA, file_chunks
 
 Resident: TypeAlias = Callable[[int, Sequence[int]], Mapping[int, Array]]
 """Given a weight's position and some workers, the piece that each of them holds."""

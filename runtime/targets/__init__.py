@@ -9,8 +9,8 @@ from meshloom.runtime.targets.device import Device
 def open_device(target: Target, gpu: int | None, checking: bool = False) -> Device[Any]:
     """With `checking`, its kernels' accesses are held against their tensors, except on a GPU."""
     if target == "cpu":
-        from meshloom.runtime.targets.checked_cpu import CheckedCpuDevice
-        from meshloom.runtime.targets.cpu import CpuDevice
+        from meshloom.runtime.targets.checked_numpy import CheckedCpuDevice
+        from meshloom.runtime.targets.numpy_device import CpuDevice
 
         return CheckedCpuDevice() if checking else CpuDevice()
     if target == "interpret" and checking:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from meshloom.core.executable import Target
 from meshloom.core.mesh import Mesh
 from meshloom.runtime.collectives.backend import Membership
-from meshloom.runtime.options import DEFAULT_TIMEOUT
-from meshloom.runtime.requests import Workers
+from meshloom.runtime.session.options import DEFAULT_TIMEOUT
+from meshloom.runtime.session.requests import Workers
 from meshloom.runtime.workers.inline import Inline, Watched
 from meshloom.runtime.workers.processes import Processes
 

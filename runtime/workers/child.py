@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from meshloom.runtime.execute.host import Host
 from meshloom.runtime.faults import fault
-from meshloom.runtime.host import Host
-from meshloom.runtime.requests import Request
+from meshloom.runtime.session.requests import Request
 from meshloom.runtime.workers.messages import decode, encode
 from meshloom.runtime.workers.stacks import stack_file
 

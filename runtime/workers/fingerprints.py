@@ -12,10 +12,10 @@ import numpy as np
 from meshloom.core.executable import Collective, Executable, reads
 from meshloom.core.sizes import Expr
 from meshloom.runtime.arrays import to_numpy
-from meshloom.runtime.checkpoint import Weights
-from meshloom.runtime.loader import Presharded
 from meshloom.runtime.saved.encoding import Encoding
-from meshloom.runtime.values import form_of
+from meshloom.runtime.session.values import form_of
+from meshloom.runtime.weights.checkpoint import Weights
+from meshloom.runtime.weights.loader import Presharded
 
 
 def fingerprint(value: object) -> int:

@@ -11,9 +11,9 @@ from queue import SimpleQueue
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Target
 from meshloom.runtime.collectives.backend import Membership
-from meshloom.runtime.host import Host
-from meshloom.runtime.options import START_SECONDS
-from meshloom.runtime.requests import Replies, Request, Workers
+from meshloom.runtime.execute.host import Host
+from meshloom.runtime.session.options import START_SECONDS
+from meshloom.runtime.session.requests import Replies, Request, Workers
 
 
 class Inline(Workers):

@@ -19,10 +19,10 @@ from pathlib import Path
 from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.executable import Target
 from meshloom.runtime.collectives.backend import Membership
-from meshloom.runtime.devices import core_count
 from meshloom.runtime.faults import headline
-from meshloom.runtime.options import START_SECONDS
-from meshloom.runtime.requests import Replies, Request, Workers
+from meshloom.runtime.session.options import START_SECONDS
+from meshloom.runtime.session.requests import Replies, Request, Workers
+from meshloom.runtime.targets.devices import core_count
 from meshloom.runtime.workers.messages import decode, encode
 from meshloom.runtime.workers.stacks import describe_silence
 

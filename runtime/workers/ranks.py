@@ -18,13 +18,13 @@ import torch.distributed as dist
 
 from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.executable import Executable, Target
-from meshloom.runtime.checkpoint import Weights
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.collectives.distributed import all_gather_into, leave
+from meshloom.runtime.execute.host import Host
 from meshloom.runtime.faults import fault, headline, listed
-from meshloom.runtime.host import Host
-from meshloom.runtime.options import START_SECONDS
-from meshloom.runtime.requests import Replies, Request, Workers
+from meshloom.runtime.session.options import START_SECONDS
+from meshloom.runtime.session.requests import Replies, Request, Workers
+from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.workers.fingerprints import fingerprint, program_fingerprints
 from meshloom.runtime.workers.messages import decode, encode
 from meshloom.runtime.workers.stacks import is_in_collective

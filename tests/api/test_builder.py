@@ -11,7 +11,7 @@ from targets import on_every_target
 
 import meshloom as ml
 from meshloom import builder as mb
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 RANDOM = np.random.default_rng(0)
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import meshloom as ml
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 TP2 = ml.Mesh(tp=2)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mlp.mlir"

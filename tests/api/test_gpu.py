@@ -6,7 +6,7 @@ import tiny_llama
 import torch
 
 import meshloom as ml
-from meshloom.generation import LanguageModel
+from meshloom.llm.language_model import LanguageModel
 
 pytestmark = pytest.mark.gpu
 

@@ -23,10 +23,10 @@ from xdsl.context import Context
 
 import meshloom as ml
 from meshloom.core.executable import Transform
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 from meshloom.lowering.legalize_ops import LegalizeOps
-from meshloom.runtime import loader
 from meshloom.runtime.saved.compiled import read_program
+from meshloom.runtime.weights import loader
 
 TP2 = ml.Mesh(tp=2)
 X = np.arange(12, dtype=np.float32).reshape(3, 4) / 8

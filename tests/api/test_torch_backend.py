@@ -11,9 +11,9 @@ from torch import nn
 from torch._dynamo import graph_break
 
 import meshloom as ml
-from meshloom.runtime import watching
 from meshloom.runtime.arrays import to_numpy, to_torch
-from meshloom.runtime.worker import Worker
+from meshloom.runtime.execute.worker import Worker
+from meshloom.runtime.weights import watching
 from meshloom.torch_backend import backend, programs
 
 TP = ml.Mesh(tp=2)

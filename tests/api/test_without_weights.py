@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 import meshloom as ml
-from meshloom.runtime import devices
+from meshloom.runtime.targets import devices
 from meshloom.tools.meshloom import main
 
 MLP = Path(__file__).parents[2] / "examples" / "mlp.mlir"

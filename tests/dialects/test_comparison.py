@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import meshloom as ml
-from meshloom.dialects.text import parse, print_module
-from meshloom.named_pipelines import CompileForCPU, CompileForCUDA
+from meshloom.dialects.text.module import parse, print_module
+from meshloom.driver.pass_manager.named_pipelines import CompileForCPU, CompileForCUDA
 
 MLP = (Path(__file__).parents[2] / "examples" / "mlp.mlir").read_text()
 KERNELS = """

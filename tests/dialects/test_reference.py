@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshloom.dialects.text import parse
-from meshloom.inspection import run_module
+from meshloom.dialects.text.module import parse
+from meshloom.inspection.intermediate_ir import run_module
 from meshloom.tools.opt import main
 
 ROOT = Path(__file__).parents[2]

@@ -23,7 +23,7 @@ from meshloom.frontends.huggingface import (
     import_decoder,
     locate,
 )
-from meshloom.runtime.checkpoint import Checkpoint
+from meshloom.runtime.weights.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,9 @@ import torch
 from offline import compile_launch, resources
 
 import meshloom as ml
-from meshloom.compiler import build_executable
 from meshloom.core.cards import CARDS
 from meshloom.core.executable import Collective, Launch
+from meshloom.driver.compilation import build_executable
 
 pytestmark = pytest.mark.xdist_group("benchmark kernels")
 

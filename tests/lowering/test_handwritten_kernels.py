@@ -6,7 +6,7 @@ from graphs import kinds, softmax
 from targets import on_every_target
 
 import meshloom as ml
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 X = np.random.default_rng(0).standard_normal((7, 20)).astype(np.float32)
 IN = "%x: !tir.buffer<[m, n], f32>"

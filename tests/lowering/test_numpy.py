@@ -12,8 +12,8 @@ from meshloom.core.dtypes import DType
 from meshloom.core.sizes import evaluate, symbol, var
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop
 from meshloom.dialects.tir.terms import Buffer, Load
-from meshloom.lowering.numpy_intrinsics import erf
-from meshloom.lowering.numpy_source import numpy_library, print_numpy
+from meshloom.lowering.numpy.intrinsics import erf
+from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.runtime.targets.source import define
 
 N, T, I, J = symbol("n"), var("t"), var("i"), var("j")  # noqa: E741

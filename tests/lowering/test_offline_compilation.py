@@ -5,8 +5,8 @@ import pytest
 from graphs import Graph, N
 from offline import SM90_SHARED_MEMORY, compile_all, resources
 
-from meshloom.compiler import build_executable
 from meshloom.core.dtypes import DType
+from meshloom.driver.compilation import build_executable
 
 
 def compiled(graph, *results, **options):

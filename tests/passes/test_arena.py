@@ -12,10 +12,10 @@ from targets import on_every_target
 from transformer_graphs import Outline, Transformer
 
 import meshloom as ml
-from meshloom.compiler import build_executable
 from meshloom.core.sizes import evaluate, symbol
+from meshloom.driver.compilation import build_executable
 from meshloom.passes.buffers.packing import Extent, aligned, live_peak, pack
-from meshloom.runtime.worker import Worker
+from meshloom.runtime.execute.worker import Worker
 
 M = symbol("m")
 

@@ -8,7 +8,7 @@ from graphs import Graph, N, check
 from targets import on_every_target
 
 import meshloom as ml
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 
 def residual_layers(count):

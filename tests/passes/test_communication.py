@@ -14,8 +14,8 @@ from xdsl.context import Context
 import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.dialects.relax.function import entry_function
-from meshloom.dialects.text import parse
-from meshloom.passes.sharding.propagate_sharding import PropagateSharding
+from meshloom.dialects.text.module import parse
+from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
 
 TP2, TP4 = ml.Mesh(tp=2), ml.Mesh(tp=4)
 SEEDS = int(os.environ.get("MESHLOOM_SEEDS", "150"))

@@ -16,10 +16,10 @@ from xdsl.context import Context
 import meshloom as ml
 from meshloom.core.bounds import Axis
 from meshloom.core.sizes import evaluate, maximum, minimum, symbol, var
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 from meshloom.dialects.tir.ops import FuncOp
 from meshloom.dialects.tir.reader import read_kernel
-from meshloom.lowering.numpy_source import numpy_library, print_numpy
+from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.regions import highest, lowest
 from meshloom.passes.schedule import choices, strips

@@ -7,7 +7,7 @@ from targets import on_every_target
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 TP2, TP4, GRID = ml.Mesh(tp=2), ml.Mesh(tp=4), ml.Mesh(dp=2, tp=2)
 

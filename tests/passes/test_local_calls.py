@@ -6,7 +6,7 @@ from graphs import kinds
 from targets import on_every_target
 
 import meshloom as ml
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 PRODUCT = """
 tir.func @product(%x: !tir.buffer<[m, k], f32>, %w: !tir.buffer<[3, k], f32>)

@@ -15,10 +15,10 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.dialects.ccl import CollectiveOp
 from meshloom.dialects.relax.function import entry_function
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 from meshloom.dialects.verifier import verify
-from meshloom.inspection import run_module
-from meshloom.passes.merge_collectives import MAX_MERGED, MergeCollectives
+from meshloom.inspection.intermediate_ir import run_module
+from meshloom.passes.sharding.merge_collectives import MAX_MERGED, MergeCollectives
 from meshloom.tools.meshloom import main
 
 MOVES = {

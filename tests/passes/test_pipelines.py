@@ -12,7 +12,7 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ShardingError
 from meshloom.core.executable import Collective
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 PP = ml.Mesh(pp=2)
 SEEDS = int(os.environ.get("MESHLOOM_SEEDS", "40"))

@@ -13,19 +13,19 @@ from transformer_graphs import Outline, Transformer
 from xdsl.context import Context
 
 import meshloom as ml
-from meshloom.compiler import build_executable
 from meshloom.core.cards import DEFAULT_CARD, Rates
 from meshloom.core.dtypes import DType
 from meshloom.core.placement import R, parse_placement
 from meshloom.dialects.dist import AnnotateOp, ReshardOp, Sharding, layout_of
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.rewriting import Kernels
-from meshloom.passes.planning.costs import CostModel
+from meshloom.driver.compilation import build_executable
+from meshloom.inspection.report import describe
+from meshloom.passes.planning.cost_model import CostModel
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.planning.solver import Budget, End, Link, solve
-from meshloom.passes.sharding.graph import without_cut
-from meshloom.passes.sharding.propagate_sharding import PropagateSharding
-from meshloom.report import describe
+from meshloom.passes.sharding.propagation.graph import without_cut
+from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
 
 SEEDS = int(os.environ.get("MESHLOOM_SEEDS", "30"))
 TP2, TP4, GRID = ml.Mesh(tp=2), ml.Mesh(tp=4), ml.Mesh(dp=2, tp=2)

@@ -9,7 +9,7 @@ from xdsl.context import Context
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 from meshloom.passes.precision.to_mixed_precision import ToMixedPrecision
 
 SEEDS = 32

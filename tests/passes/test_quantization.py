@@ -10,10 +10,10 @@ from targets import on_every_target
 from torch import nn
 
 import meshloom as ml
-from meshloom.compiler import build_executable
 from meshloom.core.cards import CARDS
 from meshloom.core.dtypes import DType
-from meshloom.dialects.text import parse, print_module
+from meshloom.dialects.text.module import parse, print_module
+from meshloom.driver.compilation import build_executable
 from meshloom.passes.precision.convert import convert
 
 formats = pytest.mark.parametrize("format", ["int8", "fp8"])

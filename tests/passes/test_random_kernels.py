@@ -9,7 +9,7 @@ from random_kernels import KernelDrawer
 from targets import on_triton
 
 import meshloom as ml
-from meshloom.dialects.text import parse
+from meshloom.dialects.text.module import parse
 
 SEEDS = int(os.environ.get("MESHLOOM_SEEDS", "150"))
 

@@ -13,7 +13,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.layout import place
 from meshloom.core.placement import parse_placement
 from meshloom.dialects.relax.types import spec_of
-from meshloom.passes.sharding.graph import without_cut
+from meshloom.passes.sharding.propagation.graph import without_cut
 
 TP4 = ml.Mesh(tp=4)
 SEEDS = int(os.environ.get("MESHLOOM_SEEDS", "150"))

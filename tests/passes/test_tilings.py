@@ -9,7 +9,7 @@ from meshloom.core.cards import Card
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import symbol
 from meshloom.passes.schedule import choices, schedule_kernels
-from meshloom.runtime import devices
+from meshloom.runtime.targets import devices
 
 BF16 = {"dtype": DType.BF16}
 

@@ -8,8 +8,8 @@ from targets import on_every_target
 from xdsl.context import Context
 
 import meshloom as ml
-from meshloom.compiler import build_executable
 from meshloom.core.dtypes import DType
+from meshloom.driver.compilation import build_executable
 from meshloom.lowering.legalize_ops import LegalizeOps
 
 TP4 = ml.Mesh(tp=4)

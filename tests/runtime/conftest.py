@@ -17,8 +17,8 @@ from meshloom.core.layout import place
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import parse_placement
 from meshloom.core.sizes import ceildiv, product
-from meshloom.runtime.checkpoint import ArrayWeights
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session.session import open_session
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 NUMPY_ADD = """
 def add(left, right, out, count):

@@ -6,9 +6,9 @@ from collective_suite import check_collectives, values_of
 
 import meshloom as ml
 from meshloom import runtime
-from meshloom.runtime.checkpoint import ArrayWeights
 from meshloom.runtime.collectives import BACKENDS
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session.session import open_session
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*workers share")
 

@@ -7,10 +7,10 @@ import pytest
 from graphs import Graph
 
 import meshloom as ml
-from meshloom.compiler import build_executable
 from meshloom.core.executable import Launch
-from meshloom.runtime.checkpoint import ArrayWeights
-from meshloom.runtime.session import open_session
+from meshloom.driver.compilation import build_executable
+from meshloom.runtime.session.session import open_session
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 on_host = pytest.mark.parametrize("target", ["cpu", "interpret"])
 X = np.linspace(-1, 1, 256, dtype=np.float32).reshape(16, 16)

@@ -13,10 +13,9 @@ from triton.backends.compiler import GPUTarget
 from meshloom.core.cards import Card
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Descriptor, Kernel
-from meshloom.runtime import devices
-from meshloom.runtime.checkpoint import ArrayWeights
-from meshloom.runtime.session import open_session
-from meshloom.runtime.targets import compiling, launching
+from meshloom.runtime.session.session import open_session
+from meshloom.runtime.targets import compiling, devices, launching
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 PLAIN = """
 import triton

@@ -10,7 +10,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Port
 from meshloom.core.sizes import symbol
-from meshloom.runtime.session import ProgramSession
+from meshloom.runtime.session.session import ProgramSession
 
 N = symbol("n")
 

@@ -7,7 +7,7 @@ from targets import on_every_target
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Port
-from meshloom.runtime.loop import STEPS_AHEAD
+from meshloom.runtime.execute.loop import STEPS_AHEAD
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*workers share")
 

@@ -12,8 +12,8 @@ from collective_suite import values_of
 
 import meshloom as ml
 from meshloom import runtime
-from meshloom.runtime.checkpoint import ArrayWeights
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session.session import open_session
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 MESH = ml.Mesh(dp=1, tp=2)
 SAVED = Path(__file__).parents[1] / "fixtures" / "format1"

@@ -18,9 +18,9 @@ from meshloom import runtime
 from meshloom.core.errors import ExecutionError
 from meshloom.core.mesh import Mesh
 from meshloom.core.sizes import symbol
-from meshloom.runtime.checkpoint import ArrayWeights
-from meshloom.runtime.options import SessionOptions
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session.options import SessionOptions
+from meshloom.runtime.session.session import open_session
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -12,8 +12,8 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Port
 from meshloom.core.sizes import symbol
-from meshloom.runtime import devices
-from meshloom.runtime.team import KEPT_PLANS
+from meshloom.runtime.execute.loaded_executable import KEPT_PLANS
+from meshloom.runtime.targets import devices
 
 N = symbol("n")
 TARGETS = ["cpu", "interpret", pytest.param("cuda", marks=pytest.mark.gpu)]

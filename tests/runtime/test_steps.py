@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import Error
 from meshloom.core.quantization import Quantized
-from meshloom.runtime import quantizing, steps, stored
-from meshloom.runtime.checkpoint import Checkpoint
-from meshloom.runtime.stored import InMemory, everything
-from meshloom.runtime.user_steps import Steps
+from meshloom.runtime.weights import quantizing, steps, stored
+from meshloom.runtime.weights.checkpoint import Checkpoint
+from meshloom.runtime.weights.stored import InMemory, everything
+from meshloom.runtime.weights.user_steps import Steps
 
 
 def to_blocks(x, heads, kv_heads):

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from meshloom.runtime import devices
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.collectives.local import LocalBackend
-from meshloom.runtime.host import Host
-from meshloom.runtime.targets import launching
-from meshloom.runtime.targets.cpu import CpuDevice
-from meshloom.runtime.team import Team
+from meshloom.runtime.execute.host import Host
+from meshloom.runtime.execute.loaded_executable import Team
+from meshloom.runtime.targets import devices, launching
+from meshloom.runtime.targets.numpy_device import CpuDevice
 
 X = np.arange(8, dtype=np.float32)
 

@@ -6,12 +6,12 @@ import pytest
 from meshloom.core.errors import ExecutionError
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.collectives.local import LocalBackend
-from meshloom.runtime.host import Host
+from meshloom.runtime.execute.host import Host
+from meshloom.runtime.execute.loaded_executable import Team
+from meshloom.runtime.execute.timing import attribute
 from meshloom.runtime.targets import device
-from meshloom.runtime.targets.cpu import CpuDevice
 from meshloom.runtime.targets.device import Activity
-from meshloom.runtime.team import Team
-from meshloom.runtime.timing import attribute
+from meshloom.runtime.targets.numpy_device import CpuDevice
 
 X = np.arange(8, dtype=np.float32)
 
@@ -50,7 +50,7 @@ def test_timing_counts_as_one_call(build, target, kind):
 
 @pytest.mark.gpu
 def test_events_stand_in_for_a_trace(build, monkeypatch):
-    monkeypatch.setattr("meshloom.runtime.timing.attribute", lambda *_: None)
+    monkeypatch.setattr("meshloom.runtime.execute.timing.attribute", lambda *_: None)
     with pytest.warns(UserWarning, match="CUPTI"):
         times = accumulating(build("cuda", tp=2)).open("thread").time_steps([X])
     assert [seconds is None for seconds in times] == [False, False, True, False]

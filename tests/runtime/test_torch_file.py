@@ -10,8 +10,8 @@ import torch
 
 from meshloom.core.errors import ModelError
 from meshloom.runtime.arrays import to_numpy
-from meshloom.runtime.checkpoint import Checkpoint
-from meshloom.runtime.loader import faults
+from meshloom.runtime.weights.checkpoint import Checkpoint
+from meshloom.runtime.weights.loader import faults
 
 W = torch.arange(60.0).reshape(6, 10)
 STATE = {

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.executable import Read, Transform
-from meshloom.runtime.checkpoint import ArrayWeights, Checkpoint, combine
-from meshloom.runtime.loader import check_tensors
+from meshloom.runtime.weights.checkpoint import ArrayWeights, Checkpoint, combine
+from meshloom.runtime.weights.loader import check_tensors
 
 W = np.arange(60, dtype=np.float32).reshape(6, 10)
 

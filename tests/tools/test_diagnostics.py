@@ -8,7 +8,7 @@ from graphs import Graph
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, NameLoc, StringAttr
 
 import meshloom as ml
-from meshloom.dialects.limits import MAX_BYTES, MAX_NESTING
+from meshloom.dialects.text.limits import MAX_BYTES, MAX_NESTING
 
 MLP = (Path(__file__).parents[2] / "examples" / "mlp.mlir").read_text()
 T = "!relax.tensor<[4], f32>"

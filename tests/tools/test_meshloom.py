@@ -9,7 +9,7 @@ import sys
 import pytest
 import tiny_llama
 
-from meshloom.runtime.session import ProgramSession
+from meshloom.runtime.session.session import ProgramSession
 from meshloom.tools.meshloom import main
 
 # This lists on standard error each module that the command imports.

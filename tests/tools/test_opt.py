@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshloom.pipeline import pipeline
+from meshloom.driver.pass_manager.pipeline import pipeline
 
 ROOT = Path(__file__).parents[2]
 MLP = ROOT / "examples" / "mlp.mlir"

@@ -12,11 +12,11 @@ from xdsl.dialects.func import Func
 from xdsl.parser import Parser
 
 import meshloom as ml
-from meshloom.compiler import compile_imported, import_model
 from meshloom.dialects import plugins
 from meshloom.dialects.relax.defined import DEFINITIONS
-from meshloom.dialects.text import parse
-from meshloom.options import Options
+from meshloom.dialects.text.module import parse
+from meshloom.driver.compilation import compile_imported, import_model
+from meshloom.driver.options import Options
 from meshloom.tools.meshloom import main
 
 ROOT = Path(__file__).parents[2]

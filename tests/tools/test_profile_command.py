@@ -5,8 +5,8 @@ import json
 import pytest
 import tiny_llama
 
-from meshloom.runtime.limits import Limits
-from meshloom.runtime.session import ProgramSession
+from meshloom.runtime.session.session import ProgramSession
+from meshloom.runtime.targets.peak_rates import Limits
 from meshloom.tools.meshloom import main
 
 
@@ -21,7 +21,7 @@ def test_it_times_a_step_at_the_end_of_the_cache(command, tmp_path, capsys, monk
     monkeypatch.setattr(
         ProgramSession, "time_steps", lambda s, x: timed.append(x) or time_steps(s, x, 1)
     )
-    monkeypatch.setattr("meshloom.profile.measure_limits", lambda *_: Limits(1e9, 1e9))
+    monkeypatch.setattr("meshloom.inspection.profile.measure_limits", lambda *_: Limits(1e9, 1e9))
     assert main([*command, "--mesh", "tp=2", "--tokens", "3", "--json", "--trace", str(trace)]) == 0
     assert timed[0][1].tolist() == [125, 126, 127]
     steps = json.loads(capsys.readouterr().out)["steps"]

@@ -15,7 +15,7 @@ from torch import nn
 
 import meshloom as ml
 from meshloom.core.cards import CARDS
-from meshloom.generation import LanguageModel
+from meshloom.llm.language_model import LanguageModel
 from meshloom.runtime.saved.compiled import read_program
 from meshloom.tools.meshloom import main
 

@@ -13,8 +13,8 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import meshloom as ml
-from meshloom.runtime.loader import check_weights
 from meshloom.runtime.saved.compiled import read_program
+from meshloom.runtime.weights.loader import check_weights
 from meshloom.tools.meshloom import main
 
 MLP = Path(__file__).parents[2] / "examples" / "mlp.mlir"

@@ -1,0 +1,1 @@
+"""Textual IR: parsing, printing, diagnostics and limits."""

@@ -1,0 +1,1 @@
+"""The one way from an imported model to an executable."""

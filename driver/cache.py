@@ -1,0 +1,147 @@
+"""The disk cache: compiled programs, as saved programs without the model's weights."""
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TypeVar
+
+from meshloom.driver.pass_manager.context import PassContext
+from meshloom.runtime.saved.folder import Chunks, Part, read_folder, write_folder
+
+T = TypeVar("T")
+
+VARIABLE = "MESHLOOM_CACHE_DIR"
+MAX_BYTES = 1 << 30
+
+_PACKAGES = (
+    "",
+    ".core",
+    ".dialects",
+    ".driver",
+    ".frontends",
+    ".llm",
+    ".lowering",
+    ".passes",
+    ".runtime",
+)
+_LIBRARIES = ("xdsl", "numpy", "ml_dtypes", "triton", "torch", "transformers", "tokenizers")
+
+
+def cache_root() -> Path | None:
+    """The folder, made private to the user if it is new, or nothing if there is none to use."""
+    given = os.environ.get(VARIABLE, "")
+    if given.strip().lower() == "off":
+        return None
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _private(Path(os.path.expanduser(given or f"{home}/meshloom")))
+
+
+def cached(
+    subject: tuple[object, ...],
+    make: Callable[[], T],
+    write: Callable[[T], Mapping[Part, Chunks]],
+    read: Callable[[Mapping[str, Path]], T],
+) -> T:
+    """What `make` gives, which depends only on the `repr` of `subject`, on the pass context, and
+    on `_circumstances`.
+    """
+    if (steering := PassContext.current().key) is None:
+        return make()
+    root = cache_root()
+    entries = root and _private(root / "programs")
+    if entries is None:
+        return make()
+    circumstances = _circumstances()
+    entry = entries / key_of((subject, steering))
+    # Whatever is wrong with an entry, making it again mends it.
+    with suppress(Exception):
+        found = read(read_folder(entry))
+        with suppress(OSError):
+            os.utime(entry)
+        return found
+    made = make()
+    # Source that was edited since its import is not the source that has run.
+    if _source() == _SOURCE and circumstances == _circumstances():
+        try:
+            write_folder(entry, write(made))
+        except OSError as error:
+            warn_unusable(entries, error.strerror)
+        _evict(entries)
+    return made
+
+
+def key_of(subject: tuple[object, ...]) -> str:
+    return hashlib.sha256(ascii((subject, _circumstances())).encode()).hexdigest()
+
+
+def warn_unusable(folder: Path, reason: str | None) -> None:
+    message = f"cannot use the cache in {folder}: {reason}; set {VARIABLE} to a folder, or to off"
+    warnings.warn(message, stacklevel=2)
+
+
+def _circumstances() -> dict[str, object]:
+    """All that can change a compilation besides its arguments."""
+    return {
+        "source": _SOURCE,
+        "python": sys.version,
+        "libraries": {name: _version(name) for name in _LIBRARIES},
+    }
+
+
+def _source() -> str:
+    digest = hashlib.sha256()
+    for package in _PACKAGES:
+        spec = find_spec(f"meshloom{package}")
+        assert spec is not None and spec.origin is not None
+        folder = Path(spec.origin).parent
+        for file in sorted(folder.rglob("*.py") if package else folder.glob("*.py")):
+            with suppress(OSError):
+                name = f"{package}/{file.relative_to(folder)}"
+                digest.update(ascii((name, file.stat().st_size)).encode() + file.read_bytes())
+    return digest.hexdigest()
+
+
+_SOURCE = _source()
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _private(folder: Path) -> Path | None:
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError as error:
+        warn_unusable(folder, error.strerror)
+        return None
+    # The cache holds code, which another user must not be able to put there.
+    if os.name == "posix" and (status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o002):
+        warn_unusable(folder, "other users can write to it")
+        return None
+    return folder
+
+
+def _evict(entries: Path) -> None:
+    """Keeps the entries that were used last, as far as they fit."""
+    found = []
+    for entry in entries.glob("*"):
+        with suppress(OSError):
+            if re.fullmatch("[0-9a-f]{64}", entry.name):
+                size = sum(file.stat().st_size for file in entry.iterdir())
+                found.append((entry.stat().st_mtime_ns, size, entry))
+    total = 0
+    for _, size, entry in sorted(found, reverse=True):
+        if (total := total + size) > MAX_BYTES:
+            shutil.rmtree(entry, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Which passes run, in what order and with what options."""

@@ -1,0 +1,60 @@
+"""All that `compile` runs for a target, under one name for `meshloom-opt -p`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+from xdsl.utils.arg_spec import ArgSpecConvertible
+
+from meshloom.core.executable import Target
+from meshloom.driver.compilation import import_model
+from meshloom.driver.marking import classified
+from meshloom.driver.options import Options
+from meshloom.driver.pass_manager.pipeline import pipeline
+from meshloom.driver.pass_manager.runner import run_passes
+
+
+@dataclass(frozen=True)
+class NamedPipeline(ArgSpecConvertible):
+    """`precision` is `compile`'s, and `arch` is the flag of `meshloom compile`."""
+
+    target: ClassVar[Target]
+    precision: str | None = None
+    arch: str | None = None
+
+    def _options(self) -> Options:
+        return Options.to_save(self.target, self.precision, self.arch)
+
+    def passes(self) -> list[ModulePass]:
+        options = self._options()
+        precision = options.precision.without_rules
+        return pipeline(options.target, precision, options.card, dict(options.tuned))
+
+    def lowered(self, module: ModuleOp) -> ModuleOp:
+        """A copy, which is first taken in as `compile` takes a module."""
+        imported = import_model(module, None, None, None, None)
+        classified(imported, self._options())
+        run_passes(self.passes(), imported.module)
+        return imported.module
+
+
+class CompileForCPU(NamedPipeline):
+    """What `compile` runs for the target "cpu"."""
+
+    name, target = "compile-cpu", "cpu"
+
+
+class CompileForCUDA(NamedPipeline):
+    """What `compile` runs for the target "cuda"."""
+
+    name, target = "compile-cuda", "cuda"
+
+
+class CompileForInterpreter(NamedPipeline):
+    """What `compile` runs for the target "interpret"."""
+
+    name, target = "compile-interpret", "interpret"
+
+
+PIPELINES = {each.name: each for each in (CompileForCPU, CompileForCUDA, CompileForInterpreter)}

@@ -1,0 +1,133 @@
+"""The passes by name, and the order in which a compilation runs them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xdsl.passes import ModulePass
+from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
+from xdsl.transforms.dead_code_elimination import DeadCodeElimination
+
+from meshloom.core.cards import CARDS, DEFAULT_CARD, Card
+from meshloom.core.dtypes import DType
+from meshloom.core.executable import Target
+from meshloom.core.precision import OWN, Precision
+from meshloom.core.sizes import evaluate_shape
+from meshloom.dialects.tir.kernel import Kernel
+from meshloom.driver.pass_manager.context import PassContext
+from meshloom.lowering.legalize_ops import LegalizeOps
+from meshloom.lowering.numpy.printer import numpy_library, print_numpy
+from meshloom.lowering.triton.convert_tir_to_tile import ConvertTIRToTile
+from meshloom.passes.buffers.alias_views import AliasViews
+from meshloom.passes.buffers.compact_buffers import CompactBuffers
+from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
+from meshloom.passes.buffers.plan_memory import PlanMemory
+from meshloom.passes.check_indices import CheckIndices
+from meshloom.passes.fusion.fuse_kernels import FuseKernels
+from meshloom.passes.planning.plan_sharding import PlanSharding
+from meshloom.passes.precision.to_mixed_precision import ConvertMarked, ToMixedPrecision
+from meshloom.passes.schedule.chain_launches import ChainLaunches
+from meshloom.passes.schedule.schedule_kernels import ScheduleKernels
+from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView
+from meshloom.passes.sharding.merge_collectives import MergeCollectives
+from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
+from meshloom.passes.simplify import fold_constants
+from meshloom.passes.simplify.canonicalize import Canonicalize
+from meshloom.passes.stages.connect_stages import ConnectStages
+from meshloom.passes.stages.split_stages import SplitStages
+from meshloom.runtime.arrays import Array, numpy_dtype
+
+
+def _evaluate(kernel: Kernel, inputs: Sequence[Array]) -> Array:
+    namespace: dict[str, Any] = {}
+    exec(numpy_library().module([print_numpy(kernel, "fold", "fold").source]), namespace)
+    (output,) = kernel.outputs
+    result = np.empty(evaluate_shape(output.shape, {}), numpy_dtype(output.dtype))
+    with np.errstate(all="ignore"):
+        namespace["fold"](*inputs, result)
+    return result
+
+
+@dataclass(frozen=True)
+class FoldConstants(fold_constants.FoldConstants):
+    """Replaces an operator on small constants with its value, computed by its NumPy kernel."""
+
+    evaluator = _evaluate
+
+
+PASSES: dict[str, type[ModulePass]] = {
+    each.name: each
+    for each in (
+        Canonicalize,
+        CommonSubexpressionElimination,
+        DeadCodeElimination,
+        FoldConstants,
+        CheckIndices,
+        ToMixedPrecision,
+        PlanSharding,
+        PropagateSharding,
+        SplitStages,
+        LegalizeOps,
+        LowerGlobalViewToLocalView,
+        MergeCollectives,
+        FuseKernels,
+        LiftWeightTransforms,
+        ConnectStages,
+        AliasViews,
+        ScheduleKernels,
+        CompactBuffers,
+        PlanMemory,
+        ConvertTIRToTile,
+        ChainLaunches,
+    )
+}
+
+
+def anchor_of(kind: type[ModulePass]) -> str:
+    """The built-in pass after which a compilation runs a required pass that it otherwise lacks."""
+    return getattr(kind, "after", "cse")
+
+
+def _with_added(passes: Sequence[ModulePass]) -> list[ModulePass]:
+    waiting, found = list(PassContext.current().added), []
+    for step in passes:
+        found += [step, *(each for each in waiting if anchor_of(type(each)) == step.name)]
+        waiting = [each for each in waiting if anchor_of(type(each)) != step.name]
+    return found
+
+
+def graph_passes(precision: Precision | DType | None, card: Card | None = None) -> list[ModulePass]:
+    """From an annotated relax module to one worker's fused kernels, for any target."""
+    passes: list[ModulePass] = [Canonicalize(), FoldConstants(), CommonSubexpressionElimination()]
+    passes.append(CheckIndices())
+    if (precision := Precision.of(precision)) != OWN:
+        passes += [ConvertMarked(precision), Canonicalize()]
+    passes.append(PlanSharding(card.arch) if card and card.arch in CARDS else PlanSharding())
+    passes += [PropagateSharding(), SplitStages(strict=False)]
+    passes += [LegalizeOps(), LowerGlobalViewToLocalView(), MergeCollectives()]
+    passes += [FuseKernels(rolling=card is None), LiftWeightTransforms()]
+    return _with_added([*passes, ConnectStages(), MergeCollectives()])
+
+
+def kernel_passes(
+    target: Target, card: Card | None = None, tuned: Mapping[str, int] | None = None
+) -> list[ModulePass]:
+    """From there to a module that `assemble` takes. `tuned` picks tilings by their names."""
+    card = card or DEFAULT_CARD
+    picks = tuple(f"{name}={pick}" for name, pick in (tuned or {}).items())
+    schedule = ScheduleKernels(target, card.shared_memory, card.arch, card.processors, picks)
+    passes: list[ModulePass] = [AliasViews(), schedule, CompactBuffers(), PlanMemory()]
+    if target != "cpu":
+        passes += [ConvertTIRToTile(), *[ChainLaunches()] * card.has_dependent_launch]
+    return _with_added(passes)
+
+
+def pipeline(
+    target: Target,
+    precision: Precision | DType | None = None,
+    card: Card | None = None,
+    tuned: Mapping[str, int] | None = None,
+) -> list[ModulePass]:
+    card = None if target == "cpu" else card or DEFAULT_CARD
+    return graph_passes(precision, card) + kernel_passes(target, card, tuned)

@@ -1,0 +1,1 @@
+"""Looking inside a compiled program: its report, profile, explanation and verification."""

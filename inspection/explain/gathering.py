@@ -1,0 +1,147 @@
+"""Putting the facts together, from a compiled program and the record of its compilation."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from xdsl.ir import SSAValue
+
+from meshloom.core import executable as ex
+from meshloom.core.cards import CARDS, DEFAULT_CARD
+from meshloom.core.layout import Layout, place
+from meshloom.core.mesh import Mesh
+from meshloom.core.sizes import Expr, evaluate_shape, product
+from meshloom.dialects.dist import layout_of, mesh_of
+from meshloom.dialects.relax.function import entry_function
+from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.rewriting import Kernels
+from meshloom.driver.placement_checks import ports_by_role
+from meshloom.inspection.explain.arenas import arena_of
+from meshloom.inspection.explain.causes import Causes
+from meshloom.inspection.explain.facts import (
+    Cause,
+    Estimate,
+    Exchange,
+    Facts,
+    Name,
+    Origin,
+    Placed,
+    Site,
+    Wide,
+)
+from meshloom.inspection.explain.recorder import Recorder
+from meshloom.inspection.report import Amounts, Report, describe
+from meshloom.lowering.assemble import entry_ops, step_origins
+from meshloom.passes.planning.cost_model import CostModel
+from meshloom.runtime.saved.compiled import Description
+
+_UNRECORDED = (
+    "compiling this program again gives another, so origins, reasons, the estimate and TIR are "
+    "left out: it is from another version of Meshloom, or from other passes or tilings"
+)
+
+
+def _origin(name: str, layout: Layout, record: Recorder | None, has_plan: bool) -> Origin:
+    if record is None:
+        return Origin("unknown")
+    if (asked := record.named.get(name)) is None:
+        return record.origins.get(name, Origin("default"))
+    is_refined = asked != str(layout) and asked != "R"
+    return Origin("default plan" if has_plan else "named", asked * is_refined)
+
+
+def _tensors(
+    description: Description,
+    report: Report,
+    amounts: Amounts,
+    record: Recorder | None,
+    has_plan: bool,
+) -> Iterator[Placed]:
+    executable, found = description.executable, dict[str, Placed]()
+    for role, ports in ports_by_role(executable).items():
+        for port in ports:
+            layout, dtype = port.layout, executable.tensors[port.tensor].dtype
+            placed = Placed(
+                Name(port.name),
+                role,
+                evaluate_shape(layout.shape, amounts.symbols),
+                dtype.text,
+                layout,
+                max(amounts.on_each(product(layout.local_shape))) * dtype.itemsize,
+                tuple(report.stages.get(port.name, ())),
+                _origin(port.name, layout, record, has_plan),
+            )
+            if found.setdefault(port.name, placed) is placed:
+                yield placed
+    for name, own in description.aliases.items():
+        tie = Origin("tied", "", (("", Name(own)),))
+        yield replace(found[own], name=Name(name), bytes=0, origin=tie)
+
+
+def _collectives(
+    executable: ex.Executable, report: Report, record: Recorder | None
+) -> list[Exchange]:
+    steps = [(n, s) for n, s in enumerate(executable.steps) if isinstance(s, ex.Collective)]
+    causes: list[tuple[Cause, ...]]
+    if record is None:
+        causes = [(Cause(Site("", Name(step.cause)), ""),) for _, step in steps]
+    else:
+        finder = Causes(entry_function(record.placed) if record.placed else None)
+        ops, origins = entry_ops(record.module), step_origins(record.module)
+        causes = [finder.of(step, ops[origins[n]]) for n, step in steps]
+    pairs = zip(report.collectives, causes, strict=True)
+    return [Exchange(each.kind, each.axis, each.bytes, found) for each, found in pairs]
+
+
+def _wide(executable: ex.Executable, record: Recorder | None) -> list[Wide]:
+    """To the conversion, what calibration chose looks like any other rule."""
+    calibrated = {
+        Site(kept.op, Name(kept.module), kept.source): f"calibration: {kept.reason}"
+        for kept in executable.kept_wide
+    }
+    others = (each for each in (record.wide if record else ()) if each.site not in calibrated)
+    return [*(Wide(*pair) for pair in calibrated.items()), *others]
+
+
+def _whole(value: SSAValue) -> Layout:
+    return place(spec_of(value).shape, Mesh())
+
+
+def _estimate(
+    executable: ex.Executable, report: Report, record: Recorder | None, sizes: Mapping[Expr, int]
+) -> Estimate | None:
+    if record is None or (module := record.placed) is None:
+        return None
+    card = CARDS.get(executable.card.arch if executable.card else "", DEFAULT_CARD)
+    layout = _whole if mesh_of(module) == Mesh() else layout_of
+    cost = CostModel(card.rates, sizes).estimate(entry_function(module), Kernels(module), layout)
+    # The model sees the graph before collectives are merged, and before there are stages.
+    waits = (len(report.collectives) - cost.collectives) * card.rates.latency
+    sends = sum(each.bytes for each in report.collectives if each.kind == "send") / card.rates.link
+    return Estimate(card.arch, cost.computation, max(cost.communication + waits + sends, 0.0))
+
+
+def gather(description: Description, record: Recorder | None, has_plan: bool) -> Facts:
+    """Without a record, only what the executable itself shows."""
+    executable = description.executable
+    report = describe(executable, description.examples, description.aliases)
+    amounts = Amounts(executable, description.examples)
+    notes = report.notes + [_UNRECORDED] * (record is None)
+    if record and record.placed is None:
+        notes.append("there is no estimate for a module that is written for one worker")
+    dtype, weights = map(description.precision.get, ("dtype", "weights"))
+    precision = str(dtype or "the model's own") + f", weights in {weights}" * bool(weights)
+    return Facts(
+        mesh=executable.mesh,
+        stages=executable.stages,
+        target=executable.target,
+        arch=executable.card.arch if executable.card else None,
+        precision=precision if record or description.precision else "",
+        sizes=amounts.symbols,
+        report=report,
+        tensors=list(_tensors(description, report, amounts, record, has_plan)),
+        collectives=_collectives(executable, report, record),
+        wide=_wide(executable, record),
+        estimate=_estimate(executable, report, record, amounts.symbols),
+        arenas=[arena_of(executable, amounts, workers) for workers in executable.stages],
+        notes=list(map(Name, notes)),
+    )

@@ -1,0 +1,1 @@
+"""Language models: the step graph, its KV cache, and sampling."""

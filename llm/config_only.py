@@ -1,0 +1,25 @@
+"""Importing a Hugging Face causal language model from its config alone, to explain it."""
+
+from dataclasses import replace
+
+from meshloom.driver.options import Options, Progress
+from meshloom.frontends import huggingface
+from meshloom.frontends.imported import Imported
+from meshloom.llm.language_model import SAVED_CONTEXT, check_context
+from meshloom.llm.spread import Spread
+
+
+def import_config(
+    name: str, context: int | None, spread: Spread, options: Options, progress: Progress
+) -> tuple[Imported, Options]:
+    """The step that `generate` would run. The precision defaults to the one in the config."""
+    progress("importing", 0, 1)
+    model = huggingface.CausalModel.read(huggingface.locate_config(name, progress), None)
+    context = context or min(SAVED_CONTEXT, model.max_tokens or SAVED_CONTEXT)
+    check_context(context, model.max_tokens)
+    dtype = options.precision.dtype or model.precision
+    precision = options.precision.changed(dtype=dtype)
+    decoder = huggingface.import_decoder(model, context, dtype)
+    progress("importing", 1, 1)
+    annotated = replace(spread.annotated(model, decoder), aliases=decoder.aliases)
+    return annotated, replace(options, precision=precision)

@@ -1,0 +1,53 @@
+"""The inputs of a language model's step, in the order in which `import_decoder` declares them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.driver.fitting import PREFILL_CHUNK
+from meshloom.llm.sampling import Sampling
+from meshloom.runtime.arrays import Array
+from meshloom.runtime.saved.compiled import Decoder
+
+GREEDY = Sampling()
+
+
+class Row(NamedTuple):
+    """Tokens that go into a slot of the cache, from the position `start` on."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    seed: int = 0
+
+
+def step_inputs(
+    decoder: Decoder, rows: Sequence[Row], sampling: Sampling = GREEDY
+) -> dict[str, Array]:
+    """The rows have equally many tokens. A step for a single slot has no dimension for them."""
+    slots, starts, tokens, seeds = (np.array(each, np.int64) for each in zip(*rows, strict=True))
+    positions = starts[:, None] + np.arange(tokens.shape[1])
+    if decoder.slots == 1:
+        inputs, seeds = {"tokens": tokens, "positions": positions[0]}, seeds.reshape(())
+    else:
+        inputs, seeds = {"tokens": tokens, "positions": positions, "slots": slots}, seeds[:, None]
+    if decoder.sampling:
+        inputs |= {"temperature": np.array(sampling.temperature, np.float64), "seed": seeds}
+    if decoder.truncating:
+        inputs["seed"] = seeds[None][: int(sampling.temperature > 0)]
+        inputs["top_k"] = np.array([sampling.top_k] if sampling.top_k else [], np.int64)
+        inputs["top_p"] = np.array([sampling.top_p] if sampling.top_p else [], np.float64)
+    return inputs
+
+
+def at_the_end(decoder: Decoder, count: int, slots: int = 1) -> list[Array]:
+    """Inputs for so many tokens in each of the first slots, which attend to a full cache."""
+    rows = [Row(slot, decoder.context - count, [0] * count) for slot in range(slots)]
+    return list(step_inputs(decoder, rows, Sampling(1.0)).values())
+
+
+def usual_steps(decoder: Decoder) -> list[list[Array]]:
+    """Decoding all slots, a short prefill and a long one."""
+    counts = dict.fromkeys(min(count, decoder.context) for count in (1, 32, PREFILL_CHUNK))
+    return [at_the_end(decoder, n, decoder.slots if n == 1 else 1) for n in counts]

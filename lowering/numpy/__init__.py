@@ -1,0 +1,1 @@
+"""From tir to NumPy source, the reference target."""

@@ -1,0 +1,1 @@
+"""From scheduled tir, through the tile dialect, to Triton source."""

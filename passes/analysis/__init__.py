@@ -1,0 +1,1 @@
+"""Analyses of kernels that several passes share."""

@@ -1,0 +1,114 @@
+"""Kernels whose last part reads what the earlier parts give as further results.
+
+In order, the parts need a launch each. But if the last one computes those values again where it
+needs them, no part depends on another, and all can share a launch.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.dtypes import DType
+from meshloom.core.naming import Namer
+from meshloom.core.sizes import product, var
+from meshloom.dialects.tir.kernel import Block, Kernel, Statement, buffers_used
+from meshloom.dialects.tir.terms import (
+    Buffer,
+    Term,
+    apply,
+    cast,
+    index_value,
+    loads,
+    select,
+    substitute_term,
+)
+from meshloom.passes.analysis.structure import Attention, nests, parts, products, used_by
+
+
+@dataclass(frozen=True)
+class SideResults:
+    """`main` reads what `sides` write. `alone` gives the same result, and needs nothing of them.
+
+    Where a side updates state, `alone` is right only while the update has one row. It still reads
+    the state, but never uses an element that the update writes.
+    """
+
+    sides: tuple[Block, ...]
+    main: Block
+    alone: Block
+
+
+def updated_rows(block: Block) -> Ranges | None:
+    """If it overwrites whole slices of its buffer at indices that are data, the axes of those."""
+    if len(block.target.operands) != 1 or block.reduce or block.accumulate:
+        return None
+    rows = used_by(block.target.operands[0], block.spatial)
+    return rows if _as_written(block, rows).defines_buffer else None
+
+
+def _as_written(update: Block, rows: Ranges) -> Block:
+    """The whole buffer as it is after the update's first row."""
+    (place,), shape = update.target.operands, update.buffer.shape
+    slot = Axis(var("slot.any"), shape[update.target.index.index(place)])
+    element = update.buffer[tuple(slot.var if e is place else e for e in update.target.index)]
+
+    def first(term: Term) -> Term:
+        return substitute_term(term, {axis.var: 0 for axis in rows})
+
+    written = apply("eq", index_value(slot.var), cast(first(place), DType.I64))
+    axes = (*(axis for axis in update.spatial if axis not in rows), slot)
+    return Block(axes, element, select(written, first(update.value), element))
+
+
+def _without_reading(main: Kernel, sides: list[Kernel]) -> Kernel | None:
+    """The main part, after the blocks of the sides with scratch in place of their results."""
+    name = Namer(buffer.name for part in (main, *sides) for buffer in part.buffers)
+    body: list[Statement] = []
+    copies: dict[Buffer, Buffer] = {}
+    for side in sides:
+        *steps, last = side.blocks
+        if (rows := updated_rows(last)) is not None:
+            last = _as_written(last, rows)
+        if not last.defines_buffer:
+            return None
+        copy = copies[last.buffer] = replace(last.buffer, name=name(last.buffer.name))
+        body += [*steps, replace(last, target=copy[last.target.index])]
+    scratch = (*(b for part in (*sides, main) for b in part.scratch), *copies.values())
+    return replace(main, body=(*body, *main.with_buffers(copies).body), scratch=scratch)
+
+
+def _gains(found: SideResults) -> bool:
+    """Whether the recomputation leaves the main nest its structure, and so its speed."""
+    if attention := Attention.match(found.main):
+        tokens = (1, *(axis.extent for axis in attention.queries))
+        updates = list(map(updated_rows, found.sides))
+        return Attention.match(found.alone) is not None and all(
+            rows is not None and product(axis.extent for axis in rows) in tokens for rows in updates
+        )
+    before, after = products(found.main), products(found.alone)
+    results = {side.buffer for side in found.sides}
+    as_rows = set(loads(*(match.left for match in before)))
+    return (
+        all(side.defines_buffer and not products(side) for side in found.sides)
+        and all(read in as_rows for read in found.main.reads if read.buffer in results)
+        and 0 < len(before) == len(after)
+        and {(m.rows, m.columns) for m in before} == {(m.rows, m.columns) for m in after}
+    )
+
+
+@lru_cache(maxsize=1 << 12)
+def side_results(kernel: Kernel) -> SideResults | None:
+    """Finds attention after updates of its cache, and a product after what it takes as rows."""
+    *sides, main = parts(kernel)
+    if not sides or any(len(nests(part)) != 1 for part in (*sides, main)):
+        return None
+    *earlier, last = nests(kernel)
+    results = [nest.buffer for nest in (*earlier, last)]
+    sources = {read.buffer for nest in earlier for read in nest.reads}
+    independent = len(set(results)) == len(results) and sources.isdisjoint(results)
+    if not independent or not set(results[:-1]) <= set(buffers_used(main.body)):
+        return None
+    if (alone := _without_reading(main, sides)) is None or len(nests(alone)) != 1:
+        return None
+    found = SideResults(tuple(earlier), last, nests(alone)[0])
+    return found if _gains(found) else None

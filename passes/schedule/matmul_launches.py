@@ -1,0 +1,93 @@
+"""The launches of a nest that holds products."""
+
+from dataclasses import replace
+
+from meshloom.core.bounds import Ranges
+from meshloom.core.cards import Card
+from meshloom.core.sizes import product
+from meshloom.dialects.tir.kernel import Block
+from meshloom.dialects.tir.terms import Load, Term, reductions, replace_terms, unwidened
+from meshloom.passes.analysis.structure import most_points, products, used_by
+from meshloom.passes.fusion.multi_output import SideResults
+from meshloom.passes.schedule import gpu_tiles, numpy_tiles
+from meshloom.passes.schedule.launches import Conditions, Launches
+from meshloom.passes.schedule.norm_folding import fold_norms
+from meshloom.passes.schedule.reindex import capped, merge_axes, reindexed
+
+_LOW_ROWS = 64
+_BUCKETS = ((_LOW_ROWS, _LOW_ROWS), (1024, 512), (None, 2048))
+"""Past one row, where the count is a symbol: each bucket's limit, and the rows it is tiled for."""
+
+
+def launch_products(out: Launches, work: SideResults) -> None:
+    if out.card is None:
+        out.write_each(work.sides, ())
+        out.write(work.main, out.choose(numpy_tiles.product(work.main), ()), ())
+        return
+    rows = products(work.main)[0].rows
+    count, most = product(axis.extent for axis in rows), most_points(rows)
+    if most is None:
+        _stream(out, work.sides, capped(work.alone, rows, 1), ((count, 1),))
+        nest, least = _after_prologues(out, work, ((2, count),)), 2
+        for limit, usual in _BUCKETS:
+            below: Conditions = ((count, limit),) if limit else ()
+            _tile(out, out.card, nest, usual, ((least, count), *below))
+            least = (limit or 0) + 1
+    elif most <= gpu_tiles.FEW_ROWS:
+        _stream(out, work.sides, work.alone, ())
+    else:
+        _tile(out, out.card, _after_prologues(out, work, ()), most, ())
+
+
+def _stream(out: Launches, sides: tuple[Block, ...], nest: Block, conditions: Conditions) -> None:
+    nest = fold_norms(nest)
+    with out.as_one():
+        out.write_each(sides, conditions)
+        out.write(nest, out.choose(gpu_tiles.streaming(nest), conditions), conditions)
+
+
+def _tile(out: Launches, card: Card, nest: Block, usual: int, conditions: Conditions) -> None:
+    if gpu_tiles.takes_dot(match := products(nest)[0]):
+        nest = merge_axes(nest, match.rows)
+        if conditions and usual <= _LOW_ROWS:
+            nest = capped(nest, products(nest)[0].rows, _LOW_ROWS)
+        tilings = gpu_tiles.dots(nest, card, usual)
+    else:
+        tilings = gpu_tiles.streaming(nest)
+    out.write(nest, out.choose(tilings, conditions), conditions)
+
+
+def _after_prologues(out: Launches, work: SideResults, conditions: Conditions) -> Block:
+    """Every tile of columns would repeat a norm before a product, so it gets a launch of its own.
+
+    So do the side results, and the rows are made ready for the product in the same pass.
+    """
+    plain = all(isinstance(unwidened(match.left), Load) for match in products(work.main))
+    nest, sides = work.main if plain else work.alone, list(work.sides)
+    outlined: dict[Term, Term] = {}
+    with out.as_one():
+        for match in products(nest):
+            for operand in map(unwidened, (match.left, match.right)):
+                is_rows = nest is not work.main and operand is unwidened(match.left)
+                if operand in outlined or not (is_rows or reductions(operand)):
+                    continue
+                axes = used_by(operand, nest.spatial + match.term.axes)
+                target = outlined[operand] = out.new_workspace("operand", operand, axes)
+                prologue = Block(axes, target, operand)
+                beside = {side: _on_axes(side, axes, operand) for side in sides if is_rows}
+                sides = [side for side in sides if not beside.get(side)]
+                also = list(filter(None, beside.values()))
+                out.write(prologue, out.row_tilings(prologue)[0], conditions, also)
+        out.write_each(sides, conditions)
+    return replace(nest, value=replace_terms(nest.value, outlined))
+
+
+def _on_axes(side: Block, axes: Ranges, operand: Term) -> Block | None:
+    """The side on the operand's axes, if it can share the operand's loops."""
+    if [axis.extent for axis in side.spatial] != [axis.extent for axis in axes]:
+        return None
+    bound = {axis.var for term in reductions(side.value) for axis in term.axes}
+    if not bound.isdisjoint(axis.var for axis in axes):
+        return None
+    moved = reindexed(side, axes, {a.var: b.var for a, b in zip(side.spatial, axes, strict=True)})
+    return moved if set(reductions(moved.value)) <= set(reductions(operand)) else None

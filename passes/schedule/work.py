@@ -1,0 +1,47 @@
+"""The least work that a launch must do, for a profile to hold its time against."""
+
+from collections import defaultdict
+
+from meshloom.core.bounds import Ranges, point_count
+from meshloom.core.sizes import Size, minimum, product, total
+from meshloom.dialects.tir.kernel import Block
+from meshloom.dialects.tir.terms import Buffer, Load, Reduce, Term
+from meshloom.passes.analysis.structure import Attention, products, used_by
+
+
+def _points(axes: Ranges) -> Size:
+    return product(point_count(axis.extent) for axis in axes)
+
+
+def traffic(axes: Ranges, *terms: Term) -> Size:
+    """The bytes that the terms touch over the axes, with no element of a buffer counted twice."""
+    counts: dict[Buffer, list[Size]] = defaultdict(list)
+    seen: set[Term] = set()
+    stack = [(term, axes) for term in terms]
+    while stack:
+        term, around = stack.pop()
+        if term in seen:
+            continue
+        seen.add(term)
+        if isinstance(term, Load):
+            counts[term.buffer].append(_points(used_by(term, around)))
+        inner = around + term.axes if isinstance(term, Reduce) else around
+        stack += [(operand, inner) for operand in term.operands]
+    return total(
+        buffer.dtype.itemsize * minimum(total(each), product(buffer.shape))
+        for buffer, each in counts.items()
+    )
+
+
+def operations(nest: Block) -> Size:
+    """The multiplications and additions of its products."""
+    return total(2 * _points(used_by(m.term, nest.spatial) + m.term.axes) for m in products(nest))
+
+
+def attention_costs(match: Attention, *targets: Load) -> tuple[Size, Size]:
+    """The traffic and the operations, as if no key were hidden."""
+    values = [each.value for each in match.sums if each.value]
+    scored = (*match.scored, match.keys)
+    widths = _points(match.scores.term.axes) + len(values) * _points(match.widths)
+    axes = scored + match.widths
+    return traffic(axes, match.score, *values, *targets), 2 * _points(scored) * widths

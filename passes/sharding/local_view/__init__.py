@@ -1,0 +1,1 @@
+"""From placed tensors to one worker's kernels and collectives."""

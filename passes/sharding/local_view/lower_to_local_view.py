@@ -1,0 +1,164 @@
+"""From the global view to the program of one worker."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr, UnitAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import Rewriter
+
+from meshloom.core.errors import ShardingError
+from meshloom.core.layout import Layout
+from meshloom.core.mesh import Mesh
+from meshloom.core.placement import Partial, R, Shard
+from meshloom.dialects import ccl
+from meshloom.dialects.dist import (
+    GLOBAL,
+    LOCAL_VIEW,
+    MESH,
+    DistTensorType,
+    MeshAttr,
+    ReshardOp,
+    layout_of,
+    mesh_of,
+)
+from meshloom.dialects.local_call import LocalCallOp
+from meshloom.dialects.relax.function import (
+    graph_functions,
+    parameters,
+    result_attributes,
+    return_op,
+    update_signature,
+)
+from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.ops import CallTIROp
+from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
+from meshloom.dialects.tir.kernel import Kernel
+from meshloom.dialects.tir.terms import Buffer
+from meshloom.passes.sharding.local_view.local_reshard import Resharder
+from meshloom.passes.sharding.local_view.local_stages import Exchange, local_stages
+
+Layouts = dict[Operation, tuple[Layout, ...]]
+"""Of each op's operands and then its results, noted before any type changes."""
+
+
+class ReduceThenSlice(RewritePattern):
+    """A partial result that is reduced only to be sliced can be reduced in its slices."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter) -> None:
+        if not (isinstance(first := op.source.owner, ReshardOp) and op.source.has_one_use()):
+            return
+        layouts = map(layout_of, (first.source, op.source, op.result))
+        entries = list(zip(*(layout.placement for layout in layouts), strict=True))
+        if any(isinstance(a, Partial) and b == R and isinstance(c, Shard) for a, b, c in entries):
+            rewriter.replace(op, ReshardOp(first.source, op.result.type))
+
+
+@dataclass
+class ShrinkKernel(RewritePattern):
+    kernels: Kernels
+    layouts: Layouts
+    originals: dict[TensorOp | CallTIROp, Kernel]
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: TensorOp | CallTIROp, rewriter: PatternRewriter) -> None:
+        if any(name.leaf.kind == "rank" for name in self.originals[op].leaves):
+            raise ShardingError(
+                f"{kernel_name(op)}: only one worker's kernel can use a rank; "
+                "call it with relax.call_tir_local_view"
+            )
+        try:
+            whole, steps = local_stages(self.originals[op], self.layouts[op])
+        except ShardingError as error:
+            raise ShardingError(f"{kernel_name(op)}: {error}") from None
+        values: dict[Buffer, SSAValue] = dict(zip(whole.inputs, op.inputs, strict=True))
+        for step in steps:
+            if isinstance(step, Exchange):
+                source = values[step.buffer]
+                reduce = ccl.AllReduceOp(source, step.axis, source.type, step.reduction)
+                reduce.location = NameLoc(StringAttr(kernel_name(op)), op.location)
+                values[step.buffer] = rewriter.insert(reduce).result
+            else:
+                call = self.kernels.call(kernel_name(op), step, [values[b] for b in step.inputs])
+                values.update(zip(step.outputs, rewriter.insert(call).outputs, strict=True))
+        rewriter.replace(op, [], [values[buffer] for buffer in whole.outputs])
+
+
+@dataclass
+class ReshardToCollectives(RewritePattern):
+    kernels: Kernels
+    layouts: Layouts
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter) -> None:
+        source, target = self.layouts[op]
+        moved = Resharder(rewriter, self.kernels, op.source, source).move_to(target)
+        rewriter.replace(op, [], [moved])
+
+
+@dataclass
+class TakePieces(RewritePattern):
+    """What is written for one worker only needs the types of that worker's pieces."""
+
+    layouts: Layouts
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(
+        self, op: LocalCallOp | ccl.CollectiveOp, rewriter: PatternRewriter
+    ) -> None:
+        pieces = [kind.local for kind in op.result_types if isinstance(kind, DistTensorType)]
+        if isinstance(op, ccl.CollectiveOp):
+            op.location = NameLoc(StringAttr(op.name), op.location)
+            rewriter.replace_value_with_new_type(op.result, *pieces)
+        elif self.layouts[op] == tuple(kind.layout for kind in op.stated):
+            rewriter.replace(op, CallTIROp(op.kernel_name, op.inputs, pieces, op.updated))
+        else:
+            raise ShardingError(
+                f"{op.kernel_name}: an operand needs a reshard; run propagate-sharding first"
+            )
+
+
+def _localize_arguments(function: func.FuncOp) -> None:
+    """The whole tensors' types move to attributes, for whoever cuts inputs and joins results."""
+    arguments = [p.attributes | {GLOBAL: p.value.type} for p in parameters(function)]
+    returned = zip(return_op(function).operands, result_attributes(function), strict=True)
+    update_signature(function, arguments, [a | {GLOBAL: value.type} for value, a in returned])
+    for argument in function.body.block.args:
+        if not isinstance(argument.type, DistTensorType):
+            raise ShardingError("an argument has no placement; run propagate-sharding first")
+        Rewriter.replace_value_with_new_type(argument, argument.type.local)
+
+
+@dataclass(frozen=True)
+class LowerGlobalViewToLocalView(ModulePass):
+    """Shrinks each kernel to one worker's piece, and turns each reshard into `ccl` ops.
+
+    Sizes and offsets that differ between workers are written in terms of `rank(axis, workers)`.
+    """
+
+    name = "lower-global-view-to-local-view"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        mesh, functions = mesh_of(op), graph_functions(op)
+        if mesh == Mesh() or LOCAL_VIEW in op.attributes:
+            return
+        rewrite_graphs(op, ReduceThenSlice())
+        ops = [inner for function in functions for inner in function.body.block.ops]
+        layouts = {inner: tuple(map(layout_of, (*inner.operands, *inner.results))) for inner in ops}
+        op.attributes |= {MESH: MeshAttr(mesh), LOCAL_VIEW: UnitAttr()}
+        with editing_kernels(op) as kernels:
+            originals = {o: kernels.of(o) for o in ops if isinstance(o, TensorOp | CallTIROp)}
+            for function in functions:
+                _localize_arguments(function)
+            rewrite_graphs(
+                op,
+                ShrinkKernel(kernels, layouts, originals),
+                ReshardToCollectives(kernels, layouts),
+                TakePieces(layouts),
+            )
+        for function in functions:
+            update_signature(function)

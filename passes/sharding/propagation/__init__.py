@@ -1,0 +1,1 @@
+"""Inferring a placement for every tensor from a few annotations."""

@@ -1,0 +1,86 @@
+"""The classes of dimensions that must be cut alike, and the links between the classes."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from xdsl.ir import SSAValue
+
+from meshloom.core.placement import Cut, R, Shard
+from meshloom.core.sizes import Size
+from meshloom.dialects.relax.types import spec_of
+from meshloom.passes.sharding.propagation.boundaries import Link
+from meshloom.passes.sharding.propagation.choose_strategies import Choice
+from meshloom.passes.sharding.propagation.graph import Graph, Node
+from meshloom.passes.sharding.spans import Span
+from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.union_find import UnionFind
+
+
+class Dimensions:
+    """A member is `(value, dim)`, `(node, position, dim)` for an operand or result as its op needs
+    it, or a part of a way's work. A cut does not depend on the number of workers, so the classes
+    span all mesh axes.
+
+    `given` has the cuts that are written out. An operand in `whole` is read as it is, undivided.
+    """
+
+    def __init__(self, graph: Graph, choices: Sequence[Choice]) -> None:
+        self._choices = choices
+        self._classes: UnionFind[Hashable] = UnionFind()
+        self._lengths: dict[Hashable, Size] = {}
+        self._links: list[Link] = []
+        self._given: list[tuple[Hashable, Cut]] = []
+        self.whole: set[tuple[Node, Way, int]] = set()
+        for value, placement in graph.named.items():
+            for entry in (entry for entry in placement if isinstance(entry, Shard)):
+                self._note((value, entry.dim), value, entry)
+        for node in graph.nodes:
+            for way in dict.fromkeys(choice.ways[node] for choice in choices):
+                self._add(node, way)
+            for position, placement in enumerate(node.given or ()):
+                for entry in (entry for entry in placement if isinstance(entry, Shard)):
+                    member = node, position, entry.dim
+                    self._note(member, node.values[position], entry)
+                    if entry.cut is None:
+                        self._classes.union(member, (node, entry.dim))
+        self.find = find = self._classes.find
+        self.lengths = {find(member): length for member, length in self._lengths.items()}
+        self.links = [replace(k, short=find(k.short), long=find(k.long)) for k in self._links]
+        self.given = [(find(member), cut) for member, cut in self._given]
+
+    def _note(self, member: Hashable, value: SSAValue, entry: Shard) -> None:
+        self._lengths[member] = spec_of(value).shape[entry.dim]
+        if entry.cut:
+            self._given.append((member, entry.cut))
+
+    def _add(self, node: Node, way: Way) -> None:
+        choices = [choice for choice in self._choices if choice.ways[node] is way]
+        for position, (value, entry) in enumerate(zip(node.values, way.entries, strict=True)):
+            if isinstance(entry, Shard):
+                self._note((node, position, entry.dim), value, entry)
+                if any(choice.entries[value] == entry for choice in choices):
+                    self._classes.union((value, entry.dim), (node, position, entry.dim))
+            if isinstance(entry, Shard) and way.searched is not None:
+                self._classes.union((node, way), (node, position, entry.dim))
+        work = node, way
+        for number, (position, edge, grouped) in enumerate(way.ties):
+            value, entry = node.values[position], way.entries[position]
+            assert isinstance(entry, Shard)
+            member = node, position, entry.dim
+            if edge.is_plain and edge.in_axis.length == way.length:
+                self._classes.union(work, member)
+            elif not edge.is_plain and all(choice.entries[value] == R for choice in choices):
+                self.whole.add((node, way, position))
+            else:
+                axis, digit = (work, "axis", number), (work, "digit", number)
+                base = Span(way.length, edge.in_axis.extent // way.length)
+                self._link(Link(work, axis, base, False, node, way))
+                self._link(Link(digit, axis, edge.in_axis, grouped, node, way))
+                self._link(Link(digit, member, edge.in_dim, False, node, way))
+
+    def _link(self, link: Link) -> None:
+        self._lengths |= {link.short: link.span.length, link.long: link.span.extent}
+        if link.span.is_plain:
+            self._classes.union(link.short, link.long)
+        else:
+            self._links.append(link)

@@ -1,0 +1,167 @@
+"""A function as sharding inference sees it: values, and the ways to run each op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.dialects import func
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from meshloom.core.errors import ShardingError
+from meshloom.core.layout import Layout, place
+from meshloom.core.mesh import Mesh
+from meshloom.core.placement import Cut, Entry, Placement, R, Segment, Shard
+from meshloom.dialects.ccl import CollectiveOp
+from meshloom.dialects.dist import AnnotateOp, DistTensorType
+from meshloom.dialects.local_call import stated_types
+from meshloom.dialects.relax.function import (
+    CHECK,
+    result_attributes,
+    return_op,
+    role_of,
+    updated_by,
+)
+from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.ops import CallTIROp, KernelCallOp
+from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.rewriting import Kernels, describe_location, kernel_name
+from meshloom.dialects.text.diagnostics import at, blaming
+from meshloom.dialects.tir.kernel import Kernel
+from meshloom.passes.sharding.axis_graph import ways
+from meshloom.passes.sharding.strategy import Way
+
+
+def without_cut(entry: Entry) -> Entry:
+    return Shard(entry.dim) if isinstance(entry, Shard) and entry.cut else entry
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An op with its kernel, or else with the placement that each of its values is `given`."""
+
+    op: Operation
+    operands: tuple[SSAValue, ...]
+    results: tuple[SSAValue, ...]
+    kernel: Kernel | None = None
+    updated: tuple[int, ...] = ()
+    given: tuple[Placement, ...] | None = None
+
+    @property
+    def values(self) -> tuple[SSAValue, ...]:
+        return self.operands + self.results
+
+    @cached_property
+    def ways(self) -> tuple[Way, ...]:
+        return ways(self.kernel) if self.kernel else ()
+
+    @property
+    def reduces(self) -> bool:
+        return self.kernel is not None and any(block.reduce for block in self.kernel.blocks)
+
+    @property
+    def name(self) -> str:
+        op = self.op
+        return kernel_name(op) if isinstance(op, TensorOp | KernelCallOp) else op.name
+
+    def given_way(self, axis: int) -> Way:
+        assert self.given is not None
+        entries = tuple(without_cut(placement[axis]) for placement in self.given)
+        return Way(entries[: len(self.operands)], entries[len(self.operands) :])
+
+    def cannot_update(self) -> ShardingError:
+        where = ", ".join(filter(None, (self.name, describe_location(self.op))))
+        return ShardingError(
+            f"{where}: state cannot be updated in place with the placement that it has\n"
+            "  name another placement for the state, or none"
+        )
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`named` has the arguments that the user placed. The others are inference's to place."""
+
+    mesh: Mesh
+    arguments: tuple[SSAValue, ...]
+    named: dict[SSAValue, Placement]
+    nodes: tuple[Node, ...]
+
+    def _derived(self, sources: Iterable[SSAValue]) -> set[SSAValue]:
+        found = set(sources)
+        for node in self.nodes:
+            found.update(node.results if found.issuperset(node.operands) else ())
+        return found
+
+    @cached_property
+    def constants(self) -> set[SSAValue]:
+        """The values that depend on no argument."""
+        return self._derived(())
+
+    @cached_property
+    def weights(self) -> set[SSAValue]:
+        """The values that depend on weights, and on no other argument."""
+        return self._derived(v for v in self.arguments if role_of(v) == "weight") - self.constants
+
+    @staticmethod
+    def of(function: func.FuncOp, mesh: Mesh, kernels: Kernels) -> Graph:
+        arguments, returned = function.body.block.args, return_op(function)
+        named: dict[SSAValue, Placement] = {
+            value: _spelled_out(value.type.layout)
+            for value in arguments
+            if isinstance(value.type, DistTensorType)
+        }
+        nodes = []
+        for op in list(function.body.block.ops)[:-1]:
+            operands, results = tuple(op.operands), tuple(op.results)
+            if stated := stated_types(op):
+                placements = tuple(_spelled_out(kind.layout) for kind in stated)
+                nodes.append(Node(op, operands, results, None, tuple(updated_by(op)), placements))
+            elif isinstance(op, AnnotateOp):
+                with blaming(op):
+                    given = _checked(op.source, mesh, op.sharding.data.placement)
+                if isinstance(op.source, BlockArgument) and op.source.has_one_use():
+                    named.setdefault(op.source, given)
+                nodes.append(Node(op, operands, results, given=(given, given)))
+            elif any(isinstance(value.type, DistTensorType) for value in results):
+                raise at(
+                    op,
+                    ShardingError(
+                        f"give every value a dist type, or else none to a result of {op.name}; "
+                        "dist.annotate can place it"
+                    ),
+                )
+            elif isinstance(op, CollectiveOp):
+                raise at(
+                    op, ShardingError(f"{op.name} needs dist types, unless it is in the local view")
+                )
+            elif isinstance(op, TensorOp | CallTIROp):
+                nodes.append(Node(op, operands, results, kernels.of(op), tuple(op.updated)))
+            else:
+                raise at(op, ShardingError(f"cannot place {op.name}, which has no kernel"))
+        ports = zip(function.function_type.outputs, result_attributes(function), strict=True)
+        for value, (kind, attributes) in zip(returned.operands, ports, strict=True):
+            is_placed = isinstance(value.owner, AnnotateOp) or isinstance(kind, DistTensorType)
+            if not is_placed and CHECK not in attributes:
+                nodes.append(Node(returned, (value,), (), given=((R,) * len(mesh.axes),)))
+        return Graph(mesh, tuple(arguments), named, tuple(nodes))
+
+
+def _spelled_out(layout: Layout) -> Placement:
+    """The placement with each cut written, so that inference cannot choose another."""
+    return tuple(
+        Shard(entry.dim, entry.cut or Cut((Segment(layout.shape[entry.dim]),)))
+        if isinstance(entry, Shard)
+        else entry
+        for entry in layout.placement
+    )
+
+
+def _checked(value: SSAValue, mesh: Mesh, written: Placement) -> Placement:
+    """What the user wrote, in canonical form, with the cuts that they left open still open."""
+    layout = place(spec_of(value).shape, mesh, written)
+    open_dims = {entry.dim for entry in written if isinstance(entry, Shard) and entry.cut is None}
+    return tuple(
+        Shard(entry.dim) if isinstance(entry, Shard) and entry.dim in open_dims else entry
+        for entry in _spelled_out(layout)
+    )

@@ -1,0 +1,1 @@
+"""A worker's side of a program: its memory, and the plans that it runs."""

@@ -1,0 +1,69 @@
+"""All that one process holds for a session: devices, a back end, programs and values."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from meshloom.core.errors import ExecutionError
+from meshloom.core.executable import Executable, Target
+from meshloom.runtime.collectives import Connect
+from meshloom.runtime.collectives.backend import Backend, Membership, operations_of
+from meshloom.runtime.execute.checking import is_checking
+from meshloom.runtime.execute.loaded_executable import Team
+from meshloom.runtime.faults import blame, fault
+from meshloom.runtime.session.requests import Replies, Request
+from meshloom.runtime.targets import open_device
+
+
+class Host:
+    """For all of a thread session's workers, or for the one worker of a process.
+
+    `held` has what the controller knows by a handle: a `Team` for a program, a user's function, or
+    each worker's value.
+    """
+
+    def __init__(self, target: Target, membership: Membership) -> None:
+        self.membership = membership
+        self.backend = Backend(membership)
+        self.held: dict[int, Any] = {}
+        self._checking = is_checking()
+        gpus = membership.gpus
+        opened = {gpu: open_device(target, gpu, self._checking) for gpu in {*gpus.values()}}
+        self.devices = {worker: opened[gpu] for worker, gpu in gpus.items()}
+
+    def answer(self, request: Request) -> Replies:
+        """Raises nothing but an `Error`."""
+        try:
+            owner = self if request.team is None else self.held[request.team]
+            return request.method(owner, *request.arguments) or {}
+        except Exception as error:
+            raise fault(min(self.devices), f"in {request.method.__name__}", error) from None
+
+    def connect(self, connect: Connect) -> Replies:
+        """Gives the operations that the back end has."""
+        self.backend = connect(self.membership)
+        return dict.fromkeys(self.devices, operations_of(self.backend))
+
+    def open_program(self, handle: int, executable: Executable) -> None:
+        # Kernels import it, which takes seconds that a call's timeout should not have to cover.
+        import_module("ml_dtypes")
+        self.held[handle] = Team(executable, self.backend, self.devices, self._checking)
+
+    def drop(self, handles: Sequence[int]) -> None:
+        for handle in handles:
+            if isinstance(dropped := self.held.pop(handle, None), Team):
+                dropped.close()
+
+    def synchronize(self) -> None:
+        for worker, device in self.devices.items():
+            with blame(worker, "in work that it had started"):
+                device.synchronize()
+
+    def close(self) -> None:
+        # NCCL waits for the graphs that use it to be freed.
+        self.drop(list(self.held))
+        # After a fault, a GPU refuses even to be waited for.
+        with suppress(ExecutionError):
+            self.synchronize()
+        self.backend.close()

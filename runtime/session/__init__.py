@@ -1,0 +1,1 @@
+"""The caller's side of the runtime: sessions, and the programs loaded on them."""

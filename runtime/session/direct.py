@@ -1,0 +1,111 @@
+"""Calls with torch tensors that go straight to the workers' memory, and not through the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from meshloom.core.executable import Executable
+from meshloom.runtime.arrays import Array, to_numpy
+from meshloom.runtime.execute.plan import Plan
+from meshloom.runtime.faults import blame
+from meshloom.runtime.session.signature import Signature
+from meshloom.runtime.targets.tensors import TensorDevice, reduce_tensors
+
+_WHOLE_INDICES = 1 << 14
+"""Up to this many, indices reach the host sooner than their extremes, which take two launches."""
+
+
+class DirectCalls:
+    """For workers in this process that hold torch tensors. A GPU is waited for only to check
+    indices, and then for as little as is sound.
+    """
+
+    def __init__(self, executable: Executable, device: TensorDevice) -> None:
+        self._executable = executable
+        self._device = device
+        dtypes = (executable.tensors[port.tensor].dtype for port in executable.inputs)
+        self._dtypes = [getattr(torch, dtype.library_name) for dtype in dtypes]
+        self._bounded = [i for i, port in enumerate(executable.inputs) if port.bound is not None]
+
+    def accepts(self, inputs: Sequence[Any]) -> bool:
+        """Other calls go through the host, which also words their refusals."""
+        kinds = self._device.place.type, "cpu"
+        return (
+            0 < len(inputs) == len(self._dtypes)
+            and all(
+                isinstance(each, torch.Tensor)
+                and each.dtype is dtype
+                and each.layout is torch.strided
+                and each.device.type in kinds
+                for each, dtype in zip(inputs, self._dtypes, strict=True)
+            )
+            and any(each.device.type == kinds[0] for each in inputs)
+        )
+
+    def run(
+        self, plan: Plan, signature: Signature, inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """The outputs, on the first input's device."""
+        executable = self._executable
+        inputs = [each.detach() if each.requires_grad else each for each in inputs]
+        with blame(0, "in a call"):
+            check = self._start_check(signature, inputs)
+            self._write(plan, signature, inputs)
+            # Kernels survive any index. Without state to spoil, the GPU need not idle for a check.
+            if executable.states:
+                check()
+            plan.start()
+            first = len(executable.outputs)
+            checks = range(first, first + len(executable.checks))
+            computed = plan.fetch(checks) if checks else None
+            outputs = [self._output(plan, signature, i, inputs[0].device) for i in range(first)]
+            if not executable.states:
+                check()
+        if computed:
+            signature.assemble(computed())
+        return outputs
+
+    def _start_check(
+        self, signature: Signature, inputs: Sequence[torch.Tensor]
+    ) -> Callable[[], None]:
+        """What it returns waits for the indices to reach the host, and checks them."""
+        indices = {position: _extremes(inputs[position]) for position in self._bounded}
+        near = {i: each for i, each in indices.items() if each.device == self._device.place}
+        for position in indices.keys() - near.keys():
+            signature.check_input(position, to_numpy(indices[position]))
+        wait: Callable[[], list[Array]] = self._device.fetch(list(near.values())) if near else list
+
+        def check() -> None:
+            for position, array in zip(near, wait(), strict=True):
+                signature.check_input(position, array)
+
+        return check
+
+    def _write(self, plan: Plan, signature: Signature, inputs: Sequence[torch.Tensor]) -> None:
+        for worker, frame in plan.frames.items():
+            for position, tensor in plan.inputs[worker].items():
+                seat, buffer = self._executable.seat(worker), frame.buffers[tensor]
+                piece = signature.inputs[position].cut(inputs[position], seat)
+                if isinstance(piece, torch.Tensor):
+                    frame.device.copy(buffer, piece)
+                else:
+                    frame.device.write(buffer, piece)
+
+    def _output(
+        self, plan: Plan, signature: Signature, position: int, place: torch.device
+    ) -> torch.Tensor:
+        pieces: dict[int, torch.Tensor] = {
+            self._executable.seat(worker): plan.frames[worker].buffers[held[position]]
+            for worker, held in plan.results.items()
+            if position in held
+        }
+        if len(pieces) == 1:
+            return pieces[0].clone() if pieces[0].device == place else pieces[0].to(place)
+        pieces = {seat: piece.to(place) for seat, piece in pieces.items()}
+        return signature.results[position].assemble(pieces, torch.Tensor.new_empty, reduce_tensors)
+
+
+def _extremes(indices: torch.Tensor) -> torch.Tensor:
+    """A tensor with the same least and greatest element."""
+    return indices if indices.numel() <= _WHOLE_INDICES else torch.stack(indices.aminmax())

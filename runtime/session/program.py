@@ -1,0 +1,77 @@
+"""A program that is loaded on workers, called as its model was."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from meshloom.core.errors import ExecutionError, ModelError
+from meshloom.runtime.arrays import to_numpy, to_torch
+from meshloom.runtime.saved.compiled import Compiled
+
+if TYPE_CHECKING:
+    from meshloom.runtime.session.session import ProgramSession
+
+Flatten: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], list[Any]]
+Unflatten: TypeAlias = Callable[[Sequence[Any]], Any]
+
+
+class LoadedProgram:
+    """Call it as you would the model, with whole tensors.
+
+    Torch tensors in give torch tensors out, on the same device; arrays give arrays. `close`, or
+    leaving a `with` block, frees what it holds, and stops the workers if they are its own.
+    """
+
+    def __init__(
+        self,
+        session: ProgramSession | str,
+        compiled: Compiled,
+        flatten: Flatten | None = None,
+        unflatten: Unflatten | None = None,
+    ) -> None:
+        """In place of a session, a program that cannot run has the reason. `flatten` and
+        `unflatten` know the model's own containers, where the model is at hand.
+        """
+        convention = compiled.description.convention
+        self._compiled = compiled
+        self._from_torch = convention.from_torch
+        self._session = session
+        self._flatten = flatten or partial(convention.flatten, defaults=compiled.defaults)
+        self._unflatten = unflatten or convention.unflatten
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        session, inputs, torch = self.session, self._flatten(args, kwargs), sys.modules.get("torch")
+        if (direct := session.call_directly(inputs)) is not None:
+            return self._unflatten(direct)
+        results: list[Any] = session.call([to_numpy(each) for each in inputs])
+        devices = [each.device for each in inputs if torch and isinstance(each, torch.Tensor)]
+        if devices or (self._from_torch and not (inputs and (args or kwargs))):
+            results = [to_torch(result).to(*devices[:1] or ["cpu"]) for result in results]
+        return self._unflatten(results)
+
+    @property
+    def session(self) -> ProgramSession:
+        if isinstance(self._session, str):
+            raise ExecutionError(self._session)
+        return self._session
+
+    def close(self) -> None:
+        if not isinstance(self._session, str):
+            self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def folder_at(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or path == "" or "\0" in str(path):
+        raise ModelError(f"expected the path of a folder, not {path!r}")
+    return Path(os.path.expanduser(path))

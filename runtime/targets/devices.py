@@ -1,0 +1,141 @@
+"""What this machine can run, and which GPU each worker gets."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import cycle
+from typing import Literal, get_args
+
+from meshloom.core.cards import DEFAULT_CARD, Card
+from meshloom.core.errors import CompileError, ExecutionError
+from meshloom.core.executable import Executable, Launch, Target
+from meshloom.core.mesh import Mesh
+from meshloom.runtime.job import place_in_job
+from meshloom.runtime.session.options import SessionOptions
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def gpu_count() -> int:
+    # Importing torch takes seconds, and a build for the CPU says so in its version.
+    if "torch" not in sys.modules and version("torch").endswith("+cpu"):
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def default_target() -> Literal["cuda", "cpu"]:
+    return "cuda" if find_spec("triton") and gpu_count() else "cpu"
+
+
+def parse_target(name: str | None) -> Target:
+    """The target of this name, or else the default."""
+    targets: tuple[Target, ...] = get_args(Target)
+    wanted = str(name or default_target()).strip().lower()
+    target = next((each for each in targets if each == wanted), None)
+    if target is None:
+        raise CompileError(f'there is no target "{name}"; there are {", ".join(targets)}')
+    return target
+
+
+def require(target: Target) -> None:
+    """Raises unless `target` can run here."""
+    if target != "cpu" and find_spec("triton") is None:
+        raise ExecutionError(
+            f'the target "{target}" needs Triton, which is not installed; use the target "cpu"'
+        )
+    if target == "cuda" and not gpu_count():
+        raise ExecutionError(
+            'the target "cuda" needs a GPU, and PyTorch sees none; '
+            'compile for the target "cpu", or for "interpret" to run the Triton kernels slowly'
+        )
+
+
+def card_of(gpu: int) -> Card:
+    import torch
+    from triton.runtime import driver
+
+    with torch.cuda.device(gpu):
+        arch = driver.active.get_current_target().arch
+    # This is the figure that Triton holds a kernel's shared memory against when it loads it.
+    found = driver.active.utils.get_device_properties(gpu)
+    name = arch if isinstance(arch, str) else f"sm_{arch}"
+    return Card(name, int(found["max_shared_mem"]), int(found["multiprocessor_count"]))
+
+
+def card_for(target: Target) -> Card | None:
+    """What to tile for: a card whose kernels every visible GPU can run. The CPU has none."""
+    if target == "cpu":
+        return None
+    if target == "interpret" or not gpu_count():
+        return DEFAULT_CARD
+    return common_card(range(gpu_count()))
+
+
+def common_card(gpus: Iterable[int]) -> Card:
+    cards = list(map(card_of, gpus))
+    oldest = min(cards, key=lambda card: card.capability)
+    return replace(oldest, shared_memory=min(card.shared_memory for card in cards))
+
+
+def check_card(executable: Executable, gpu: int) -> None:
+    """Raises unless this GPU has all that the kernels were tiled to use."""
+    if (wanted := executable.card) is None:
+        return
+    found = card_of(gpu)
+    kernels = [step.kernel for step in executable.steps if isinstance(step, Launch)]
+    memory = f"{wanted.shared_memory // 1024} KiB of shared memory"
+    lacks = {
+        "dependent launch": any(k.dependent for k in kernels) and not found.has_dependent_launch,
+        "tensor descriptors": any(k.descriptors for k in kernels) and not found.has_descriptors,
+        memory: wanted.shared_memory > found.shared_memory,
+    }
+    if missing := [feature for feature, lacking in lacks.items() if lacking]:
+        raise ExecutionError(
+            f"the program was compiled for {wanted.arch}, but GPU {gpu} is {found.arch} and lacks "
+            f"{', '.join(missing)}; compile it again on this machine"
+        )
+
+
+def assign_gpus(workers: int) -> list[int]:
+    """A GPU for each worker, in turn from the caller's current one."""
+    import torch
+
+    first, count = torch.cuda.current_device(), gpu_count()
+    return [(first + worker) % count for worker in range(workers)]
+
+
+def check_devices(target: Target, gpus: Sequence[int] | None) -> None:
+    if gpus is None:
+        return
+    if target != "cuda":
+        reason = "" if gpu_count() else ", and PyTorch sees no GPU"
+        raise ExecutionError(f'devices: it picks GPUs, but the target is "{target}"{reason}')
+    require(target)
+    if (last := gpu_count() - 1) < max(gpus):
+        raise ExecutionError(f"devices: there is no GPU {max(gpus)}; PyTorch sees 0 to {last}")
+
+
+def place_workers(mesh: Mesh, target: Target, options: SessionOptions) -> dict[int, int | None]:
+    """Each worker's GPU, or None for the host. Under torchrun, only this rank's."""
+    check_devices(target, chosen := options.devices)
+    if options.kind == "torchrun":
+        rank, local_rank = place_in_job()
+        if target != "cuda":
+            return {rank: None}
+        if local_rank is None and chosen is None:
+            return {rank: assign_gpus(1)[0]}
+        chosen, turn = (
+            chosen or tuple(range(gpu_count())),
+            rank if local_rank is None else local_rank,
+        )
+        return {rank: chosen[turn % len(chosen)]}
+    if target != "cuda":
+        return dict.fromkeys(range(mesh.size))
+    return dict(zip(range(mesh.size), cycle(chosen or assign_gpus(mesh.size))))

@@ -1,0 +1,1 @@
+"""Checkpoints, and the loader that turns them into shards."""
