@@ -118,10 +118,15 @@ class Descriptor:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A Python module that defines the function `name`.
+    """A module that defines the function `name`, in Python or in LLVM IR.
 
-    The function takes its tensors, then its `descriptors`, then the values of `sizes`. On the `cpu`
-    target the tensors are NumPy arrays, and the function is simply called. On the others it is a
+    In LLVM it is `void(ptr arguments, i64 first, i64 last, ptr scratch, ptr stop)`, which runs the
+    programs in `[first, last)`, of `programs` independent ones. `arguments` holds a word of 64 bits
+    for each tensor's address, and then for each of `sizes`. `scratch` points to that many bytes of
+    the thread's own, aligned to `ALIGNMENT`. Once the i32 at `stop` is not zero, it may return early.
+
+    A Python function takes its tensors, then its `descriptors`, then the values of `sizes`. On the
+    host the tensors are NumPy arrays, and the function is simply called. Otherwise it is a
     Triton kernel, launched on a one-dimensional grid of `programs`. It is skipped unless each of
     `conditions` is non-negative and `programs` is positive. A `dependent` kernel waits for the one
     before it by itself, so it may start early. Unless a Triton kernel is `wide`, its tensors may
@@ -143,6 +148,8 @@ class Kernel:
     traffic: Size = 0
     operations: Size = 0
     wide: bool = False
+    language: Literal["python", "llvm"] = "python"
+    scratch: Size = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,23 @@
+"""What the compiler needs to know about a CPU."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A vector instruction set, with that many `registers` of `lanes` f32 values each.
+
+    Code that is tiled for one runs on any other, and gives the same bits, but is slower there.
+    """
+
+    arch: str
+    lanes: int
+    registers: int
+
+    @property
+    def panel(self) -> int:
+        """The columns of a packed weight that lie side by side in memory: two vectors."""
+        return 2 * self.lanes
+
+
+CPUS = {cpu.arch: cpu for cpu in (Cpu("avx2", 8, 16), Cpu("avx512", 16, 32), Cpu("neon", 4, 32))}

@@ -1,0 +1,1 @@
+"""From scheduled tir to LLVM IR, for the native CPU target."""
