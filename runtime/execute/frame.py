@@ -101,6 +101,10 @@ class Frame:
 
         def bound() -> Action:
             buffers = [self.buffers[tensor] for tensor in launch.tensors]
+            if kernel.language == "llvm":
+                native: Any = self.device
+                scratch = self.value(kernel.scratch)
+                return native.bind_native(kernel, buffers, sizes, programs, scratch)
             return self.device.bind(kernel, buffers, sizes, programs)
 
         action = bound()

@@ -8,6 +8,10 @@ from meshloom.runtime.targets.device import Device
 
 def open_device(target: Target, gpu: int | None, checking: bool = False) -> Device[Any]:
     """With `checking`, its kernels' accesses are held against their tensors, except on a GPU."""
+    if target == "cpu" and not checking:
+        from meshloom.runtime.targets.native.device import NativeDevice
+
+        return NativeDevice()
     if target == "cpu":
         from meshloom.runtime.targets.checked_numpy import CheckedCpuDevice
         from meshloom.runtime.targets.numpy_device import CpuDevice
