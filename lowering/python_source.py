@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Atom, Call, Expr, Leaf, Size, format_size, of
 
@@ -93,6 +94,12 @@ def grouped(code: str) -> str:
     while (shorter := re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", flat)) != flat:
         flat = shorter
     return code if re.fullmatch(r"[\w.]*", flat) else f"({code})"
+
+
+def shifted(op: str, value: str, amount: str, dtype: DType) -> str:
+    """Neither NumPy nor Triton takes the amount modulo the width."""
+    sign, last = "<<" if op == "shl" else ">>", 8 * dtype.itemsize - 1
+    return f"{grouped(value)} {sign} ({grouped(amount)} & {last})"
 
 
 def ungrouped(code: str) -> str:

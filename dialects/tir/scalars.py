@@ -50,6 +50,8 @@ INTEGER_OPS: dict[str, Any] = {
     "and": arith.AndIOp,
     "or": arith.OrIOp,
     "xor": arith.XOrIOp,
+    "shl": arith.ShLIOp,
+    "shr": arith.ShRSIOp,
     "abs": math.AbsIOp,
 }
 

@@ -19,6 +19,9 @@ from meshloom.core.sizes import Expr, Shape, Size, from_terms, leaves, substitut
 from meshloom.dialects.syntax import Spec
 
 COMPARISONS = ("eq", "ne", "lt", "le")
+SHIFTS = ("shl", "shr")
+"""The amount counts modulo the type's width in bits, and "shr" keeps the sign."""
+
 COMBINERS = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
 """Each reduction, and the operation that it repeats."""
 

@@ -8,6 +8,7 @@ from meshloom.core.sizes import Expr, Size, leaves, minimum
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     COMBINERS,
+    SHIFTS,
     Apply,
     Const,
     Index,
@@ -19,7 +20,7 @@ from meshloom.dialects.tir.terms import (
 )
 from meshloom.lowering.numpy.scope import Array, Names, Scope, dtype_code, transposed
 from meshloom.lowering.numpy.slices import Run, runs
-from meshloom.lowering.python_source import INFIX, grouped, number
+from meshloom.lowering.python_source import INFIX, grouped, number, shifted
 
 _FUNCTIONS = {
     "neg": "-{}",
@@ -188,6 +189,10 @@ class BlockPrinter:
                 return Array(f"{grouped(bits.code)}.view({dtype_code(dtype)})", bits.axes)
             case Apply(dtype, "cast", (operand,)):
                 return _converted(self.term(operand), dtype)
+            case Apply(dtype, op, operands) if op in SHIFTS:
+                value, amount = map(self.term, operands)
+                axes = self._axes(frozenset(value.axes + amount.axes))
+                return Array(shifted(op, value.aligned(axes), amount.aligned(axes), dtype), axes)
         assert isinstance(term, Apply)
         return self._apply(term.op, [self.term(arg) for arg in term.args])
 

@@ -15,7 +15,7 @@ from meshloom.core.naming import Namer
 from meshloom.core.sizes import Call, Expr, evaluate_shape, in_order, leaves
 from meshloom.dialects import tile
 from meshloom.dialects.tile import tile_spec
-from meshloom.dialects.tir.terms import COMPARISONS
+from meshloom.dialects.tir.terms import COMPARISONS, SHIFTS
 from meshloom.lowering.python_source import (
     INFIX,
     Library,
@@ -24,6 +24,7 @@ from meshloom.lowering.python_source import (
     grouped,
     library,
     number,
+    shifted,
     size_code,
     size_parameter,
     ungrouped,
@@ -184,6 +185,8 @@ class _Printer:
         if kind in INFIX:
             code = f" {INFIX[kind]} ".join(map(grouped, args))
             return f"truth({code})" if kind in COMPARISONS and not op.spec.shape else code
+        if kind in SHIFTS:
+            return shifted(kind, self.code[op.args[0]], self.code[op.args[1]], target)
         if kind == "neg":
             return f"{grouped(args[0])} * -1.0"
         if kind in ("min", "max"):
