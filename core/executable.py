@@ -29,7 +29,7 @@ MAX_NARROW_INDEX = 2**31 - 1
 
 @dataclass(frozen=True)
 class Tensor:
-    """One worker's piece. `offset` is its place in the arena in bytes, if it lives there.
+    """One worker's shard. `offset` is its place in the arena in bytes, if it lives there.
 
     `stages` are those that hold it. Outside a pipeline there are none, and every worker does.
     A view lies in the earlier tensor `base`, which is no view, and `offset` counts from there.
@@ -61,7 +61,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Read:
-    """The worker's piece of the stored tensor `name`, converted to `dtype`.
+    """The worker's shard of the stored tensor `name`, converted to `dtype`.
 
     If it is `quantized`, no tensor is stored under `name`: the loader makes it from another.
     """
@@ -82,7 +82,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Transform:
-    """A named step on local pieces: `cast(dtype)`, `transpose(*order)` or `concatenate(axis)`."""
+    """A named step on local shards: `cast(dtype)`, `transpose(*order)` or `concatenate(axis)`."""
 
     step: str
     arguments: tuple[int | str, ...]
@@ -123,7 +123,8 @@ class Kernel:
     In LLVM it is `void(ptr arguments, i64 first, i64 last, ptr scratch, ptr stop)`, which runs the
     programs in `[first, last)`, of `programs` independent ones. `arguments` holds a word of 64 bits
     for each tensor's address, and then for each of `sizes`. `scratch` points to that many bytes of
-    the thread's own, aligned to `ALIGNMENT`. Once the i32 at `stop` is not zero, it may return early.
+    the thread's own, aligned to `ALIGNMENT`. Once the i32 at `stop` is not zero, it may return
+    early.
 
     A Python function takes its tensors, then its `descriptors`, then the values of `sizes`. On the
     host the tensors are NumPy arrays, and the function is simply called. Otherwise it is a
@@ -240,7 +241,7 @@ class Executable:
     def _places(self) -> dict[int, tuple[int, int]]:
         return {w: (s, n) for s, workers in enumerate(self.stages) for n, w in enumerate(workers)}
 
-    def seat(self, worker: int) -> int:
+    def rank_in_stage(self, worker: int) -> int:
         """Its number within its stage, by which layouts know it."""
         return self._places[worker][1]
 
@@ -254,5 +255,5 @@ class Executable:
         return tensor if base is None else base
 
     def holders(self, tensor: int) -> tuple[int, ...]:
-        """By seat, the workers of the first stage that holds it."""
+        """By rank in the stage, the workers of the first stage that holds it."""
         return self.stages[min(self.tensors[tensor].stages, default=0)]

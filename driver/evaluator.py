@@ -33,8 +33,8 @@ from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.reader import read_kernel
 from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.runtime.arrays import Array, dtype_of, numpy_dtype
-from meshloom.runtime.pieces import Pieces, is_replica
 from meshloom.runtime.reductions import reduce_arrays
+from meshloom.runtime.shard_map import ShardMap, is_replica
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.loader import check_reads, follow, pack
 
@@ -170,7 +170,7 @@ class Evaluator:
     ) -> list[Array]:
         """For what is written for the mesh itself, and so can only be taken at its word."""
         mesh, count = types[0].layout.mesh, len(operands)
-        pieces = [Pieces(kind.layout, kind.spec.dtype, symbols) for kind in types]
+        pieces = [ShardMap(kind.layout, kind.spec.dtype, symbols) for kind in types]
         sizes = [{**symbols, **mesh.rank_values(worker)} for worker in range(mesh.size)]
 
         def piece(position: int, worker: int) -> Array:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from meshloom.inspection.explain.explanation import Explanation
 
 
-class Program(LoadedProgram):
+class Program(LoadedProgram[ProgramSession]):
     """Made by `compile` or `load`. Call it as you would the model, with whole tensors.
 
     Torch tensors in give torch tensors out, on the same device; arrays give arrays. `close`, or

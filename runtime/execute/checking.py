@@ -14,7 +14,7 @@ import numpy as np
 
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import ALIGNMENT, Executable, Launch
-from meshloom.runtime.execute.frame import Frame
+from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.targets.device import POISON, Action
 
 VARIABLE = "MESHLOOM_CHECK_MEMORY"
@@ -38,8 +38,8 @@ class _Life(NamedTuple):
 class Checker:
     """What one worker does before a call, after each step, and after the call."""
 
-    def __init__(self, executable: Executable, worker: int, frame: Frame) -> None:
-        self._executable, self._worker, self._frame = executable, worker, frame
+    def __init__(self, executable: Executable, worker: int, binding: Binding) -> None:
+        self._executable, self._worker, self._binding = executable, worker, binding
         given = {port.tensor: f'the input "{port.name}"' for port in executable.inputs}
         given |= {weight.tensor: "a weight" for weight in executable.weights}
         self._given = {n: name for n, name in given.items() if executable.holds(worker, n)}
@@ -59,9 +59,9 @@ class Checker:
                 self._dying[life.steps[-1]].append(life.tensor)
 
     def begin(self) -> None:
-        frame = self._frame
+        binding = self._binding
         self._sums = self._checksums()
-        for tensor in (*frame.loose, *(life.tensor for life in self._lives)):
+        for tensor in (*binding.loose, *(life.tensor for life in self._lives)):
             if tensor not in self._given:
                 self._poison(tensor)
 
@@ -74,7 +74,7 @@ class Checker:
                 raise self._fault(f"the call overwrote {self._given[tensor]}")
 
     def _find_lives(self) -> Iterator[_Life]:
-        executable, frame, uses = self._executable, self._frame, defaultdict(list)
+        executable, binding, uses = self._executable, self._binding, defaultdict(list)
         for number, step in enumerate(executable.steps):
             used = step.tensors if isinstance(step, Launch) else (step.source, step.target)
             for tensor in used:
@@ -82,10 +82,10 @@ class Checker:
         for port in (*executable.outputs, *executable.checks):
             uses[executable.owner(port.tensor)].append(len(executable.steps))
         for tensor, steps in uses.items():
-            offset, nbytes = executable.tensors[tensor].offset, frame.nbytes(tensor)
+            offset, nbytes = executable.tensors[tensor].offset, binding.nbytes(tensor)
             if offset is not None and nbytes and executable.holds(self._worker, tensor):
-                start = frame.value(offset)
-                if start % ALIGNMENT or start + nbytes > frame.value(executable.arena_bytes):
+                start = binding.value(offset)
+                if start % ALIGNMENT or start + nbytes > binding.value(executable.arena_bytes):
                     raise self._fault(f"tensor {tensor} is not aligned within the arena")
                 yield _Life(tensor, steps, range(start, start + nbytes))
 
@@ -98,10 +98,10 @@ class Checker:
             )
 
     def _poison(self, tensor: int) -> None:
-        self._frame.device.fill(self._frame.buffers[tensor], POISON)
+        self._binding.device.fill(self._binding.buffers[tensor], POISON)
 
     def _checksums(self) -> dict[int, int]:
-        device, buffers = self._frame.device, self._frame.buffers
+        device, buffers = self._binding.device, self._binding.buffers
         contents: Any = (device.read(buffers[n]).reshape(-1).view(np.uint8) for n in self._given)
         return dict(zip(self._given, map(crc32, contents), strict=True))
 

@@ -10,7 +10,7 @@ from meshloom.core.executable import Executable, Target
 from meshloom.runtime.collectives import Connect
 from meshloom.runtime.collectives.backend import Backend, Membership, operations_of
 from meshloom.runtime.execute.checking import is_checking
-from meshloom.runtime.execute.loaded_executable import Team
+from meshloom.runtime.execute.loaded_executable import LoadedExecutable
 from meshloom.runtime.faults import blame, fault
 from meshloom.runtime.session.requests import Replies, Request
 from meshloom.runtime.targets import open_device
@@ -19,8 +19,8 @@ from meshloom.runtime.targets import open_device
 class Host:
     """For all of a thread session's workers, or for the one worker of a process.
 
-    `held` has what the controller knows by a handle: a `Team` for a program, a user's function, or
-    each worker's value.
+    `held` has what the controller knows by a handle: a `LoadedExecutable` for a program, a user's
+    function, or each worker's value.
     """
 
     def __init__(self, target: Target, membership: Membership) -> None:
@@ -35,7 +35,7 @@ class Host:
     def answer(self, request: Request) -> Replies:
         """Raises nothing but an `Error`."""
         try:
-            owner = self if request.team is None else self.held[request.team]
+            owner = self if request.program is None else self.held[request.program]
             return request.method(owner, *request.arguments) or {}
         except Exception as error:
             raise fault(min(self.devices), f"in {request.method.__name__}", error) from None
@@ -48,11 +48,11 @@ class Host:
     def open_program(self, handle: int, executable: Executable) -> None:
         # Kernels import it, which takes seconds that a call's timeout should not have to cover.
         import_module("ml_dtypes")
-        self.held[handle] = Team(executable, self.backend, self.devices, self._checking)
+        self.held[handle] = LoadedExecutable(executable, self.backend, self.devices, self._checking)
 
     def drop(self, handles: Sequence[int]) -> None:
         for handle in handles:
-            if isinstance(dropped := self.held.pop(handle, None), Team):
+            if isinstance(dropped := self.held.pop(handle, None), LoadedExecutable):
                 dropped.close()
 
     def synchronize(self) -> None:

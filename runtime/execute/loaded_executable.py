@@ -24,7 +24,7 @@ Symbols: TypeAlias = tuple[tuple[Expr, int], ...]
 """The value of each symbol, in a form that can be a key."""
 
 
-class Team:
+class LoadedExecutable:
     """One executable on the workers of a `Host`. Mappings are keyed by worker."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Team:
         return sizes
 
     def run(self, symbols: Symbols, inputs: Mapping[int, list[Array]]) -> Results:
-        """The pieces of a result that has several are good only until the next request."""
+        """The shards of a result that has several are good only until the next request."""
         return self.plan(symbols).run(inputs)
 
     def begin(self, symbols: Symbols, inputs: Mapping[int, list[Array]], loop: Loop) -> None:
@@ -75,19 +75,19 @@ class Team:
     ) -> dict[int, Times | None]:
         """Times the first worker of each stage or process, and leaves the states as they were."""
         plan, measure = self._loaded(symbols, inputs), time_by_trace if traced else time_by_marks
-        with blame(min(plan.frames), "to time a call"), ExitStack() as stack:
+        with blame(min(plan.bindings), "to time a call"), ExitStack() as stack:
             for worker in self._workers:
                 stack.enter_context(worker.state_kept())
-            firsts = [first for first, *_ in self._executable.stages if first in plan.frames]
-            return {w: measure(self._executable, plan, w, runs) for w in firsts or plan.frames}
+            firsts = [first for first, *_ in self._executable.stages if first in plan.bindings]
+            return {w: measure(self._executable, plan, w, runs) for w in firsts or plan.bindings}
 
     def read(self, weight: int, workers: Sequence[int]) -> dict[int, Array]:
         """Copies of what these workers hold of the weight at this position."""
-        pieces = {}
+        shards = {}
         for worker in (each for each in self._workers if each.number in workers):
             with blame(worker.number, "to read a weight"):
-                pieces[worker.number] = worker.read(self._executable.weights[weight])
-        return pieces
+                shards[worker.number] = worker.read(self._executable.weights[weight])
+        return shards
 
     def reset(self) -> None:
         for worker in self._workers:
@@ -131,11 +131,11 @@ class Team:
         self._reserve_arena(values)
         if len(self._plans) >= KEPT_PLANS:
             del self._plans[next(iter(self._plans))]
-        frames = {}
+        bindings = {}
         for worker in self._workers:
             with blame(worker.number, "to allocate its tensors"):
-                frames[worker.number] = worker.frame(values)
-        return Plan(self._executable, frames, self._backend, feeds, self._checking)
+                bindings[worker.number] = worker.binding(values)
+        return Plan(self._executable, bindings, self._backend, feeds, self._checking)
 
     def _reserve_arena(self, values: Mapping[Expr, int]) -> None:
         # When any arena grows, all processes drop their plans together: NCCL needs a collective

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from meshloom.core.executable import Executable, Launch
 from meshloom.runtime.execute.plan import Plan
-from meshloom.runtime.execute.tasks import Task, stretches_of
+from meshloom.runtime.execute.tasks import Task, segments_of
 from meshloom.runtime.targets.device import Activity
 
 Times: TypeAlias = list[float | None]
@@ -20,16 +20,16 @@ _WARM_RUNS = 2
 
 def time_by_marks(executable: Executable, plan: Plan, worker: int, runs: int) -> Times:
     """The worker's median seconds for each step, by reading a clock between tasks."""
-    device, clock = plan.frames[worker].device, plan.frames[worker].device.clock()
+    device, clock = plan.bindings[worker].device, plan.bindings[worker].device.clock()
     marks = [
         Task(partial(clock.mark, n), device, worker, "reading the clock", -1)
         for n in range(len(plan.tasks) + 1)
     ]
     pairs = zip(plan.tasks, marks[1:], strict=True)
-    stretches, found = stretches_of([marks[0], *(task for pair in pairs for task in pair)]), []
+    segments, found = segments_of([marks[0], *(task for pair in pairs for task in pair)]), []
     for _ in range(_WARM_RUNS + runs):
-        for stretch in stretches:
-            stretch()
+        for segment in segments:
+            segment()
         device.synchronize()
         found.append([clock.between(n, n + 1) for n in range(len(plan.tasks))])
     return _medians(executable, worker, plan.tasks, found[_WARM_RUNS:])
@@ -40,7 +40,7 @@ def time_by_trace(executable: Executable, plan: Plan, worker: int, runs: int) ->
 
     A mark in a graph takes about as long as a small kernel, and keeps the next from starting early.
     """
-    device = plan.frames[worker].device
+    device = plan.bindings[worker].device
 
     def repeat(count: int) -> None:
         for _ in range(count):

@@ -10,13 +10,13 @@ import numpy as np
 from meshloom.core.executable import Executable, Weight
 from meshloom.core.sizes import Expr, evaluate, evaluate_shape
 from meshloom.runtime.arrays import Array, numpy_dtype
-from meshloom.runtime.execute.frame import Frame
+from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.targets.device import Device
 from meshloom.runtime.weights.loader import Parcel, follow
 
 
 class _Spares:
-    """Memory for each input and result, which all of a worker's frames share. It only grows."""
+    """Memory for each input and result, which all of a worker's bindings share. It only grows."""
 
     def __init__(self, device: Device[Any]) -> None:
         self._device = device
@@ -42,15 +42,15 @@ class Worker:
 
     def load(self, weight: Weight, parcel: Parcel) -> int:
         """Returns the bytes that the weight occupies."""
-        piece = follow(weight.recipe, parcel)
+        shard = follow(weight.recipe, parcel)
         # Plans keep the address of a weight that is loaded again.
         if weight.tensor not in self._resident:
             self._resident[weight.tensor] = self._keep(weight.tensor)
         buffer = self._resident[weight.tensor]
         declared = tuple(buffer.shape), numpy_dtype(self._executable.tensors[weight.tensor].dtype)
-        if (piece.shape, piece.dtype) != declared:
-            raise ValueError(f"a recipe gives {piece.shape, piece.dtype} in place of {declared}")
-        self.device.write(buffer, piece)
+        if (shard.shape, shard.dtype) != declared:
+            raise ValueError(f"a recipe gives {shard.shape, shard.dtype} in place of {declared}")
+        self.device.write(buffer, shard)
         return int(buffer.nbytes)
 
     def read(self, weight: Weight) -> Array:
@@ -74,19 +74,19 @@ class Worker:
                 self.device.write(buffer, array)
 
     def replace_arena(self, nbytes: int) -> None:
-        """Earlier frames must have been dropped."""
+        """Earlier bindings must have been dropped."""
         if self._arena is not None and self._arena.nbytes == nbytes:
             return
         # Freed first, so that the old and the new never have to fit together.
         self._arena = None
         self._arena = self.device.allocate(nbytes)
 
-    def frame(self, symbols: Mapping[Expr, int]) -> Frame:
+    def binding(self, symbols: Mapping[Expr, int]) -> Binding:
         # Evaluation is slow, and a model has few distinct sizes and arena slots.
         value = cache(partial(evaluate, values={**symbols, **self._ranks}))
-        frame = Frame(self._executable, self.device, value, self._spares.take)
-        frame.lay_out(self.number, self._arena, self._resident)
-        return frame
+        binding = Binding(self._executable, self.device, value, self._spares.take)
+        binding.lay_out(self.number, self._arena, self._resident)
+        return binding
 
     def _keep(self, position: int) -> Any:
         tensor = self._executable.tensors[position]

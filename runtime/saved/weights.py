@@ -10,7 +10,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.executable import Executable, Read, Recipe, Transform, reads
 from meshloom.core.sizes import evaluate_shape
 from meshloom.runtime.arrays import Array
-from meshloom.runtime.pieces import Pieces, is_replica
+from meshloom.runtime.shard_map import ShardMap, is_replica
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.loader import check_weights, follow, pack_weight
 from meshloom.runtime.weights.safetensors_file import METADATA, file_chunks
@@ -71,7 +71,7 @@ def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[by
             if read in written:
                 continue
             written.add(read)
-            yield Pieces(read.layout, read.dtype, {}).assemble(
+            yield ShardMap(read.layout, read.dtype, {}).assemble(
                 {w: pieces[w][read] for w in workers}
             )
 

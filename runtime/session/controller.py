@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import TypeVar
 
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Target
@@ -19,6 +20,8 @@ from meshloom.runtime.session.options import SessionOptions
 from meshloom.runtime.session.requests import Replies, Request, Workers
 from meshloom.runtime.targets import devices
 from meshloom.runtime.workers import start_workers
+
+T = TypeVar("T")
 
 
 class Controller:
@@ -82,6 +85,10 @@ class Controller:
     def ask(self, request: Request) -> Replies:
         with self.turn():
             return self.workers.ask(request)
+
+    def from_first(self, value: T) -> T:
+        with self.turn():
+            return self.workers.from_first(value)
 
     def require(self, operations: Collection[str]) -> None:
         """Connects the back end, which may take seconds, and raises unless it has these."""

@@ -83,27 +83,27 @@ class DirectCalls:
         return check
 
     def _write(self, plan: Plan, signature: Signature, inputs: Sequence[torch.Tensor]) -> None:
-        for worker, frame in plan.frames.items():
+        for worker, binding in plan.bindings.items():
             for position, tensor in plan.inputs[worker].items():
-                seat, buffer = self._executable.seat(worker), frame.buffers[tensor]
-                piece = signature.inputs[position].cut(inputs[position], seat)
-                if isinstance(piece, torch.Tensor):
-                    frame.device.copy(buffer, piece)
+                rank, buffer = self._executable.rank_in_stage(worker), binding.buffers[tensor]
+                shard = signature.inputs[position].cut(inputs[position], rank)
+                if isinstance(shard, torch.Tensor):
+                    binding.device.copy(buffer, shard)
                 else:
-                    frame.device.write(buffer, piece)
+                    binding.device.write(buffer, shard)
 
     def _output(
         self, plan: Plan, signature: Signature, position: int, place: torch.device
     ) -> torch.Tensor:
-        pieces: dict[int, torch.Tensor] = {
-            self._executable.seat(worker): plan.frames[worker].buffers[held[position]]
+        shards: dict[int, torch.Tensor] = {
+            self._executable.rank_in_stage(worker): plan.bindings[worker].buffers[held[position]]
             for worker, held in plan.results.items()
             if position in held
         }
-        if len(pieces) == 1:
-            return pieces[0].clone() if pieces[0].device == place else pieces[0].to(place)
-        pieces = {seat: piece.to(place) for seat, piece in pieces.items()}
-        return signature.results[position].assemble(pieces, torch.Tensor.new_empty, reduce_tensors)
+        if len(shards) == 1:
+            return shards[0].clone() if shards[0].device == place else shards[0].to(place)
+        shards = {rank: shard.to(place) for rank, shard in shards.items()}
+        return signature.results[position].assemble(shards, torch.Tensor.new_empty, reduce_tensors)
 
 
 def _extremes(indices: torch.Tensor) -> torch.Tensor:

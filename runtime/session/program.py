@@ -7,20 +7,20 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from meshloom.core.errors import ExecutionError, ModelError
 from meshloom.runtime.arrays import to_numpy, to_torch
 from meshloom.runtime.saved.compiled import Compiled
+from meshloom.runtime.session.program_calls import ProgramCalls
 
-if TYPE_CHECKING:
-    from meshloom.runtime.session.session import ProgramSession
+S = TypeVar("S", bound=ProgramCalls)
 
 Flatten: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], list[Any]]
 Unflatten: TypeAlias = Callable[[Sequence[Any]], Any]
 
 
-class LoadedProgram:
+class LoadedProgram(Generic[S]):
     """Call it as you would the model, with whole tensors.
 
     Torch tensors in give torch tensors out, on the same device; arrays give arrays. `close`, or
@@ -29,7 +29,7 @@ class LoadedProgram:
 
     def __init__(
         self,
-        session: ProgramSession | str,
+        session: S | str,
         compiled: Compiled,
         flatten: Flatten | None = None,
         unflatten: Unflatten | None = None,
@@ -55,7 +55,7 @@ class LoadedProgram:
         return self._unflatten(results)
 
     @property
-    def session(self) -> ProgramSession:
+    def session(self) -> S:
         if isinstance(self._session, str):
             raise ExecutionError(self._session)
         return self._session

@@ -17,7 +17,7 @@ class ByWorker(dict[int, T]):
 
 
 class Request(NamedTuple):
-    """A call of `method` in every process: on its `Host`, or on the `Team` with this handle.
+    """A call of `method` in every process: on its `Host`, or on the `program` with this handle.
 
     The method gives `Replies` or None. In a `collective` request workers wait for each other, so
     after a failure they cannot go on. A `slow` one gets `START_SECONDS` beyond the timeout. The
@@ -26,7 +26,7 @@ class Request(NamedTuple):
 
     method: Callable[..., Replies | None]
     arguments: tuple[Any, ...] = ()
-    team: int | None = None
+    program: int | None = None
     collective: bool = False
     slow: bool = False
     agreed: bool = False
@@ -36,7 +36,7 @@ class Request(NamedTuple):
             {w: each[w] for w in (worker,) if w in each} if isinstance(each, ByWorker) else each
             for each in self.arguments
         )
-        return Request(self.method, tuple(arguments), self.team)
+        return Request(self.method, tuple(arguments), self.program)
 
 
 class Workers(Protocol):

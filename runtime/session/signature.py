@@ -18,7 +18,7 @@ from meshloom.core.sizes import (
 from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.execute.loop import Feeds
 from meshloom.runtime.execute.plan import Results
-from meshloom.runtime.pieces import Pieces
+from meshloom.runtime.shard_map import ShardMap
 
 
 class Signature:
@@ -30,27 +30,27 @@ class Signature:
         self.symbols = tuple((name, values[name]) for name in in_order(values))
         self._executable = executable
 
-        def pieces(ports: Sequence[Port]) -> list[Pieces]:
-            return [Pieces(p.layout, executable.tensors[p.tensor].dtype, values) for p in ports]
+        def shards(ports: Sequence[Port]) -> list[ShardMap]:
+            return [ShardMap(p.layout, executable.tensors[p.tensor].dtype, values) for p in ports]
 
         def bounds(ports: Sequence[Port]) -> list[int | None]:
             return [None if p.bound is None else evaluate(p.bound, values) for p in ports]
 
-        self.inputs = pieces(executable.inputs)
-        self.results = pieces((*executable.outputs, *executable.checks))
+        self.inputs = shards(executable.inputs)
+        self.results = shards((*executable.outputs, *executable.checks))
         self._input_bounds = bounds(executable.inputs)
         self._check_bounds = bounds(executable.checks)
 
     def cut(self, inputs: Sequence[Array]) -> dict[int, list[Array]]:
-        """Each worker's pieces of the inputs that it takes, if they keep their bounds."""
+        """Each worker's shards of the inputs that it takes, if they keep their bounds."""
         for position, array in enumerate(inputs):
             self.check_input(position, array)
         executable = self._executable
         triples = list(zip(executable.inputs, self.inputs, inputs, strict=True))
         return {
             worker: [
-                pieces.cut(array, executable.seat(worker))
-                for port, pieces, array in triples
+                shards.cut(array, executable.rank_in_stage(worker))
+                for port, shards, array in triples
                 if executable.holds(worker, port.tensor)
             ]
             for worker in range(executable.mesh.size)
@@ -58,9 +58,11 @@ class Signature:
 
     def assemble(self, results: Results) -> dict[int, Array]:
         """The whole of each result that is there, by position, provided that the checks hold."""
-        seated = [(self._executable.seat(worker), held) for worker, held in results.items()]
+        ranked = [
+            (self._executable.rank_in_stage(worker), held) for worker, held in results.items()
+        ]
         wholes = {
-            i: self.results[i].assemble({seat: held[i] for seat, held in seated if i in held})
+            i: self.results[i].assemble({rank: held[i] for rank, held in ranked if i in held})
             for i in set().union(*results.values())
         }
         checks = zip(self._executable.checks, self._check_bounds, strict=True)

@@ -14,7 +14,7 @@ import numpy as np
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.runtime.arrays import Array, numpy_dtype
-from meshloom.runtime.pieces import Ranges, index_of
+from meshloom.runtime.shard_map import Ranges, index_of
 from meshloom.runtime.weights.stored import (
     Block,
     Stored,

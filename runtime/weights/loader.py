@@ -10,7 +10,7 @@ from meshloom.core.errors import Error, ModelError, suggestion
 from meshloom.core.executable import Executable, Read, Recipe, reads
 from meshloom.core.sizes import Shape, evaluate_shape, format_shape
 from meshloom.runtime.arrays import Array
-from meshloom.runtime.pieces import filler
+from meshloom.runtime.shard_map import filler
 from meshloom.runtime.weights import steps
 from meshloom.runtime.weights.checkpoint import Table, Weights
 from meshloom.runtime.weights.quantizing import quantized
@@ -92,7 +92,9 @@ def pack_weight(
     holders = [w for w in executable.holders(weight.tensor) if workers is None or w in workers]
     if isinstance(weights, Presharded):
         return {worker: weights.held(position, worker) for worker in holders}
-    return {worker: pack(weight.recipe, weights, executable.seat(worker)) for worker in holders}
+    return {
+        worker: pack(weight.recipe, weights, executable.rank_in_stage(worker)) for worker in holders
+    }
 
 
 def pack(recipe: Recipe, weights: Weights, seat: int) -> Parcel:

@@ -11,7 +11,7 @@ import numpy as np
 from meshloom.core.dtypes import DType
 from meshloom.core.quantization import GREATEST, Quantized
 from meshloom.runtime.arrays import Array
-from meshloom.runtime.pieces import Ranges, index_of
+from meshloom.runtime.shard_map import Ranges, index_of
 from meshloom.runtime.weights.stored import (
     BLOCK_BYTES,
     Block,

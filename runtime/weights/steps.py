@@ -18,7 +18,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import format_shape
 from meshloom.runtime.arrays import Array, dtype_of, numpy_dtype
-from meshloom.runtime.pieces import Ranges
+from meshloom.runtime.shard_map import Ranges
 from meshloom.runtime.weights.stored import (
     Block,
     InMemory,

@@ -14,7 +14,7 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.runtime.arrays import Array, dtype_of, numpy_dtype
-from meshloom.runtime.pieces import Ranges, index_of
+from meshloom.runtime.shard_map import Ranges, index_of
 
 BLOCK_BYTES = 8 << 20
 

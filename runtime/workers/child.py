@@ -31,7 +31,7 @@ def serve(worker: int, connection: Connection) -> None:
         nonlocal host
         try:
             message = decode(data)
-            # The bytes may be a piece of a weight, which must not be held twice.
+            # The bytes may be a shard of a weight, which must not be held twice.
             del data
             if host is None:
                 host = Host(*message)

@@ -24,7 +24,7 @@ def fingerprint(value: object) -> int:
 
     def of(each: object) -> int:
         if isinstance(each, np.ndarray) or form_of(each):
-            # Each worker's piece of a replicated input is the same array.
+            # Each worker's shard of a replicated input is the same array.
             if id(each) not in seen:
                 seen[id(each)] = _of_array(each)
             return seen[id(each)]

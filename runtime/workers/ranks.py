@@ -73,7 +73,7 @@ class Ranks(Workers):
         assert self._host is not None
         name = request.method.__name__
         arguments = None if request.agreed else fingerprint(request.arguments)
-        call = {"the operation": (name, request.team), "its arguments": arguments}
+        call = {"the operation": (name, request.program), "its arguments": arguments}
         with self._all_or_none():
             self._agree("made different calls", call, request.slow)
             try:

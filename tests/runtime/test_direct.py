@@ -10,7 +10,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Port
 from meshloom.core.sizes import symbol
-from meshloom.runtime.session.session import ProgramSession
+from meshloom.runtime.session.program_calls import ProgramCalls
 
 N = symbol("n")
 
@@ -33,7 +33,7 @@ def test_a_program_keeps_tensors_on_the_device_and_gives_its_results_away(
             program(inputs[0].double())
         with pytest.raises(ml.Error, match=r"must have shape \[3, 4\]"):
             program(inputs[0].T)
-        monkeypatch.delattr(ProgramSession, "call")
+        monkeypatch.delattr(ProgramCalls, "call")
         with torch.inference_mode():
             results = [program(x) for x in inputs[:2]]
         results += [program(x) for x in inputs[2:]]

@@ -35,7 +35,7 @@ import os, pickle, sys
 import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
-from meshloom.runtime.checkpoint import ArrayWeights
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 from meshloom.runtime.session import open_session
 from meshloom.runtime.targets.source import define
 

@@ -35,7 +35,7 @@ def stall(rank):
 # It has no __main__ guard, on purpose.
 CONTROLLER = """
 import pickle, sys
-from meshloom.runtime.checkpoint import ArrayWeights
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 from meshloom.runtime.session import open_session
 session = open_session(pickle.load(sys.stdin.buffer), ArrayWeights({}), "process")
 print(*session.pids, flush=True)

@@ -190,7 +190,7 @@ def test_a_cpu_thread_session_imports_nothing_heavy(build):
 import pickle, sys
 import numpy as np
 from meshloom.runtime.arrays import to_numpy
-from meshloom.runtime.checkpoint import ArrayWeights
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 from meshloom.runtime.session import open_session
 session = open_session(pickle.load(sys.stdin.buffer), ArrayWeights({}), None)
 session.call([to_numpy(np.ones((3, 2), np.float32))])

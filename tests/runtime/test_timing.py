@@ -7,7 +7,7 @@ from meshloom.core.errors import ExecutionError
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.collectives.local import LocalBackend
 from meshloom.runtime.execute.host import Host
-from meshloom.runtime.execute.loaded_executable import Team
+from meshloom.runtime.execute.loaded_executable import LoadedExecutable
 from meshloom.runtime.execute.timing import attribute
 from meshloom.runtime.targets import device
 from meshloom.runtime.targets.device import Activity
@@ -58,8 +58,8 @@ def test_events_stand_in_for_a_trace(build, monkeypatch):
 
 def first_workers_times(b, traced):
     host = Host("cpu", Membership(b.mesh, {0: None, 1: None}))
-    team = Team(b.executable(), LocalBackend(host.membership), host.devices)
-    return team.time((), {0: [X[:4]], 1: [X[4:]]}, 3, traced)[0]
+    loaded = LoadedExecutable(b.executable(), LocalBackend(host.membership), host.devices)
+    return loaded.time((), {0: [X[:4]], 1: [X[4:]]}, 3, traced)[0]
 
 
 def test_marks_give_the_first_workers_medians(build, monkeypatch):

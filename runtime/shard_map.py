@@ -1,4 +1,4 @@
-"""Cutting whole tensors into the workers' pieces, and putting pieces back together."""
+"""Cutting whole tensors into the workers' shards, and putting shards back together."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -20,7 +20,7 @@ Dense = TypeVar("Dense", bound=Any)
 
 
 def index_of(ranges: Ranges) -> tuple[Any, ...]:
-    """The NumPy index that selects a piece. It gives a view unless a dimension has gaps."""
+    """The NumPy index that selects a shard. It gives a view unless a dimension has gaps."""
 
     def indices(spans: Sequence[range]) -> Array:
         return np.concatenate([np.arange(span.start, span.stop) for span in spans])
@@ -33,7 +33,7 @@ def index_of(ranges: Ranges) -> tuple[Any, ...]:
 
 
 def filler(layout: Layout, worker: int, dtype: DType) -> Array | None:
-    """What a worker gets in place of its piece, if it is not the first on a partial axis."""
+    """What a worker gets in place of its shard, if it is not the first on a partial axis."""
     pairs = zip(layout.placement, layout.mesh.coordinates(worker), strict=True)
     for entry, coordinate in reversed(list(pairs)):
         if isinstance(entry, Partial) and coordinate > 0:
@@ -42,7 +42,7 @@ def filler(layout: Layout, worker: int, dtype: DType) -> Array | None:
 
 
 def is_replica(layout: Layout, worker: int) -> bool:
-    """Whether an earlier worker holds the same piece, so that this one need not report it."""
+    """Whether an earlier worker holds the same shard, so that this one need not report it."""
     pairs = zip(layout.placement, layout.mesh.coordinates(worker), strict=True)
     return any(isinstance(entry, Replicated) and coordinate > 0 for entry, coordinate in pairs)
 
@@ -51,8 +51,8 @@ def _empty_array(like: Any, shape: tuple[int, ...]) -> Any:
     return np.empty(shape, like.dtype)
 
 
-class Pieces:
-    """A layout with its symbols bound: where each worker's piece lies in the whole."""
+class ShardMap:
+    """A layout with its symbols bound: where each worker's shard lies in the whole."""
 
     def __init__(self, layout: Layout, dtype: DType, symbols: Mapping[Expr, int]) -> None:
         mesh = layout.mesh
@@ -69,7 +69,7 @@ class Pieces:
         }
 
     def cut(self, whole: Dense, worker: int) -> Dense | Array:
-        """The worker's piece, or a scalar to fill it with."""
+        """The worker's shard, or a scalar to fill it with."""
         if self._is_whole:
             return whole
         fill = self._fillers[worker]
@@ -77,21 +77,21 @@ class Pieces:
 
     def assemble(
         self,
-        pieces: Mapping[int, Dense],
+        shards: Mapping[int, Dense],
         empty: Callable[[Dense, tuple[int, ...]], Dense] = _empty_array,
         reduce: Callable[[str, Sequence[Any], Any], None] = reduce_arrays,
     ) -> Dense:
-        """The whole, from the pieces of the workers that are not replicas."""
-        if len(pieces) == 1:
-            return pieces[0]
+        """The whole, from the shards of the workers that are not replicas."""
+        if len(shards) == 1:
+            return shards[0]
         mesh = self._layout.mesh
         # One whole tensor for each coordinate on the partial axes, which are then reduced away.
         counts = tuple(mesh.shape[axis] for axis in self._partials)
-        stack = empty(pieces[0], counts + self._shape)
-        for worker, piece in pieces.items():
+        stack = empty(shards[0], counts + self._shape)
+        for worker, shard in shards.items():
             coordinates = mesh.coordinates(worker)
             layer: tuple[Any, ...] = (*(coordinates[axis] for axis in self._partials), ...)
-            stack[layer][self._indices[worker]] = piece
+            stack[layer][self._indices[worker]] = shard
         for depth, entry in reversed(list(enumerate(self._partials.values()))):
             parts = [stack[(*[slice(None)] * depth, i, ...)] for i in range(counts[depth])]
             stack = empty(stack, parts[0].shape)

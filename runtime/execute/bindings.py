@@ -13,11 +13,11 @@ from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.targets.device import Action, Device
 
 
-class Frame:
+class Binding:
     """`buffers` has each tensor by position, or None for one that only other stages hold.
 
     Inputs and results are `loose`: the arena has no place for them. They lie in memory that the
-    worker keeps for all its frames, which `spare` gives for a tensor and a number of bytes. Where
+    worker keeps for all its bindings, which `spare` gives for a tensor and a number of bytes. Where
     the device computes on the caller's own arrays, they get memory anew for each call.
     """
 

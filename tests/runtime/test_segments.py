@@ -1,4 +1,4 @@
-"""How a call divides into stretches, and how a GPU replays them."""
+"""How a call divides into segments, and how a GPU replays them."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.collectives.local import LocalBackend
 from meshloom.runtime.execute.host import Host
-from meshloom.runtime.execute.loaded_executable import Team
+from meshloom.runtime.execute.loaded_executable import LoadedExecutable
 from meshloom.runtime.targets import devices, launching
 from meshloom.runtime.targets.numpy_device import CpuDevice
 
@@ -23,19 +23,19 @@ def accumulating(b):
     return b
 
 
-@pytest.mark.parametrize(("gpus", "stretches"), [({0: 0, 1: 0}, 1), ({0: 0, 1: 1}, 4)])
-def test_only_a_change_of_device_ends_a_stretch_and_a_plan_is_made_once(
-    build, monkeypatch, gpus, stretches
+@pytest.mark.parametrize(("gpus", "segments"), [({0: 0, 1: 0}, 1), ({0: 0, 1: 1}, 4)])
+def test_only_a_change_of_device_ends_a_segment_and_a_plan_is_made_once(
+    build, monkeypatch, gpus, segments
 ):
     scheduled = []
     monkeypatch.setattr(CpuDevice, "schedule", lambda _, work: scheduled.append(work) or work)
     b = accumulating(build(tp=2))
     host = Host("cpu", Membership(b.mesh, gpus))
-    team = Team(b.executable(), LocalBackend(host.membership), host.devices)
+    loaded = LoadedExecutable(b.executable(), LocalBackend(host.membership), host.devices)
     for calls in (1, 2):
-        results = team.run((), {0: [X[:4]], 1: [X[4:]]})
+        results = loaded.run((), {0: [X[:4]], 1: [X[4:]]})
         np.testing.assert_array_equal(results[0][0], 2 * calls * (X[:4] + X[4:]))
-    assert len(scheduled) == stretches
+    assert len(scheduled) == segments
 
 
 @pytest.mark.gpu

@@ -1,0 +1,40 @@
+"""Whether workers can take a program, and a call of it, decided before they hear of either."""
+
+from collections.abc import Mapping
+
+from meshloom.core.errors import ExecutionError
+from meshloom.core.executable import Collective, Executable
+from meshloom.runtime.session.capacity import shortfall
+from meshloom.runtime.session.signature import Signature, check_addressable
+from meshloom.runtime.targets.devices import check_card
+from meshloom.runtime.weights.checkpoint import Weights
+from meshloom.runtime.weights.loader import check_weights
+
+
+def check_program(executable: Executable, weights: Weights, gpus: Mapping[int, int | None]) -> None:
+    check_addressable(executable, {})
+    check_weights(executable, weights, list(gpus))
+    for gpu in dict.fromkeys(gpus.values()):
+        if gpu is not None:
+            check_card(executable, gpu)
+    if lack := shortfall(executable, dict.fromkeys(executable.symbols, 1), gpus):
+        raise ExecutionError(f"the program does not fit: {lack}")
+
+
+def operations_needed(executable: Executable) -> list[str]:
+    """Workers that never exchange anything are spared the start of a back end."""
+    kinds = [step.kind for step in executable.steps if isinstance(step, Collective)]
+    # A loop may send a result from one stage to another.
+    return list(dict.fromkeys(kinds + ["send"] * (len(executable.stages) > 1)))
+
+
+def checked_signature(
+    executable: Executable, gpus: Mapping[int, int | None], shapes: tuple[tuple[int, ...], ...]
+) -> Signature:
+    signature = Signature(executable, shapes)
+    if lack := shortfall(executable, dict(signature.symbols), gpus):
+        sizes = ", ".join(f"{name} = {value}" for name, value in signature.symbols)
+        raise ExecutionError(
+            f"a call with {sizes} does not fit: {lack}\n  use smaller inputs, or more devices"
+        )
+    return signature

@@ -1,0 +1,210 @@
+"""What a session does with a program: loading its weights, and calling it."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from meshloom.core.errors import Error, ExecutionError
+from meshloom.core.executable import Executable, reads
+from meshloom.runtime.arrays import Array
+from meshloom.runtime.execute.host import Host
+from meshloom.runtime.execute.loaded_executable import KEPT_PLANS, LoadedExecutable, Symbols
+from meshloom.runtime.execute.loop import Loop, make_loop
+from meshloom.runtime.execute.timing import Times
+from meshloom.runtime.saved.weights import Resident
+from meshloom.runtime.session.admission import checked_signature
+from meshloom.runtime.session.controller import Controller
+from meshloom.runtime.session.references import Handle
+from meshloom.runtime.session.requests import ByWorker, Replies, Request
+from meshloom.runtime.session.signature import Signature, check_types
+from meshloom.runtime.weights.checkpoint import Weights
+from meshloom.runtime.weights.loader import pack_weight
+from meshloom.runtime.workers.inline import Inline
+
+
+class ProgramCalls:
+    """One executable on a controller's workers.
+
+    If the workers were there before the program, `close` only unloads it from them.
+    """
+
+    def __init__(self, executable: Executable, controller: Controller, is_owner: bool) -> None:
+        self._controller = controller
+        self.executable = executable
+        self.weight_bytes = [0] * executable.mesh.size
+        self.gpu = next(iter(controller.gpus.values()))
+        self._is_owner = is_owner
+        check = partial(checked_signature, executable, controller.gpus)
+        self._signature = lru_cache(KEPT_PLANS)(check)
+        self._handle: Handle | None = Handle(controller)
+        self._number = self._handle.number
+        controller.ask(Request(Host.open_program, (self._number, executable), slow=True))
+        self._direct = None
+        if isinstance(controller.workers, Inline) and executable.target != "cpu":
+            # It needs torch, which the `cpu` target does without.
+            from meshloom.runtime.session.direct import DirectCalls
+
+            self._direct = DirectCalls(
+                executable, controller.workers.host.held[self._number].device
+            )
+
+    @property
+    def is_closed(self) -> bool:
+        return self._handle is None or self._controller.is_closed
+
+    def close(self) -> None:
+        self._handle = None
+        if self._is_owner:
+            self._controller.close()
+
+    def load_weights(self, weights: Weights, progress: Callable[[int, int], None] | None) -> None:
+        """Goes one weight at a time, so that little is in flight beyond what stays resident."""
+        count = len(self.executable.weights)
+        for position in range(count):
+            for worker, nbytes in self._load(weights, position).items():
+                self.weight_bytes[worker] += nbytes
+            if progress is not None:
+                progress(position + 1, count)
+
+    def reload_weights(self, weights: Weights, names: Collection[str]) -> None:
+        """Loads again, in place, the weights that are made from these tensors."""
+        with self._turn():
+            for position, weight in enumerate(self.executable.weights):
+                if any(read.source[0] in names for read in reads(weight.recipe)):
+                    self._load(weights, position)
+
+    def call(self, inputs: Sequence[Array]) -> list[Array]:
+        """Runs the program. Inputs that are refused leave the session as it was."""
+        with self._turn():
+            signature, shards = self._cut(inputs)
+            results = self._ask(LoadedExecutable.run, signature.symbols, shards)
+            wholes = signature.assemble(results)
+        return [wholes[position] for position in range(len(self.executable.outputs))]
+
+    def call_directly(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """The same call on torch tensors, from device to device. Gives None, and does nothing,
+        unless the workers are in this process and the inputs are where they compute.
+        """
+        if self._direct is None or not self._direct.accepts(inputs):
+            return None
+        workers = self._controller.workers
+        assert isinstance(workers, Inline)
+        with self._turn():
+            signature = self._signature(tuple([tuple(each.shape) for each in inputs]))
+            plan = workers.host.held[self._number].plan(signature.symbols)
+            return self._direct.run(plan, signature, inputs)
+
+    def repeat(
+        self, inputs: Sequence[Array], count: int, feed: Mapping[str, str], watch: Sequence[str]
+    ) -> Iterator[list[Array]]:
+        """Runs `count` calls, and gives the outputs named in `watch` from each.
+
+        After a call, each input named in `feed` takes the value of the output that it maps to,
+        without leaving its worker. A GPU runs a few calls ahead, so a loop that is abandoned or
+        fails may have updated the state more often than it has yielded. Any other use of the
+        session ends the loop.
+        """
+        with self._turn():
+            signature, shards = self._cut(inputs)
+            loop = make_loop(self.executable, dict(signature.symbols), count, feed, watch)
+            self._ask(LoadedExecutable.begin, signature.symbols, shards, loop)
+            return self._follow(signature, loop, self._controller.turns)
+
+    def time_steps(self, inputs: Sequence[Array], runs: int = 9) -> Times:
+        """Each step's median time, on the first worker of its stage. It counts as one call."""
+        with self._turn():
+            signature, shards = self._cut(inputs)
+            times = self._time(signature.symbols, shards, runs)
+            self.call(inputs)
+        return times
+
+    def read_weight(self, position: int, workers: Sequence[int]) -> dict[int, Array]:
+        """Copies of what these workers hold of the executable's weight at this position."""
+        with self._turn():
+            return self._ask(LoadedExecutable.read, position, workers)
+
+    def with_weights(self, use: Callable[[Resident], None]) -> None:
+        """Calls `use` with `read_weight`. Under torchrun only rank 0 does, and the others serve
+        it and share its outcome.
+        """
+        if 0 not in self._controller.workers.served:
+            nothing: Any = None
+            while isinstance(step := self._controller.from_first(nothing), tuple):
+                self.read_weight(*step)
+            if isinstance(step, Error):
+                raise step
+            return
+        try:
+            use(lambda *step: self.read_weight(*self._controller.from_first(step)))
+        except Error as error:
+            raise error if self.is_closed else self._controller.from_first(error) from None
+        self._controller.from_first(None)
+
+    def reset(self) -> None:
+        """Zeroes the states."""
+        with self._turn():
+            self._ask(LoadedExecutable.reset)
+
+    def _load(self, weights: Weights, position: int) -> Replies:
+        parcels = pack_weight(
+            self.executable, position, weights, [*self._controller.workers.served]
+        )
+        arguments = position, ByWorker(parcels)
+        return self._controller.ask(
+            Request(LoadedExecutable.load, arguments, self._number, slow=True, agreed=True)
+        )
+
+    def _ask(self, method: Callable[..., Replies | None], *arguments: Any) -> Replies:
+        """It must be this thread's turn."""
+        request = Request(method, arguments, self._number, collective=True)
+        return self._controller.workers.ask(request)
+
+    def _cut(self, inputs: Sequence[Array]) -> tuple[Signature, ByWorker[list[Array]]]:
+        arrays = [np.asarray(each) for each in inputs]
+        check_types(self.executable, arrays)
+        signature = self._signature(tuple(array.shape for array in arrays))
+        return signature, ByWorker(signature.cut(arrays))
+
+    def _time(self, symbols: Symbols, shards: Mapping[int, list[Array]], runs: int) -> Times:
+        def measure(traced: bool) -> Times | None:
+            by_worker = self._ask(LoadedExecutable.time, symbols, shards, runs, traced)
+            found = [
+                t for first, *_ in self.executable.stages if (t := by_worker[first]) is not None
+            ]
+            if len(found) < len(self.executable.stages):
+                return None
+            # Both ends time a send, and the one that came first also waited for the other.
+            steps = zip(*found, strict=True)
+            return [min((t for t in step if t is not None), default=None) for step in steps]
+
+        # The choice is made here, because all workers must run the same collectives.
+        if self.executable.target == "cuda":
+            if (times := measure(traced=True)) is not None:
+                return times
+            message = "CUPTI gave no full trace, so each time includes that of a CUDA event"
+            warnings.warn(message, stacklevel=3)
+        times = measure(traced=False)
+        assert times is not None
+        return times
+
+    def _follow(self, signature: Signature, loop: Loop, last: int) -> Iterator[list[Array]]:
+        controller, wholes = self._controller, dict[int, Array]()
+        request = Request(LoadedExecutable.advance, program=self._number, collective=True)
+        steps = controller.workers.repeat(request, loop.count, loop.ahead)
+        for turn in range(last, last + loop.count):
+            with self._turn(after=turn):
+                signature.check_feeds(loop.feeds, wholes)
+                results = next(steps)
+            wholes = signature.assemble(results)
+            yield [wholes[position] for position in loop.watched]
+
+    @contextmanager
+    def _turn(self, after: int | None = None) -> Iterator[None]:
+        with self._controller.turn(after):
+            if self._handle is None:
+                raise ExecutionError("the program is closed")
+            yield
