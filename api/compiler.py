@@ -9,9 +9,9 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from meshloom.core.errors import ModelError
-from meshloom.core.executable import Target
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
+from meshloom.core.targets import TargetName
 from meshloom.dialects.dist import mesh_of
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.driver import tuning
@@ -63,7 +63,7 @@ def compile(
     shard: Shard | None = None,
     precision: Precision | str | None = None,
     dynamic: Dynamic | None = None,
-    target: Target | None = None,
+    target: TargetName | None = None,
     session: SessionChoice | Session = None,
     weights: Any = None,
     progress: Progress | None = None,
@@ -84,7 +84,7 @@ def compile(
         them all or of one, has the compiler choose.
     precision: "f32", "f16", "bf16", or a `Precision`. The default is the model's own.
     dynamic: input name -> dimension -> symbol.
-    target: "cpu", "cuda" or "interpret". The default is "cuda" if there is a GPU.
+    target: "cpu", "numpy", "cuda" or "interpret". The default is "cuda" if there is a GPU.
     session: "thread", "process", "torchrun", or an open `meshloom.runtime.Session`. The default
         is "process" for several GPUs.
     weights: the path of a checkpoint or of a JSON file of chains, or names to arrays. Without
@@ -121,7 +121,7 @@ def compile(
                     f'tune: the search runs the program, but "{missing[0]}" has no values'
                 )
             return without_weights(compile_imported(imported, options, progress), missing)
-        machine.require(options.target)
+        machine.require(options.target.name)
         source = find_weights(imported, weights)
         options = decide_precision(imported, source, options, session, progress)
         if tune:

@@ -11,9 +11,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from meshloom.core.errors import CompileError, ShardingError, suggestion
-from meshloom.core.executable import Target
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
+from meshloom.core.targets import TargetName
 from meshloom.driver.annotate import Shard
 from meshloom.frontends.pytorch.dynamo.names import Caller
 from meshloom.runtime.session.options import SessionChoice, SessionOptions
@@ -31,7 +31,7 @@ class TorchOptions:
     mesh: Mesh | None = None
     shard: Shard | None = None
     precision: Precision | str | None = None
-    target: Target | None = None
+    target: TargetName | None = None
     session: SessionChoice | Session = None
     devices: list[int] | None = None
     timeout: float | None = None

@@ -14,9 +14,10 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError, Error, ModelError
-from meshloom.core.executable import Executable, Target, reads
+from meshloom.core.executable import Executable, reads
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision, check_tolerance
+from meshloom.core.targets import TargetName
 from meshloom.dialects.dist import LOCAL_VIEW
 from meshloom.dialects.local_call import LocalCallOp
 from meshloom.dialects.relax.function import entry_function, parameters
@@ -215,7 +216,7 @@ def verify(
     shard: Shard | None = None,
     precision: Precision | str | None = None,
     dynamic: Dynamic | None = None,
-    target: Target | None = None,
+    target: TargetName | None = None,
     session: SessionChoice = None,
     weights: Any = None,
     progress: Progress | None = None,

@@ -8,6 +8,7 @@ import torch
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
+from meshloom.core.targets import Target
 from meshloom.driver.compilation import build_executable
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.inspection.report import describe
@@ -29,7 +30,9 @@ def main(arguments: list[str] | None = None) -> None:
     executable = build_executable(
         module, "cpu", DType.BF16, lambda *_: starts.append(time.process_time())
     )
-    step = [each.name for each in pipeline("cpu", DType.BF16)].index(PlanSharding.name)
+    step = [each.name for each in pipeline(Target.named("cpu"), DType.BF16)].index(
+        PlanSharding.name
+    )
     report = describe(executable, (), {})
     print(f"planning: {starts[step + 1] - starts[step]:.1f} s of {starts[-1] - starts[0]:.1f} s")
     print("collectives:", dict(Counter(collective.kind for collective in report.collectives)))

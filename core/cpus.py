@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from meshloom.core.errors import CompileError, suggestion
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -19,5 +21,17 @@ class Cpu:
         """The columns of a packed weight that lie side by side in memory: two vectors."""
         return 2 * self.lanes
 
+    @staticmethod
+    def named(arch: str) -> "Cpu":
+        if (cpu := CPUS.get(arch.strip().lower())) is None:
+            known = ", ".join(CPUS)
+            raise CompileError(
+                f'there is no CPU architecture "{arch}"; there are {known}{suggestion(arch, CPUS)}'
+            )
+        return cpu
+
 
 CPUS = {cpu.arch: cpu for cpu in (Cpu("avx2", 8, 16), Cpu("avx512", 16, 32), Cpu("neon", 4, 32))}
+
+DEFAULT_CPU = CPUS["avx2"]
+"""What kernels are tiled for where no machine is asked."""

@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from meshloom.core.cards import Card
+from meshloom.core.cpus import Cpu
 from meshloom.core.dtypes import DType
+from meshloom.core.gpus import Gpu
 from meshloom.core.layout import Layout
 from meshloom.core.mesh import STAGE_AXIS, Mesh
 from meshloom.core.quantization import Quantized
 from meshloom.core.sizes import Expr, Shape, Size, leaves, product
-
-Target: TypeAlias = Literal["cpu", "cuda", "interpret"]
+from meshloom.core.targets import Target, TargetName
 
 ALIGNMENT = 128
 MAX_NARROW_INDEX = 2**31 - 1
@@ -117,7 +117,7 @@ class Descriptor:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelCode:
     """A module that defines the function `name`, in Python or in LLVM IR.
 
     In LLVM it is `void(ptr arguments, i64 first, i64 last, ptr scratch, ptr stop)`, which runs the
@@ -133,8 +133,8 @@ class Kernel:
     before it by itself, so it may start early. Unless a Triton kernel is `wide`, its tensors may
     have at most `MAX_NARROW_INDEX` elements.
 
-    `traffic` is the bytes that it must read and write, each counted once, and `operations` is the
-    multiplications and additions in its products. A loop that data can cut short counts in full.
+    `bytes` is what it must read and write, each byte counted once, and `flops` is the
+    multiplications and additions in its matmuls. A loop that data can cut short counts in full.
     """
 
     name: str
@@ -146,8 +146,8 @@ class Kernel:
     stages: int = 1
     descriptors: tuple[Descriptor, ...] = ()
     dependent: bool = False
-    traffic: Size = 0
-    operations: Size = 0
+    bytes: Size = 0
+    flops: Size = 0
     wide: bool = False
     language: Literal["python", "llvm"] = "python"
     scratch: Size = 0
@@ -157,7 +157,7 @@ class Kernel:
 class Launch:
     """`modules` are the paths of the model's modules whose ops it runs."""
 
-    kernel: Kernel
+    kernel: KernelCode
     tensors: tuple[int, ...]
     modules: tuple[str, ...] = ()
 
@@ -203,12 +203,12 @@ class Executable:
 
     `checks` are computed indices: like `outputs` they are read after a call, but only to be held
     against their bounds. An output may be the same tensor as an input, a weight or another output.
-    A call is refused unless each size in `requires` is non-negative. `card` is what Triton kernels
-    were tiled for.
+    A call is refused unless each size in `requires` is non-negative. `gpu` or `cpu` is the
+    hardware that the kernels were tiled for. NumPy kernels have neither.
     """
 
     mesh: Mesh
-    target: Target
+    target: TargetName
     tensors: tuple[Tensor, ...]
     inputs: tuple[Port, ...]
     weights: tuple[Weight, ...]
@@ -218,8 +218,13 @@ class Executable:
     steps: tuple[Launch | Collective, ...]
     arena_bytes: Size
     requires: tuple[Size, ...] = ()
-    card: Card | None = None
+    gpu: Gpu | None = None
+    cpu: Cpu | None = None
     kept_wide: tuple[KeptWide, ...] = ()
+
+    @property
+    def compiled_for(self) -> Target:
+        return Target(self.target, self.gpu or self.cpu)
 
     @property
     def symbols(self) -> frozenset[Expr]:

@@ -14,7 +14,7 @@ from meshloom.core.sizes import Expr, Shape, Size, evaluate, format_shape
 
 
 @dataclass(frozen=True)
-class Division:
+class DimSplit:
     """How one dimension is divided. Mesh axes that shard it act as one, the first outermost."""
 
     cut: Cut
@@ -34,7 +34,7 @@ class Layout:
     def __str__(self) -> str:
         return format_placement(self.placement)
 
-    def division(self, dim: int) -> Division | None:
+    def division(self, dim: int) -> DimSplit | None:
         axes = tuple(
             axis
             for axis, entry in enumerate(self.placement)
@@ -44,7 +44,7 @@ class Layout:
             return None
         entry = self.placement[axes[0]]
         assert isinstance(entry, Shard)
-        return Division(
+        return DimSplit(
             entry.cut or Cut((Segment(self.shape[dim]),)), *self.mesh.joined(axes), axes
         )
 

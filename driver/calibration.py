@@ -100,7 +100,7 @@ class _Trials:
         return module
 
     def _converted(self, module: ModuleOp) -> ModuleOp:
-        passes = graph_passes(self.options.precision)
+        passes = graph_passes(self.options.target, self.options.precision)
         run_passes([*takewhile(lambda step: not isinstance(step, PlanSharding), passes)], module)
         return module
 

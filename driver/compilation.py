@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from meshloom.core.cards import Card
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
-from meshloom.core.executable import Executable, Target
+from meshloom.core.executable import Executable
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
+from meshloom.core.targets import Target, TargetName
 from meshloom.dialects import plugins
 from meshloom.dialects.dist import memory_limit_of
 from meshloom.dialects.relax.function import entry_function, parameters
@@ -108,23 +108,23 @@ def without_collection() -> Iterator[None]:
 @without_collection()
 def build_executable(
     module: ModuleOp,
-    target: Target,
+    target: Target | TargetName,
     precision: Precision | DType | None = None,
     progress: Progress | None = None,
-    card: Card | None = None,
     tuned: Picks = (),
     text: str | None = None,
 ) -> Executable:
-    """Lowers the module in place, by default for this machine's card, or else for sm_90."""
-    card, precision = card or machine.card_for(target), Precision.of(precision)
+    """Lowers the module in place, for this machine's hardware if the target is only named."""
+    target = target if isinstance(target, Target) else machine.target_here(target)
+    precision = Precision.of(precision)
     if precision.calibrate:
         raise ModelError(
             "calibrate: it runs the model, so it needs `meshloom.compile` and the weights' values"
         )
-    passes = pipeline(target, precision, card, dict(tuned))
-    check_named(passes, f'a compilation for the target "{target}"')
+    passes = pipeline(target, precision, dict(tuned))
+    check_named(passes, f'a compilation for the target "{target.name}"')
     run_passes(passes, module, progress, text=text, verified=True)
-    executable = replace(assemble(module, target), card=card, kept_wide=precision.kept_wide)
+    executable = replace(assemble(module, target), kept_wide=precision.kept_wide)
     if (limit := memory_limit_of(module)) is not None:
         check_memory(executable, limit)
     return executable
@@ -136,7 +136,7 @@ def lower(
     """Lowers the module in place. `text` is the module, if it has been printed already."""
     module, text = imported.module, text or print_module(imported.module)
     executable = build_executable(
-        module, options.target, options.precision, progress, options.card, options.tuned, text
+        module, options.target, options.precision, progress, options.tuned, text
     )
     conversion = options.precision.conversion
     return Compiled(Description(executable, imported.convention, precision=conversion), text)

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from meshloom.core.cards import Card
 from meshloom.core.errors import CompileError
-from meshloom.core.executable import Target
 from meshloom.core.precision import OWN, Precision
+from meshloom.core.targets import Target, target_of_arch
 from meshloom.driver.pass_manager.context import PassContext
 from meshloom.driver.tuned import Picks, recall
 from meshloom.runtime.session.options import SessionChoice, SessionOptions
@@ -40,33 +39,29 @@ class Options:
 
     target: Target
     precision: Precision
-    card: Card | None
     tuned: Picks = ()
 
     @staticmethod
-    def as_tuned(target: Target, precision: Precision, card: Card | None) -> "Options":
-        return Options(target, precision, card, recall(target, card))
+    def as_tuned(target: Target, precision: Precision) -> "Options":
+        return Options(target, precision, recall(target))
 
     @staticmethod
     def to_run(target: str | None, precision: object, session: SessionChoice = None) -> "Options":
         """For this machine, provided that the target can run here."""
         wanted = _steered(Precision.of(precision))
-        devices.require(chosen := parse_target(target))
-        return Options.as_tuned(chosen, wanted, _card_here(chosen, session))
+        devices.require(name := parse_target(target))
+        return Options.as_tuned(
+            devices.target_here(name, SessionOptions.of(session).devices), wanted
+        )
 
     @staticmethod
     def to_save(
         target: str | None, precision: object, arch: str | None, session: SessionChoice = None
     ) -> "Options":
-        """For a card of this architecture, or else for this machine's, or else for sm_90."""
+        """For the hardware of this architecture, or else for this machine's."""
         wanted = _steered(Precision.of(precision))
-        chosen = parse_target(target or (None if arch is None else "cuda"))
-        if arch is not None and chosen == "cpu":
-            raise CompileError(f'the target "cpu" has no architecture, so it cannot be {arch}')
-        card = _card_here(chosen, session) if arch is None else Card.named(arch)
-        return Options.as_tuned(chosen, wanted, card)
-
-
-def _card_here(target: Target, session: SessionChoice) -> Card | None:
-    devices.check_devices(target, gpus := SessionOptions.of(session).devices)
-    return devices.common_card(gpus) if gpus else devices.card_for(target)
+        if arch is None:
+            chosen = devices.target_here(parse_target(target), SessionOptions.of(session).devices)
+        else:
+            chosen = Target.named(parse_target(target or target_of_arch(arch)), arch)
+        return Options.as_tuned(chosen, wanted)

@@ -11,7 +11,7 @@ from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import KernelCallOp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import describe_location, kernel_name
-from meshloom.passes.probes import Site, graph_ops
+from meshloom.passes.probes import ProbePoint, graph_ops
 
 
 def label_of(op: Operation) -> str:
@@ -55,8 +55,8 @@ class Sites:
             if op.operands and stored.issuperset(op.operands):
                 stored.update(op.results)
         needed = self.leading_to(self.results)
-        self.values: dict[Site, SSAValue] = {
-            Site(position, value.index): value
+        self.values: dict[ProbePoint, SSAValue] = {
+            ProbePoint(position, value.index): value
             for position, op in enumerate(self.ops)
             if position in needed and op.operands
             for value in op.results
@@ -77,7 +77,7 @@ class Sites:
                 found.add(self._positions[op])
         return found
 
-    def crossing(self, position: int) -> set[Site]:
+    def crossing(self, position: int) -> set[ProbePoint]:
         """The values that are made before this position, and still needed at it."""
 
         def is_needed(value: SSAValue) -> bool:
@@ -92,7 +92,7 @@ class Sites:
 
         return {s for s, value in self.values.items() if s.position < position and is_needed(value)}
 
-    def counterparts(self, other: "Sites") -> dict[SSAValue, Site]:
+    def counterparts(self, other: "Sites") -> dict[SSAValue, ProbePoint]:
         """For the last value of each of another model's modules, the same module's here."""
         if other is self:
             return {value: site for site, value in self.values.items()}
@@ -100,5 +100,5 @@ class Sites:
         pairs = ((other.values[theirs[name]], own[name]) for name in own.keys() & theirs.keys())
         return {v: s for v, s in pairs if spec_of(v).shape == spec_of(self.values[s]).shape}
 
-    def _last_of_modules(self) -> dict[str, Site]:
+    def _last_of_modules(self) -> dict[str, ProbePoint]:
         return {module_of(self.ops[site.position]): site for site in self.values}

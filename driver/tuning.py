@@ -59,13 +59,13 @@ class _Search:
 
     def build(self, picks: Mapping[str, int]) -> tuple[Executable, list[int]]:
         """The executable, and for each of its steps the position of the op that it runs."""
-        module, (target, card) = self.fused.clone(), (self.options.target, self.options.card)
-        run_passes(kernel_passes(target, card, {**dict(self.options.tuned), **picks}), module)
-        return replace(assemble(module, target), card=card), step_origins(module)
+        module, target = self.fused.clone(), self.options.target
+        run_passes(kernel_passes(target, {**dict(self.options.tuned), **picks}), module)
+        return assemble(module, target), step_origins(module)
 
     def sites(self) -> dict[str, _Site]:
         """The choices that the trial meets, and that no earlier search has settled."""
-        executable, kernels, card = self.build({})[0], Kernels(self.fused), self.options.card
+        executable, kernels, target = self.build({})[0], Kernels(self.fused), self.options.target
         settled, ranks = dict(self.options.tuned), executable.mesh.rank_values(0)
         shapes = ([each.shape for each in inputs] for inputs in self.trial.calls)
         sizes = [{**bind_inputs(executable, each), **ranks} for each in shapes]
@@ -76,9 +76,9 @@ class _Search:
             ):
                 continue
             kernel = kernels.of(op)
-            choices = () if kernel.is_scheduled else scheduled(kernel, card, {}).choices
+            choices = () if kernel.is_scheduled else scheduled(kernel, target, {}).choices
             for number, (conditions, tilings) in enumerate(choices):
-                name = choice_name(kernel, card, number)
+                name = choice_name(kernel, target, number)
                 holds = [all(evaluate(b - a, each) >= 0 for a, b in conditions) for each in sizes]
                 if tilings > 1 and any(holds) and name not in settled:
                     found.setdefault(name, _Site(tilings, holds.index(True), [])).ops.append(
@@ -100,7 +100,7 @@ class _Search:
 def tune(module: ModuleOp, options: Options, trial: Trial, progress: Progress | None) -> Options:
     """The options with the fastest tilings for the trial, which are also remembered."""
     search = _Search(module.clone(), options, trial)
-    run_passes(graph_passes(options.precision, options.card), search.fused)
+    run_passes(graph_passes(options.target, options.precision), search.fused)
     sites = search.sites()
     rounds = max((site.tilings for site in sites.values()), default=0)
     times: dict[str, dict[int, float]] = {name: {} for name in sites}
@@ -120,7 +120,7 @@ def tune(module: ModuleOp, options: Options, trial: Trial, progress: Progress | 
             times[name][pick] = seconds * (_CLEAR_GAIN if pick == 0 else 1)
     best = {name: min(each, key=each.__getitem__) for name, each in times.items()}
     if best:
-        remember(options.target, options.card, best)
+        remember(options.target, best)
     if progress and rounds:
         progress("tuning", rounds, rounds)
     return replace(options, tuned=tuple(sorted({**dict(options.tuned), **best}.items())))

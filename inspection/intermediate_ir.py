@@ -10,8 +10,9 @@ from xdsl.passes import ModulePass
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError, suggestion
-from meshloom.core.executable import Target, reads
+from meshloom.core.executable import reads
 from meshloom.core.sizes import evaluate_shape
+from meshloom.core.targets import Target
 from meshloom.dialects import tile
 from meshloom.dialects.dist import LOCAL_VIEW, MESH, has_global_view
 from meshloom.dialects.rewriting import rewrite_graphs
@@ -56,8 +57,10 @@ def _completed(module: ModuleOp, target: Target) -> ModuleOp:
         rewrite_graphs(module, DropAnnotation())
         module.attributes.pop(MESH, None)
     passes.append(ConnectStages())
-    if target != "cpu":
-        passes += [ScheduleKernels(target), CompactBuffers(), ConvertTIRToTile()]
+    if target.generator != "numpy":
+        passes += [ScheduleKernels.of(target, {}), CompactBuffers()]
+    if target.generator == "triton":
+        passes.append(ConvertTIRToTile())
     # These are no passes that the user asked for, to steer or to watch.
     with PassContext():
         run_passes(passes, module)
@@ -73,7 +76,9 @@ def numpy_source(module: ModuleOp) -> str:
         raise CompileError("NumPy is printed from tir; leave out convert-tir-to-tile")
     library, name = numpy_library(), numpy_library().namer()
     kernels = {
-        op.sym_name.data: op for op in _completed(module, "cpu").ops if isinstance(op, FuncOp)
+        op.sym_name.data: op
+        for op in _completed(module, Target.named("numpy")).ops
+        if isinstance(op, FuncOp)
     }
     return library.module(
         print_numpy(read_kernel(op), name(n), n).source for n, op in kernels.items()
@@ -82,7 +87,9 @@ def numpy_source(module: ModuleOp) -> str:
 
 def triton_source(module: ModuleOp) -> str:
     library, name = triton_library(), triton_library().namer()
-    kernels = (op for op in _completed(module, "cuda").ops if isinstance(op, tile.KernelOp))
+    kernels = (
+        op for op in _completed(module, Target.named("cuda")).ops if isinstance(op, tile.KernelOp)
+    )
     return library.module(launch.source for op in kernels for launch in print_triton(op, name))
 
 
@@ -107,7 +114,7 @@ def run_module(
     module: ModuleOp, triton: bool = False, seed: int = 0, sizes: Mapping[str, int] | None = None
 ) -> list[Array]:
     """The results on seeded inputs and weights. Tile kernels run under Triton's interpreter."""
-    target: Target = "interpret" if triton or _has_tiles(module) else "cpu"
+    target = Target.named("interpret" if triton or _has_tiles(module) else "numpy")
     executable = assemble(_completed(module, target), target)
     declared = executable.symbols
     names = [symbol.leaf.name for symbol in declared]

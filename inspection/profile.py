@@ -124,7 +124,7 @@ def take_profile(session: ProgramSession, inputs: Sequence[Array]) -> Profile:
             continue
         if isinstance(step, Launch):
             name, kind, modules = step.kernel.name, "kernel", step.modules
-            traffic, operations = value(step.kernel.traffic), value(step.kernel.operations)
+            traffic, operations = value(step.kernel.bytes), value(step.kernel.flops)
             users |= dict.fromkeys(step.tensors, modules)
         else:
             name, kind = f"{step.kind} over {step.axis}", "collective"

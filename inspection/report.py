@@ -22,7 +22,7 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelSource:
     name: str
     source: str = field(repr=False)
 
@@ -46,7 +46,7 @@ class Report:
     weight_bytes: list[int]
     state_bytes: list[int]
     arena_bytes: list[int]
-    kernels: list[Kernel]
+    kernels: list[KernelSource]
     launches: int
     notes: list[str]
     stages: dict[str, list[int]]
@@ -66,7 +66,7 @@ class Amounts:
     def _on_each(self, size: Size) -> list[int]:
         return [evaluate(size, values) for values in self._values]
 
-    def runs(self, kernel: ex.Kernel, worker: int = 0) -> bool:
+    def runs(self, kernel: ex.KernelCode, worker: int = 0) -> bool:
         conditions = (*kernel.conditions, kernel.programs - 1)
         return all(self.on_each(size)[worker] >= 0 for size in conditions)
 
@@ -128,7 +128,7 @@ def describe(
         weight_bytes=held([weight.tensor for weight in executable.weights]),
         state_bytes=held([state.tensor for state in executable.states]),
         arena_bytes=list(on_each(executable.arena_bytes)),
-        kernels=list({k.name: Kernel(k.name, k.source) for k in launched}.values()),
+        kernels=list({k.name: KernelSource(k.name, k.source) for k in launched}.values()),
         launches=max(sum(map(amounts.runs, kernels)) for kernels in by_stage),
         notes=[
             f'{counts.count(0)} of {len(counts)} workers hold nothing of "{name}"'

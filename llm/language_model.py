@@ -19,9 +19,9 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
-from meshloom.core.executable import Target
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
+from meshloom.core.targets import TargetName
 from meshloom.driver.cache import cached
 from meshloom.driver.fitting import check_fit, explaining_limit
 from meshloom.driver.options import Options, Progress
@@ -119,7 +119,7 @@ class LanguageModel:
         *,
         mesh: Mesh | None = None,
         precision: Precision | str | None = None,
-        target: Target | None = None,
+        target: TargetName | None = None,
         session: SessionChoice = None,
         sampling: bool = False,
         tune: bool = False,

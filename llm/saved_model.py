@@ -5,10 +5,10 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from meshloom.core.errors import ModelError
-from meshloom.core.executable import Target
 from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
+from meshloom.core.targets import TargetName
 from meshloom.driver.options import Progress
 from meshloom.driver.placement_checks import check_memory
 from meshloom.frontends.huggingface import Tokenizer
@@ -45,7 +45,7 @@ class SavedModel:
         *,
         mesh: Mesh | None = None,
         precision: Precision | str | None = None,
-        target: Target | None = None,
+        target: TargetName | None = None,
         session: SessionChoice = None,
         sampling: bool = False,
         tune: bool = False,
@@ -113,7 +113,7 @@ def compile_generator(
     mesh: Mesh | None = None,
     shard: str | None = None,
     precision: Precision | str | None = None,
-    target: Target | None = None,
+    target: TargetName | None = None,
     session: SessionChoice = None,
     memory_limit: int | str | None = None,
     stages: Mapping[str, int] | None = None,

@@ -10,9 +10,12 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from meshloom.core import executable as ex
 from meshloom.core.bounds import typical
+from meshloom.core.cpus import Cpu
 from meshloom.core.errors import CompileError
+from meshloom.core.gpus import Gpu
 from meshloom.core.mesh import STAGE_AXIS
 from meshloom.core.sizes import Size, leaves, maximum, minimum, rank, substitute, total
+from meshloom.core.targets import Target
 from meshloom.dialects import ccl, tile
 from meshloom.dialects.arena import ARENA, Lifetimes, ViewOp, offsets_of
 from meshloom.dialects.dist import mesh_of
@@ -48,13 +51,13 @@ def _sizes(attribute: Attribute | None) -> tuple[Size, ...]:
 class _Sources:
     """The functions that a call launches. Each distinct kernel is printed once."""
 
-    def __init__(self, kernels: Kernels, target: ex.Target) -> None:
+    def __init__(self, kernels: Kernels, target: Target) -> None:
         self.kernels = kernels
-        self.library = numpy_library() if target == "cpu" else triton_library()
+        self.library = triton_library() if target.generator == "triton" else numpy_library()
         self.name = self.library.namer()
-        self.printed: dict[Kernel | tuple[str, tuple[Spec, ...]], list[ex.Kernel]] = {}
+        self.printed: dict[Kernel | tuple[str, tuple[Spec, ...]], list[ex.KernelCode]] = {}
 
-    def of(self, call: CallTIROp) -> list[ex.Kernel]:
+    def of(self, call: CallTIROp) -> list[ex.KernelCode]:
         op = self.kernels.written[call.kernel_name]
         key = (
             (call.kernel_name, call.specs)
@@ -72,23 +75,23 @@ class _Sources:
         return self.printed[key]
 
 
-def _bound(kernel: ex.Kernel, op: tile.KernelOp, call: CallTIROp) -> ex.Kernel:
+def _bound(kernel: ex.KernelCode, op: tile.KernelOp, call: CallTIROp) -> ex.KernelCode:
     """The launch in terms of the caller's sizes."""
     values = bind_call([parameter_spec(value) for value in (*op.inputs, *op.outputs)], call.specs)
 
     def bound(*sizes: Size) -> tuple[Size, ...]:
         return tuple(substitute(size, values) for size in sizes)
 
-    programs, traffic, operations = bound(kernel.programs, kernel.traffic, kernel.operations)
-    kernel = replace(kernel, programs=programs, traffic=traffic, operations=operations)
+    programs, moved, flops = bound(kernel.programs, kernel.bytes, kernel.flops)
+    kernel = replace(kernel, programs=programs, bytes=moved, flops=flops)
     return replace(kernel, sizes=bound(*kernel.sizes), conditions=bound(*kernel.conditions))
 
 
-def _with_cost(printed: ex.Kernel, kernel: Kernel) -> ex.Kernel:
+def _with_cost(printed: ex.KernelCode, kernel: Kernel) -> ex.KernelCode:
     """One NumPy function runs all the grids."""
     costs = [s.grid.cost for s in kernel.body if isinstance(s, Loop) and s.grid]
-    traffic, operations = (total(cost[n] for cost in costs) for n in range(2))
-    return replace(printed, traffic=traffic, operations=operations)
+    moved, flops = (total(cost[n] for cost in costs) for n in range(2))
+    return replace(printed, bytes=moved, flops=flops)
 
 
 def _check_plan(function: func.FuncOp, lifetimes: Lifetimes, arena: Size) -> None:
@@ -197,7 +200,7 @@ def _in_order(ports: list[_Port]) -> list[_Port]:
     return ports if None in numbered else [numbered[n] for n in range(len(numbered))]
 
 
-def assemble(module: ModuleOp, target: ex.Target) -> ex.Executable:
+def assemble(module: ModuleOp, target: Target) -> ex.Executable:
     """The module must be in the local view, with only calls and collectives in its graphs."""
     functions, mesh, kernels = entry_functions(module), mesh_of(module), Kernels(module)
     whole = mesh if stage_of(functions[0]) is None else pipeline_mesh(module) or mesh
@@ -228,7 +231,7 @@ def assemble(module: ModuleOp, target: ex.Target) -> ex.Executable:
     sources = _Sources(kernels, target)
     return ex.Executable(
         whole,
-        target,
+        target.name,
         tensors=tuple(table.tensors),
         inputs=tuple(port(*each) for each in inputs),
         weights=tuple(
@@ -244,4 +247,6 @@ def assemble(module: ModuleOp, target: ex.Target) -> ex.Executable:
         steps=tuple(s for op in ordered(functions) for s in _steps(op, sources, table.position)),
         arena_bytes=total(arenas),
         requires=tuple(requires),
+        gpu=target.hardware if isinstance(target.hardware, Gpu) else None,
+        cpu=target.hardware if isinstance(target.hardware, Cpu) else None,
     )

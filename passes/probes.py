@@ -21,7 +21,7 @@ from meshloom.dialects.rewriting import kernel_name
 from meshloom.dialects.stages import PORT, entry_functions, integer, stage_functions
 
 
-class Site(NamedTuple):
+class ProbePoint(NamedTuple):
     """A result of the op at this position in the entry function, before any pass."""
 
     position: int
@@ -53,9 +53,9 @@ def is_cast(op: Operation) -> bool:
     return isinstance(op, TensorOp | KernelCallOp) and kernel_name(op) == "cast"
 
 
-def _survivors(module: ModuleOp, original: list[Operation]) -> dict[Site, SSAValue]:
+def _survivors(module: ModuleOp, original: list[Operation]) -> dict[ProbePoint, SSAValue]:
     """Of the ops that one has become, the last of its shape has its value. The rest prepare it."""
-    found: dict[Site, SSAValue] = {}
+    found: dict[ProbePoint, SSAValue] = {}
     for op in (op for function in entry_functions(module) for op in function.body.block.ops):
         if (position := origin(op)) is None or any(map(is_overwritten, op.results)):
             continue
@@ -65,7 +65,7 @@ def _survivors(module: ModuleOp, original: list[Operation]) -> dict[Site, SSAVal
         if len(op.results) == len(old.results):
             for index, (before, after) in enumerate(zip(old.results, op.results, strict=True)):
                 if spec_of(before).shape == spec_of(after).shape:
-                    found[Site(position, index)] = after
+                    found[ProbePoint(position, index)] = after
     return found
 
 
@@ -92,7 +92,7 @@ def _return_too(module: ModuleOp, values: Iterable[SSAValue]) -> None:
         update_signature(function, None, attributes)
 
 
-def expose(module: ModuleOp, original: list[Operation], sites: Set[Site]) -> list[Site]:
+def expose(module: ModuleOp, original: list[Operation], sites: Set[ProbePoint]) -> list[ProbePoint]:
     """Appends results to a `numbered` module, and gives the site of each.
 
     Types, placements and stages must have been decided, so that they stay the real program's. A

@@ -52,5 +52,4 @@ def run(flags: argparse.Namespace, sharded: bool = False) -> None:
             language_model.save(
                 folder, flags.context, spread, options, flags.sampling, sharded, flags.slots
             )
-    card = f" on {options.card.arch}" if options.card else ""
-    print(f"saved {folder}, for the target {options.target}{card}", file=sys.stderr)
+    print(f"saved {folder}, for the target {options.target}", file=sys.stderr)

@@ -14,6 +14,7 @@ from meshloom.core.errors import CompileError
 from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
 from meshloom.core.quantization import MIN_BLOCK, format_name
+from meshloom.core.targets import TARGET_NAMES
 from meshloom.tools.pass_flags import add_pass_flags
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         type=_word,
-        choices=["cpu", "cuda", "interpret"],
+        choices=TARGET_NAMES,
         help="(default: cuda if there is a GPU)",
     )
     add(

@@ -6,8 +6,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from meshloom.core.cards import CARDS
+from meshloom.core.cpus import CPUS
 from meshloom.core.errors import CompileError
+from meshloom.core.gpus import GPUS
 from meshloom.core.mesh import Mesh
 from meshloom.frontends.formats import FILE_KINDS, is_model_file, is_onnx
 from meshloom.frontends.tensor_parallel import parallel_axis
@@ -53,13 +54,13 @@ def _placement(text: str) -> tuple[str, str]:
 
 
 def add_model_flags(
-    parser: argparse.ArgumentParser, for_any_card: bool = True
+    parser: argparse.ArgumentParser, for_any_hardware: bool = True
 ) -> tuple[argparse._ArgumentGroup, argparse._ArgumentGroup]:
     """Gives the groups of flags for a language model, and for a file."""
     add_compiler_flags(parser)
-    if for_any_card:
-        cards = f"{', '.join(CARDS)} (default: this machine's, or else sm_90)"
-        parser.add_argument("--arch", help=f"the GPU to compile for: {cards}")
+    if for_any_hardware:
+        known = f"{', '.join([*GPUS, *CPUS])} (default: this machine's, or else sm_90 for cuda)"
+        parser.add_argument("--arch", help=f"the GPU or CPU to compile for: {known}")
     parser.add_argument(
         "--shard",
         type=_placement,

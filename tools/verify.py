@@ -37,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a Hugging Face name or folder, or an .onnx, .mlir or .pt2 file",
     )
-    language, file = add_model_flags(parser, for_any_card=False)
+    language, file = add_model_flags(parser, for_any_hardware=False)
     add_session_flag(parser)
     add(
         "--tolerance",

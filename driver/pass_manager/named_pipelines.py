@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpecConvertible
 
-from meshloom.core.executable import Target
+from meshloom.core.targets import TargetName
 from meshloom.driver.compilation import import_model
 from meshloom.driver.marking import classified
 from meshloom.driver.options import Options
@@ -19,7 +19,7 @@ from meshloom.driver.pass_manager.runner import run_passes
 class NamedPipeline(ArgSpecConvertible):
     """`precision` is `compile`'s, and `arch` is the flag of `meshloom compile`."""
 
-    target: ClassVar[Target]
+    target: ClassVar[TargetName]
     precision: str | None = None
     arch: str | None = None
 
@@ -29,7 +29,7 @@ class NamedPipeline(ArgSpecConvertible):
     def passes(self) -> list[ModulePass]:
         options = self._options()
         precision = options.precision.without_rules
-        return pipeline(options.target, precision, options.card, dict(options.tuned))
+        return pipeline(options.target, precision, dict(options.tuned))
 
     def lowered(self, module: ModuleOp) -> ModuleOp:
         """A copy, which is first taken in as `compile` takes a module."""
@@ -45,6 +45,12 @@ class CompileForCPU(NamedPipeline):
     name, target = "compile-cpu", "cpu"
 
 
+class CompileForNumPy(NamedPipeline):
+    """What `compile` runs for the target "numpy"."""
+
+    name, target = "compile-numpy", "numpy"
+
+
 class CompileForCUDA(NamedPipeline):
     """What `compile` runs for the target "cuda"."""
 
@@ -57,4 +63,7 @@ class CompileForInterpreter(NamedPipeline):
     name, target = "compile-interpret", "interpret"
 
 
-PIPELINES = {each.name: each for each in (CompileForCPU, CompileForCUDA, CompileForInterpreter)}
+PIPELINES = {
+    each.name: each
+    for each in (CompileForCPU, CompileForNumPy, CompileForCUDA, CompileForInterpreter)
+}

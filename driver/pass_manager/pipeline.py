@@ -9,11 +9,11 @@ from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
-from meshloom.core.cards import CARDS, DEFAULT_CARD, Card
 from meshloom.core.dtypes import DType
-from meshloom.core.executable import Target
+from meshloom.core.gpus import GPUS
 from meshloom.core.precision import OWN, Precision
 from meshloom.core.sizes import evaluate_shape
+from meshloom.core.targets import Target
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.driver.pass_manager.context import PassContext
 from meshloom.lowering.legalize_ops import LegalizeOps
@@ -97,37 +97,31 @@ def _with_added(passes: Sequence[ModulePass]) -> list[ModulePass]:
     return found
 
 
-def graph_passes(precision: Precision | DType | None, card: Card | None = None) -> list[ModulePass]:
-    """From an annotated relax module to one worker's fused kernels, for any target."""
+def graph_passes(target: Target, precision: Precision | DType | None) -> list[ModulePass]:
+    """From an annotated relax module to one worker's fused kernels."""
     passes: list[ModulePass] = [Canonicalize(), FoldConstants(), CommonSubexpressionElimination()]
     passes.append(CheckIndices())
     if (precision := Precision.of(precision)) != OWN:
         passes += [ConvertMarked(precision), Canonicalize()]
-    passes.append(PlanSharding(card.arch) if card and card.arch in CARDS else PlanSharding())
+    passes.append(PlanSharding(target.gpu.arch) if target.arch in GPUS else PlanSharding())
     passes += [PropagateSharding(), SplitStages(strict=False)]
     passes += [LegalizeOps(), LowerGlobalViewToLocalView(), MergeCollectives()]
-    passes += [FuseKernels(rolling=card is None), LiftWeightTransforms()]
+    passes += [FuseKernels(rolling=target.generator == "numpy"), LiftWeightTransforms()]
     return _with_added([*passes, ConnectStages(), MergeCollectives()])
 
 
-def kernel_passes(
-    target: Target, card: Card | None = None, tuned: Mapping[str, int] | None = None
-) -> list[ModulePass]:
+def kernel_passes(target: Target, tuned: Mapping[str, int] | None = None) -> list[ModulePass]:
     """From there to a module that `assemble` takes. `tuned` picks tilings by their names."""
-    card = card or DEFAULT_CARD
-    picks = tuple(f"{name}={pick}" for name, pick in (tuned or {}).items())
-    schedule = ScheduleKernels(target, card.shared_memory, card.arch, card.processors, picks)
+    schedule = ScheduleKernels.of(target, tuned or {})
     passes: list[ModulePass] = [AliasViews(), schedule, CompactBuffers(), PlanMemory()]
-    if target != "cpu":
-        passes += [ConvertTIRToTile(), *[ChainLaunches()] * card.has_dependent_launch]
+    if target.generator == "triton":
+        passes += [ConvertTIRToTile(), *[ChainLaunches()] * target.gpu.has_dependent_launch]
     return _with_added(passes)
 
 
 def pipeline(
     target: Target,
     precision: Precision | DType | None = None,
-    card: Card | None = None,
     tuned: Mapping[str, int] | None = None,
 ) -> list[ModulePass]:
-    card = None if target == "cpu" else card or DEFAULT_CARD
-    return graph_passes(precision, card) + kernel_passes(target, card, tuned)
+    return graph_passes(target, precision) + kernel_passes(target, tuned)

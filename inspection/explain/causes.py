@@ -12,7 +12,7 @@ from meshloom.dialects.dist import AnnotateOp, ReshardOp, layout_of
 from meshloom.dialects.relax.function import parameters
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.driver.sites import label_of, name_of
-from meshloom.inspection.explain.facts import Cause, Name, Site
+from meshloom.inspection.explain.facts import Cause, Name, OpLocation
 from meshloom.passes.precision.views import is_view
 
 
@@ -34,8 +34,8 @@ def _unwrapped(location: Attribute) -> tuple[list[str], str]:
     return names, ""
 
 
-def site_of(op: Operation) -> Site:
-    return Site(name_of(op), Name(label_of(op)), _unwrapped(op.location)[1])
+def site_of(op: Operation) -> OpLocation:
+    return OpLocation(name_of(op), Name(label_of(op)), _unwrapped(op.location)[1])
 
 
 def _is_partial(value: SSAValue) -> bool:
@@ -72,8 +72,8 @@ class Causes:
         ops = placed.body.block.ops if placed else ()
         located = (op for op in ops if isinstance(op.location, NameLoc | FileLineColLoc))
         self._reshards = {id(op.location): op for op in located if isinstance(op, ReshardOp)}
-        self._arguments: dict[SSAValue, Site] = {
-            p.value: Site(f"the {p.role}", Name(p.name))
+        self._arguments: dict[SSAValue, OpLocation] = {
+            p.value: OpLocation(f"the {p.role}", Name(p.name))
             for p in (parameters(placed) if placed else ())
         }
 
@@ -96,9 +96,9 @@ class Causes:
         name, module, *_ = *names, "", ""
         is_inside = bool(name) and not name.startswith("ccl.")
         reason = "it reduces along a divided dimension" if is_inside else "it is written in the IR"
-        return Cause(Site(name or ReshardOp.name, Name(module), source), reason)
+        return Cause(OpLocation(name or ReshardOp.name, Name(module), source), reason)
 
-    def _maker(self, value: SSAValue) -> Site:
+    def _maker(self, value: SSAValue) -> OpLocation:
         """A cast or a view says less than the op before it, or the argument."""
         while isinstance(op := value.owner, Operation):
             if not (_is_cast(op) or is_view(op) or isinstance(op, ReshardOp)) or op.operands[1:]:
@@ -122,6 +122,6 @@ class Causes:
             return Cause(maker, f"a result is {needed}, and comes from it as {held}")
         if reduces:
             return Cause(
-                maker, f"it gives {held}, and {{}} {needs} {needed}", Site(name_of(reader))
+                maker, f"it gives {held}, and {{}} {needs} {needed}", OpLocation(name_of(reader))
             )
         return Cause(site_of(reader), f"it {needs} {needed}, and gets {held} from {{}}", maker)

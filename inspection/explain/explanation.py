@@ -99,7 +99,7 @@ def replay(compiled: Compiled, progress: Progress | None = None) -> Recorder | N
     arguments: dict[str, Any] = {"dtype": None, **compiled.description.precision}
     try:
         precision = Precision(**arguments, missing="ignore")
-        options = Options.as_tuned(executable.target, precision, executable.card)
+        options = Options.as_tuned(executable.compiled_for, precision)
         again, record = watch(import_ir(parse(compiled.module), None), options, progress)
     except Error:
         return None

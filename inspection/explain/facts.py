@@ -14,7 +14,7 @@ class Name(str):
 
 
 @dataclass(frozen=True)
-class Site:
+class OpLocation:
     """An op, its module, and the `FILE:LINE` that it was written at, as far as they are known.
 
     For an argument, `op` is such as "the weight", and `module` its name.
@@ -60,9 +60,9 @@ class Placed:
 class Cause:
     """The op to look at. If another is part of the `reason`, that has a `{}` for it."""
 
-    site: Site
+    site: OpLocation
     reason: str
-    other: Site | None = None
+    other: OpLocation | None = None
 
     @property
     def why(self) -> str:
@@ -70,7 +70,7 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class CollectiveFact:
     """A collective. One that small ones were merged into has the causes of them all."""
 
     kind: str
@@ -81,7 +81,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Wide:
-    site: Site
+    site: OpLocation
     reason: str
 
 
@@ -144,7 +144,7 @@ class Facts:
     sizes: dict[Expr, int]
     report: Report
     tensors: list[Placed]
-    collectives: list[Exchange]
+    collectives: list[CollectiveFact]
     wide: list[Wide]
     estimate: Estimate | None
     arenas: list[Arena]

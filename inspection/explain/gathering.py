@@ -6,7 +6,7 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from meshloom.core import executable as ex
-from meshloom.core.cards import CARDS, DEFAULT_CARD
+from meshloom.core.gpus import DEFAULT_GPU, GPUS
 from meshloom.core.layout import Layout, place
 from meshloom.core.mesh import Mesh
 from meshloom.core.sizes import Expr, evaluate_shape, product
@@ -19,13 +19,13 @@ from meshloom.inspection.explain.arenas import arena_of
 from meshloom.inspection.explain.causes import Causes
 from meshloom.inspection.explain.facts import (
     Cause,
+    CollectiveFact,
     Estimate,
-    Exchange,
     Facts,
     Name,
+    OpLocation,
     Origin,
     Placed,
-    Site,
     Wide,
 )
 from meshloom.inspection.explain.recorder import Recorder
@@ -79,23 +79,23 @@ def _tensors(
 
 def _collectives(
     executable: ex.Executable, report: Report, record: Recorder | None
-) -> list[Exchange]:
+) -> list[CollectiveFact]:
     steps = [(n, s) for n, s in enumerate(executable.steps) if isinstance(s, ex.Collective)]
     causes: list[tuple[Cause, ...]]
     if record is None:
-        causes = [(Cause(Site("", Name(step.cause)), ""),) for _, step in steps]
+        causes = [(Cause(OpLocation("", Name(step.cause)), ""),) for _, step in steps]
     else:
         finder = Causes(entry_function(record.placed) if record.placed else None)
         ops, origins = entry_ops(record.module), step_origins(record.module)
         causes = [finder.of(step, ops[origins[n]]) for n, step in steps]
     pairs = zip(report.collectives, causes, strict=True)
-    return [Exchange(each.kind, each.axis, each.bytes, found) for each, found in pairs]
+    return [CollectiveFact(each.kind, each.axis, each.bytes, found) for each, found in pairs]
 
 
 def _wide(executable: ex.Executable, record: Recorder | None) -> list[Wide]:
     """To the conversion, what calibration chose looks like any other rule."""
     calibrated = {
-        Site(kept.op, Name(kept.module), kept.source): f"calibration: {kept.reason}"
+        OpLocation(kept.op, Name(kept.module), kept.source): f"calibration: {kept.reason}"
         for kept in executable.kept_wide
     }
     others = (each for each in (record.wide if record else ()) if each.site not in calibrated)
@@ -111,13 +111,13 @@ def _estimate(
 ) -> Estimate | None:
     if record is None or (module := record.placed) is None:
         return None
-    card = CARDS.get(executable.card.arch if executable.card else "", DEFAULT_CARD)
+    gpu = GPUS.get(executable.compiled_for.arch or "", DEFAULT_GPU)
     layout = _whole if mesh_of(module) == Mesh() else layout_of
-    cost = CostModel(card.rates, sizes).estimate(entry_function(module), Kernels(module), layout)
+    cost = CostModel(gpu.rates, sizes).estimate(entry_function(module), Kernels(module), layout)
     # The model sees the graph before collectives are merged, and before there are stages.
-    waits = (len(report.collectives) - cost.collectives) * card.rates.latency
-    sends = sum(each.bytes for each in report.collectives if each.kind == "send") / card.rates.link
-    return Estimate(card.arch, cost.computation, max(cost.communication + waits + sends, 0.0))
+    waits = (len(report.collectives) - cost.collectives) * gpu.rates.latency
+    sends = sum(each.bytes for each in report.collectives if each.kind == "send") / gpu.rates.link
+    return Estimate(gpu.arch, cost.computation, max(cost.communication + waits + sends, 0.0))
 
 
 def gather(description: Description, record: Recorder | None, has_plan: bool) -> Facts:
@@ -134,7 +134,7 @@ def gather(description: Description, record: Recorder | None, has_plan: bool) ->
         mesh=executable.mesh,
         stages=executable.stages,
         target=executable.target,
-        arch=executable.card.arch if executable.card else None,
+        arch=executable.compiled_for.arch,
         precision=precision if record or description.precision else "",
         sizes=amounts.symbols,
         report=report,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from xdsl.dialects.builtin import ModuleOp
 
 from meshloom.core.executable import Executable, Launch
+from meshloom.core.targets import TRITON_TARGETS, Target
 from meshloom.dialects.locations import module_paths
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels
@@ -37,15 +38,15 @@ def _sources(
 
 
 def listings(fused: ModuleOp, lowered: ModuleOp, executable: Executable) -> list[Listing]:
-    """For the `cpu` target, the same kernels are also tiled for the default card."""
+    """Where the target is not a Triton one, the same kernels are also tiled for the default GPU."""
     if len(_calls(fused)) != len(_calls(lowered)):
         return saved_listings(executable)  # A user's pass has changed the calls since.
     triton, numpy = _sources(fused, lowered, executable), dict[str, tuple[str, ...]]()
-    if executable.target == "cpu":
-        tiled = fused.clone()
+    if executable.target not in TRITON_TARGETS:
+        tiled, cuda = fused.clone(), Target.named("cuda")
         with PassContext():
-            run_passes(kernel_passes("cuda"), tiled)
-        triton, numpy = _sources(fused, tiled, assemble(tiled, "cuda")), triton
+            run_passes(kernel_passes(cuda), tiled)
+        triton, numpy = _sources(fused, tiled, assemble(tiled, cuda)), triton
     calls, written = defaultdict[str, list[CallTIROp]](list), Kernels(fused).written
     for op in _calls(fused):
         calls[op.kernel_name].append(op)
@@ -72,6 +73,6 @@ def saved_listings(executable: Executable) -> list[Listing]:
     for name, steps in launches.items():
         modules = tuple(dict.fromkeys(Name(path) for step in steps for path in step.modules))
         source = (_function(steps[0].kernel.source),)
-        triton, numpy = ((), source) if executable.target == "cpu" else (source, ())
+        triton, numpy = (source, ()) if executable.target in TRITON_TARGETS else ((), source)
         found.append(Listing(name, len(steps), modules, "", triton, numpy))
     return found

@@ -11,6 +11,7 @@ from meshloom.core.layout import Layout
 from meshloom.core.memory import rounded_bytes
 from meshloom.core.placement import R
 from meshloom.core.sizes import format_shape
+from meshloom.core.targets import TRITON_TARGETS
 from meshloom.inspection.explain import pictures, tables
 from meshloom.inspection.explain.facts import Facts, Listing, Placed
 from meshloom.inspection.explain.grouping import Fold, folded
@@ -171,7 +172,7 @@ def _kernel(listing: Listing, is_first: bool) -> Element:
 
 
 def _kernels(facts: Facts, listings: Sequence[Listing]) -> Iterator[Content]:
-    if facts.target == "cpu" and any(each.triton for each in listings):
+    if facts.target not in TRITON_TARGETS and any(each.triton for each in listings):
         yield tag("p", "This program runs the NumPy. The Triton is what a GPU would get.")
     yield (_kernel(each, n == 0) for n, each in enumerate(listings))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from meshloom.core.memory import rounded_bytes
 from meshloom.core.sizes import format_shape, in_order
-from meshloom.inspection.explain.facts import Estimate, Facts, Origin, Placed, Site, Wide
+from meshloom.inspection.explain.facts import Estimate, Facts, OpLocation, Origin, Placed, Wide
 from meshloom.inspection.explain.grouping import Fold, folded
 
 _ROLES = "weight", "state", "input", "output"
@@ -45,7 +45,7 @@ def span(amounts: list[int]) -> str:
     return " to ".join(dict.fromkeys(map(rounded_bytes, (min(amounts), max(amounts)))))
 
 
-def _lines(sites: Iterable[Site]) -> str:
+def _lines(sites: Iterable[OpLocation]) -> str:
     """`model.py:65,66`, without the folders."""
     found = defaultdict[str, dict[str, None]](dict)
     for file, _, line in (site.source.rpartition(":") for site in sites if site.source):

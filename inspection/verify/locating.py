@@ -8,9 +8,9 @@ from meshloom.driver.options import Progress
 from meshloom.driver.sites import module_of, name_of, source_of
 from meshloom.inspection.verify.observation import Comparison
 from meshloom.inspection.verify.verdict import Parting, Verdict
-from meshloom.passes.probes import Site
+from meshloom.passes.probes import ProbePoint
 
-_Errors = Mapping[tuple[int, Site], float]
+_Errors = Mapping[tuple[int, ProbePoint], float]
 
 _EMPTY = "the results have no elements, so nothing was compared"
 _NAN = "the reference has NaN too, so these inputs or the model itself are at fault"
@@ -21,7 +21,7 @@ _HIDDEN = (
 )
 
 
-def _first(errors: _Errors, causes: Set[int], tolerance: float) -> tuple[int, Site] | None:
+def _first(errors: _Errors, causes: Set[int], tolerance: float) -> tuple[int, ProbePoint] | None:
     parted = (key for key, error in errors.items() if error > tolerance)
     return min((key for key in parted if key[1].position in causes), default=None)
 
@@ -52,7 +52,7 @@ def judge(
     outputs = comparison.errors_of(real).outputs
     notes = notes + [_NAN] * comparison.is_reference_nan
     notes += [_EMPTY] * (not any(array.size for each in comparison.wanted for array in each))
-    errors: dict[tuple[int, Site], float] = {}
+    errors: dict[tuple[int, ProbePoint], float] = {}
     is_reproduced = True
     for done, window in enumerate(windows, 1):
         progress("comparing", done, len(windows) + 1)

@@ -1,7 +1,7 @@
 """Running a compiled program with some of its values as extra results, beside the reference."""
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.driver.pass_manager.runner import run_passes
 from meshloom.driver.sites import Sites
 from meshloom.lowering.assemble import assemble
-from meshloom.passes.probes import Site, expose, numbered
+from meshloom.passes.probes import ProbePoint, expose, numbered
 from meshloom.passes.stages.split_stages import SplitStages
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.session.options import SessionChoice
@@ -44,7 +44,7 @@ class Errors(NamedTuple):
     """`outputs` has the worst call's for each result. `sites` is by call and site."""
 
     outputs: list[float]
-    sites: dict[tuple[int, Site], float]
+    sites: dict[tuple[int, ProbePoint], float]
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Comparison:
         """Unless it is, a NaN that both sides have on the way is masked later, and so harmless."""
         return any((array != array).any() for arrays in self.wanted for array in arrays)
 
-    def errors_of(self, executable: Executable, exposed: Sequence[Site] = ()) -> Errors:
+    def errors_of(self, executable: Executable, exposed: Sequence[ProbePoint] = ()) -> Errors:
         """`exposed` are the sites of the executable's last results."""
         results = results_of(executable, self.model.weights, self.session, self.calls)
         outputs = [
@@ -80,14 +80,16 @@ class Comparison:
             self.model.sites.counterparts(self.reference.sites),
         )
 
-        def compare(call: int, seen: dict[Site, list[Array]], value: SSAValue, wide: Array) -> None:
+        def compare(
+            call: int, seen: dict[ProbePoint, list[Array]], value: SSAValue, wide: Array
+        ) -> None:
             if (site := counterparts.get(value)) is not None and site in seen:
                 errors = (deviation(each, wide, not self.is_reference_nan) for each in seen[site])
                 found.sites[call, site] = max(errors)
 
         evaluator = self._evaluator()
         for call, given in enumerate(results if exposed else ()):
-            seen: dict[Site, list[Array]] = {}
+            seen: dict[ProbePoint, list[Array]] = {}
             for site, array in zip(exposed, given[-len(exposed) :], strict=True):
                 seen.setdefault(site, []).append(array)
             evaluator.call(self.calls[call], partial(compare, call, seen))
@@ -96,18 +98,18 @@ class Comparison:
     def _evaluator(self) -> Evaluator:
         return Evaluator(self.reference.module, self.reference.weights, wide=True)
 
-    def observe(self, sites: Set[Site]) -> Errors:
+    def observe(self, sites: Set[ProbePoint]) -> Errors:
         with without_collection():
             module = self._placed.clone()
             exposed = expose(module, self.model.sites.ops, sites)
             run_passes(self._passes[1], module)
-            executable = replace(assemble(module, self.options.target), card=self.options.card)
+            executable = assemble(module, self.options.target)
         return self.errors_of(executable, exposed)
 
-    def windows(self, executable: Executable) -> Iterator[set[Site]]:
+    def windows(self, executable: Executable) -> Iterator[set[ProbePoint]]:
         """All sites, in runs that fit in memory."""
         sizes = [bind_inputs(executable, [x.shape for x in inputs]) for inputs in self.calls]
-        window, used = set[Site](), 0
+        window, used = set[ProbePoint](), 0
         for site, value in self.model.sites.values.items():
             count = sum(evaluate(product(spec_of(value).shape), each) for each in sizes)
             if window and used + count > MAX_ELEMENTS:
@@ -122,7 +124,7 @@ class Comparison:
     def _passes(self) -> tuple[list[ModulePass], list[ModulePass]]:
         """Those that decide types, placements and stages, and those that follow."""
         options = self.options
-        passes = pipeline(options.target, options.precision, options.card, dict(options.tuned))
+        passes = pipeline(options.target, options.precision, dict(options.tuned))
         decided = 1 + next(n for n, step in enumerate(passes) if isinstance(step, SplitStages))
         return passes[:decided], passes[decided:]
 

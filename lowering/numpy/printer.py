@@ -71,7 +71,7 @@ def _print_loop(scope: Scope, loop: Loop, ranges: Ranges) -> None:
         _print_body(scope, loop.body, loop.scratch, ranges + loop.axes)
 
 
-def print_numpy(kernel: Kernel, name: str, origin: str) -> executable.Kernel:
+def print_numpy(kernel: Kernel, name: str, origin: str) -> executable.KernelCode:
     """The function `name`, alone: `numpy_library().module` completes it."""
     namer = numpy_library().namer()
     sizes = in_order(leaf for leaf in kernel.leaves if leaf.leaf.kind != "var")
@@ -79,4 +79,4 @@ def print_numpy(kernel: Kernel, name: str, origin: str) -> executable.Kernel:
     scope = Scope(Lines(), namer, buffers, {size: namer(size_parameter(size)) for size in sizes})
     header = f"def {name}({', '.join((*buffers.values(), *scope.sizes.values()))}):"
     _print_body(scope, map_blocks(kernel.body, without_divisions), kernel.scratch, ())
-    return executable.Kernel(name, scope.lines.function(header, origin), sizes)
+    return executable.KernelCode(name, scope.lines.function(header, origin), sizes)

@@ -297,7 +297,7 @@ class _Printer:
             self.print_block(op.body.block)
 
 
-def print_triton(kernel: tile.KernelOp, names: Namer) -> list[executable.Kernel]:
+def print_triton(kernel: tile.KernelOp, names: Namer) -> list[executable.KernelCode]:
     """One function for each launch, alone: `triton_library().module` completes them."""
     found = []
     for launch in kernel.body.ops:
@@ -311,7 +311,7 @@ def print_triton(kernel: tile.KernelOp, names: Namer) -> list[executable.Kernel]
         header = f"@triton.jit\ndef {name}({printer.parameters}):"
         source = printer.lines.function(header, kernel.sym_name.data)
         conditions = tuple(high - low for low, high in grid.conditions)
-        kernel_of_launch = executable.Kernel(
+        kernel_of_launch = executable.KernelCode(
             name,
             source,
             tuple(printer.sizes),

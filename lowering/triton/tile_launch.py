@@ -102,6 +102,6 @@ def lower_launch(loops: Sequence[Loop], lower: LowerIteration, wide: bool) -> ti
     for op in reversed(list(build.block.walk())):
         if isinstance(op, tile.TileOp) and op.outputs and not op.outputs[0].uses:
             Rewriter.erase_op(op)
-    traffic, operations = map(total, zip(*(_options(loop).cost for loop in loops), strict=True))
-    options = replace(_options(loops[0]).launch, cost=(traffic, operations))
+    moved, flops = map(total, zip(*(_options(loop).cost for loop in loops), strict=True))
+    options = replace(_options(loops[0]).launch, cost=(moved, flops))
     return tile.LaunchOp(first, options, ir.Region(build.block))

@@ -49,7 +49,7 @@ def has_at_most(axes: Ranges, limit: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """A sum of `left * right`. Only `left` varies along `rows`, only `right` along `columns`."""
 
     term: Reduce
@@ -59,7 +59,7 @@ class Product:
     columns: Ranges
 
     @staticmethod
-    def match(term: Term, axes: Ranges) -> Product | None:
+    def match(term: Term, axes: Ranges) -> Matmul | None:
         if not (isinstance(term, Reduce) and term.combiner == "sum"):
             return None
         if not (isinstance(term.body, Apply) and term.body.op == "mul"):
@@ -72,11 +72,11 @@ class Product:
         ]
         sides.sort(key=lambda side: axes.index(side[1][-1]) if side[1] else -1)
         (left, rows), (right, columns) = sides
-        return Product(term, left, right, rows, columns) if columns else None
+        return Matmul(term, left, right, rows, columns) if columns else None
 
 
-def products(nest: Block) -> list[Product]:
-    found = (Product.match(term, nest.spatial) for term in reductions(nest.value))
+def matmuls(nest: Block) -> list[Matmul]:
+    found = (Matmul.match(term, nest.spatial) for term in reductions(nest.value))
     return [match for match in found if match]
 
 
@@ -89,7 +89,7 @@ class WeightedSum:
     factors: tuple[tuple[str, Term], ...]
 
 
-class Horizon(NamedTuple):
+class MaskBound(NamedTuple):
     """Only the first `reach` keys can be seen. For those, `comparison` has the value `outcome`."""
 
     reach: Term
@@ -108,7 +108,7 @@ class Attention:
     """
 
     score: Term
-    scores: Product
+    scores: Matmul
     top: Reduce
     sums: tuple[WeightedSum, ...]
     query: Term
@@ -129,7 +129,7 @@ class Attention:
             return None
         (key,), score = top.axes, top.body
         inner = [term for term in reductions(score) if not _is_closed(term, nest)]
-        scores = Product.match(inner[0], (*nest.spatial, key)) if len(inner) == 1 else None
+        scores = Matmul.match(inner[0], (*nest.spatial, key)) if len(inner) == 1 else None
         if scores is None or key not in scores.columns or len(scores.term.axes) != 1:
             return None
         before = tuple(term for term in reductions(score) if term not in inner)
@@ -145,7 +145,7 @@ class Attention:
         scored = used_by(score, nest.spatial)
         return Attention(score, scores, top, weighted, scores.left, scored, queries, widths, before)
 
-    def horizon(self) -> Horizon | None:
+    def mask_bound(self) -> MaskBound | None:
         """The part of the mask that compares the key's index, if there is one."""
         match self.score:
             case Apply(_, "select", (condition, _, Const(_, value))) if value == -math.inf:
@@ -154,7 +154,7 @@ class Attention:
                 return self._limit(condition, holds=False)
         return None
 
-    def _limit(self, condition: Term, holds: bool) -> Horizon | None:
+    def _limit(self, condition: Term, holds: bool) -> MaskBound | None:
         match condition:
             case Apply(_, "and", (first, second)) if holds:
                 return self._limit(first, holds) or self._limit(second, holds)
@@ -163,7 +163,7 @@ class Attention:
                 if isinstance(key, Index) and key.size == self.keys.var not in limit.leaves:
                     # The greatest integer would wrap around.
                     past = (limit if isinstance(limit, Index) else apply("min", limit, 1 << 62)) + 1
-                    return Horizon(
+                    return MaskBound(
                         limit if (op == "lt") == holds else past,
                         condition,
                         const(holds, DType.BOOL),
@@ -205,14 +205,14 @@ def _factors_of_weight(weight: Term, top: Reduce, key: Expr) -> tuple[tuple[str,
     return None
 
 
-def is_narrow_product(match: Product) -> bool:
+def is_16_bit_matmul(match: Matmul) -> bool:
     """Whether both factors are the same 16-bit type, which tensor cores multiply."""
     left, right = unwidened(match.left).dtype, unwidened(match.right).dtype
     return left is right and left.is_narrow
 
 
-def _is_product(block: Block) -> bool:
-    return Product.match(as_one_term(block).value, block.spatial) is not None
+def _is_matmul(block: Block) -> bool:
+    return Matmul.match(as_one_term(block).value, block.spatial) is not None
 
 
 def pays_to_inline(block: Block, readers: list[Block]) -> bool:
@@ -225,14 +225,14 @@ def pays_to_inline(block: Block, readers: list[Block]) -> bool:
             return False
         if any(used_by(access, reader.reduce) for access in accesses):
             return False
-        if _is_product(block) and (readers[1:] or reader.reduce or set(spans) != {reader.spatial}):
+        if _is_matmul(block) and (readers[1:] or reader.reduce or set(spans) != {reader.spatial}):
             return False
     return True
 
 
 def has_one_tiling(nest: Block) -> bool:
     """Whether its reductions agree on which axes to spread over the grid."""
-    if found := products(nest):
+    if found := matmuls(nest):
         return len({(match.rows, match.columns) for match in found}) == 1
     return len({used_by(term, nest.spatial) for term in reductions(nest.value)}) <= 1
 
@@ -265,7 +265,7 @@ def _nests(kernel: Kernel) -> tuple[Block, ...]:
         return tuple(map(as_one_term, inlined.blocks))
 
     reducing = [block for block in kernel.blocks if block.reduce]
-    if len(reducing) >= 4 and sum(map(_is_product, reducing)) == 2:
+    if len(reducing) >= 4 and sum(map(_is_matmul, reducing)) == 2:
         whole = as_nests(inline(kernel, lambda *_: True))
         if len(whole) == 1 and Attention.match(whole[0]):
             return whole

@@ -23,9 +23,9 @@ def round_once(kernel: Kernel) -> Kernel:
                     if not (isinstance(rounded, Apply) and rounded.op == "cast"):
                         continue
                     (exact,) = rounded.args
-                    is_product = any(read.buffer in sums for read in loads(exact))
+                    is_matmul = any(read.buffer in sums for read in loads(exact))
                     same = (exact.dtype, rounded.dtype) == (wide, term.dtype)
-                    if is_product and same and _is_bias(unwidened(bias), kernel):
+                    if is_matmul and same and _is_bias(unwidened(bias), kernel):
                         return replace(term, args=(exact + bias,))
         return term
 

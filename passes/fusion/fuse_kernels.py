@@ -22,7 +22,7 @@ from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import load_step
 from meshloom.passes.fusion.merge import Wiring, is_cheap, is_view, merge, merge_keeping
-from meshloom.passes.fusion.siblings import MergeSiblingProducts
+from meshloom.passes.fusion.siblings import MergeSiblingMatmuls
 
 
 def _users(value: SSAValue) -> Iterator[Operation]:
@@ -104,7 +104,7 @@ class PullProducers(_Pull):
 
 
 @dataclass
-class PullSideResults(_Pull):
+class FuseMultiOutput(_Pull):
     """The first user of a value takes in its producer, and gives the value as a further result.
 
     So a residual sum joins the product that reads it, and the update of a cache joins attention.
@@ -167,6 +167,6 @@ class FuseKernels(ModulePass):
             functions = graph_functions(op)
             weights = {value for function in functions for value in _hoist_loads(function, kernels)}
             order = {o: n for f in functions for n, o in enumerate(f.body.block.ops)}
-            rewrite_graphs(op, MergeSiblingProducts(kernels, weights, order))
+            rewrite_graphs(op, MergeSiblingMatmuls(kernels, weights, order))
             rewrite_graphs(op, PullProducers(kernels, weights, self.rolling))
-            rewrite_graphs(op, PullSideResults(kernels, weights))
+            rewrite_graphs(op, FuseMultiOutput(kernels, weights))

@@ -10,7 +10,7 @@ from meshloom.dialects.tir.terms import Buffer, Load, sizes_in, walk
 from meshloom.passes.analysis.structure import Attention, has_at_most, nests
 from meshloom.passes.fusion.bias_rounding import round_once
 from meshloom.passes.fusion.inlining import has_arithmetic, inline_pointwise
-from meshloom.passes.fusion.multi_output import side_results
+from meshloom.passes.fusion.multi_output import multi_output
 from meshloom.passes.fusion.stencils import chain, recomputed, with_stages
 
 MAX_TERMS = 256
@@ -123,4 +123,4 @@ def merge(producer: Kernel, consumer: Kernel, wiring: Wiring, rolling: bool) -> 
 def merge_keeping(producer: Kernel, consumer: Kernel, wiring: Wiring) -> Kernel | None:
     """Like `merge`, with the producer's result as a further one of the kernel."""
     both = _in_sequence(producer, consumer, wiring)
-    return both if both and _is_manageable(both) and side_results(both) else None
+    return both if both and _is_manageable(both) and multi_output(both) else None

@@ -22,11 +22,11 @@ from meshloom.dialects.tir.terms import (
     select,
     substitute_term,
 )
-from meshloom.passes.analysis.structure import Attention, nests, parts, products, used_by
+from meshloom.passes.analysis.structure import Attention, matmuls, nests, parts, used_by
 
 
 @dataclass(frozen=True)
-class SideResults:
+class MultiOutput:
     """`main` reads what `sides` write. `alone` gives the same result, and needs nothing of them.
 
     Where a side updates state, `alone` is right only while the update has one row. It still reads
@@ -77,7 +77,7 @@ def _without_reading(main: Kernel, sides: list[Kernel]) -> Kernel | None:
     return replace(main, body=(*body, *main.with_buffers(copies).body), scratch=scratch)
 
 
-def _gains(found: SideResults) -> bool:
+def _gains(found: MultiOutput) -> bool:
     """Whether the recomputation leaves the main nest its structure, and so its speed."""
     if attention := Attention.match(found.main):
         tokens = (1, *(axis.extent for axis in attention.queries))
@@ -85,11 +85,11 @@ def _gains(found: SideResults) -> bool:
         return Attention.match(found.alone) is not None and all(
             rows is not None and product(axis.extent for axis in rows) in tokens for rows in updates
         )
-    before, after = products(found.main), products(found.alone)
+    before, after = matmuls(found.main), matmuls(found.alone)
     results = {side.buffer for side in found.sides}
     as_rows = set(loads(*(match.left for match in before)))
     return (
-        all(side.defines_buffer and not products(side) for side in found.sides)
+        all(side.defines_buffer and not matmuls(side) for side in found.sides)
         and all(read in as_rows for read in found.main.reads if read.buffer in results)
         and 0 < len(before) == len(after)
         and {(m.rows, m.columns) for m in before} == {(m.rows, m.columns) for m in after}
@@ -97,7 +97,7 @@ def _gains(found: SideResults) -> bool:
 
 
 @lru_cache(maxsize=1 << 12)
-def side_results(kernel: Kernel) -> SideResults | None:
+def multi_output(kernel: Kernel) -> MultiOutput | None:
     """Finds attention after updates of its cache, and a product after what it takes as rows."""
     *sides, main = parts(kernel)
     if not sides or any(len(nests(part)) != 1 for part in (*sides, main)):
@@ -110,5 +110,5 @@ def side_results(kernel: Kernel) -> SideResults | None:
         return None
     if (alone := _without_reading(main, sides)) is None or len(nests(alone)) != 1:
         return None
-    found = SideResults(tuple(earlier), last, nests(alone)[0])
+    found = MultiOutput(tuple(earlier), last, nests(alone)[0])
     return found if _gains(found) else None

@@ -30,7 +30,7 @@ def _adds_bias(kernel: Kernel) -> bool:
 
 
 @dataclass
-class MergeSiblingProducts(RewritePattern):
+class MergeSiblingMatmuls(RewritePattern):
     """Products of one input with several weights become one, with the weights stacked at load.
 
     If each has a bias, those are stacked too, so that they stay the product's epilogue.

@@ -23,9 +23,9 @@ from meshloom.dialects.tir.terms import (
 from meshloom.passes.analysis.structure import (
     Attention,
     has_one_tiling,
+    matmuls,
     nests,
     pays_to_inline,
-    products,
 )
 from meshloom.passes.buffers.regions import highest, lowest
 from meshloom.passes.fusion.inlining import as_one_term, has_arithmetic, inline, inline_pointwise
@@ -176,7 +176,7 @@ def recomputed(kernel: Kernel) -> Kernel:
 
     Its windows are written out, so that equal loads are one term. Any other kernel is unchanged.
     """
-    if chain(kernel) is None or not (found := nests(kernel))[1:] or any(map(products, found)):
+    if chain(kernel) is None or not (found := nests(kernel))[1:] or any(map(matmuls, found)):
         return kernel
     body = tuple(replace(nest, value=transform(nest.value, _unrolled)) for nest in found)
     sizes = [len(nest.reads) for nest in body]

@@ -13,8 +13,8 @@ from xdsl.dialects import func
 from xdsl.ir import BlockArgument, SSAValue
 
 from meshloom.core.bounds import typical
-from meshloom.core.cards import Rates
 from meshloom.core.dtypes import DType
+from meshloom.core.gpus import Rates
 from meshloom.core.layout import Layout, place
 from meshloom.core.placement import Entry, Partial, R
 from meshloom.core.sizes import Expr, Shape, substitute

@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from meshloom.core.cards import DEFAULT_CARD, Card
+from meshloom.core.gpus import DEFAULT_GPU, Gpu
 from meshloom.dialects.dist import AUTO, memory_limit_of, mesh_of, usual_sizes_of
 from meshloom.dialects.relax.function import entry_function, parameters, update_signature
 from meshloom.passes.planning.cost_model import CostModel
@@ -71,7 +71,7 @@ class PlanSharding(ModulePass):
     """
 
     name = "plan-sharding"
-    arch: str = DEFAULT_CARD.arch
+    arch: str = DEFAULT_GPU.arch
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = entry_function(op)
@@ -79,7 +79,7 @@ class PlanSharding(ModulePass):
         if not any(AUTO in attributes for attributes in arguments):
             return
         if mesh_of(op).size > 1:
-            model = CostModel(Card.named(self.arch).rates, usual_sizes_of(op))
+            model = CostModel(Gpu.named(self.arch).rates, usual_sizes_of(op))
             space = Space.of(op, model)
             best = _best(op, Search(space, model, memory_limit_of(op)))
             write_plan(op, space, best.plan, best.pinned)

@@ -76,7 +76,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class OpGroup:
     """Arguments or ops of one kind and with like surroundings, which are all placed alike.
 
     `held` counts, for each stage of a pipeline, the members whose result stays on its workers.
@@ -116,7 +116,7 @@ class Space:
     """
 
     mesh: Mesh
-    sites: list[Site]
+    sites: list[OpGroup]
     flows: dict[Flow, int]
     batch_axes: frozenset[int]
 
@@ -131,10 +131,10 @@ class Space:
         }
         labels = {kind: repr(kind) for kind in set(kinds)}
         classes = fold([labels[k] for k in kinds], [[made[v] for v in m.operands] for m in members])
-        sites: dict[int, Site] = {}
+        sites: dict[int, OpGroup] = {}
         readers: dict[SSAValue, set[Port]] = {}
         for number, member, kind in zip(classes, members, kinds, strict=True):
-            site = sites.setdefault(number, Site(kind))
+            site = sites.setdefault(number, OpGroup(kind))
             site.members.append(member)
             site.held.update(stage for value in member.results for stage in stages.get(value, ()))
             for position, value in enumerate(member.operands):

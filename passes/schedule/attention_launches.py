@@ -1,12 +1,12 @@
 """The launches of a nest that is attention."""
 
 from meshloom.core.bounds import Ranges, upper_bound
-from meshloom.core.cards import Card
+from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import Call, atoms, product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import loads, reductions, sizes_in
 from meshloom.passes.analysis.structure import Attention, has_at_most
-from meshloom.passes.fusion.multi_output import SideResults, updated_rows
+from meshloom.passes.fusion.multi_output import MultiOutput, updated_rows
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.online_softmax import write_attention
@@ -27,11 +27,11 @@ def _unbounded(axes: Ranges) -> Ranges:
     return tuple(axis for axis in axes if upper_bound(axis.extent) is None)
 
 
-def launch_attention(out: Launches, work: SideResults) -> None:
+def launch_attention(out: Launches, work: MultiOutput) -> None:
     """With symbolic sizes, a card gets a launch for one token, one for a batch of single tokens,
     and one for more.
     """
-    if out.card is None:
+    if out.target.generator == "numpy":
         out.write_each(work.sides, ())
         nest = _grouped(work.main)
         write_attention(out, nest, out.choose(numpy_tiles.attention(_matched(nest)), ()), ())
@@ -47,19 +47,19 @@ def launch_attention(out: Launches, work: SideResults) -> None:
     single, few = capped(work.main, free, 1), capped(work.alone, free, 1)
     conditions: Conditions = ((count, 1),) * bool(free)
     if work.sides and one_row and has_at_most(_matched(few).scored, _SEPARATE_QUERIES):
-        tiling = out.choose(gpu_tiles.each_query(_matched(few), out.card), conditions)
+        tiling = out.choose(gpu_tiles.each_query(_matched(few), out.target.gpu), conditions)
         _write(out, few, tiling, conditions, work.sides)
     else:
-        _after_updates(out, out.card, work.sides, single, conditions)
+        _after_updates(out, out.target.gpu, work.sides, single, conditions)
     if free != tokens:
         conditions = ((2, count), *((length, 1),) * bool(tokens))
-        _after_updates(out, out.card, work.sides, capped(work.main, tokens, 1), conditions)
+        _after_updates(out, out.target.gpu, work.sides, capped(work.main, tokens, 1), conditions)
     if tokens:
-        _after_updates(out, out.card, work.sides, work.main, ((2, length),))
+        _after_updates(out, out.target.gpu, work.sides, work.main, ((2, length),))
 
 
 def _after_updates(
-    out: Launches, card: Card, sides: tuple[Block, ...], nest: Block, conditions: Conditions
+    out: Launches, gpu: Gpu, sides: tuple[Block, ...], nest: Block, conditions: Conditions
 ) -> None:
     with out.as_one():
         out.write_each(sides, conditions)
@@ -71,7 +71,7 @@ def _after_updates(
             nest = merged if Attention.match(merged) else grouped
             match = _matched(nest)
     tilings = gpu_tiles.each_query if has_at_most(match.queries, 1) else gpu_tiles.attention
-    _write(out, nest, out.choose(tilings(match, card), conditions), conditions)
+    _write(out, nest, out.choose(tilings(match, gpu), conditions), conditions)
 
 
 def _grouped(nest: Block) -> Block:

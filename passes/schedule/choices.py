@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshloom.core.cards import Card
+from meshloom.core.targets import Target
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.writer import write_kernel
 from meshloom.passes.schedule.launches import Conditions
@@ -25,18 +25,18 @@ class Scheduled(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 12)
-def _digest(kernel: Kernel, card: Card | None) -> str:
-    text = f"{card}\n{write_kernel('kernel', kernel.anonymous)}"
+def _digest(kernel: Kernel, target: Target) -> str:
+    text = f"{target.hardware}\n{write_kernel('kernel', kernel.anonymous)}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def choice_name(kernel: Kernel, card: Card | None, position: int) -> str:
+def choice_name(kernel: Kernel, target: Target, position: int) -> str:
     """The same in every process, and for every kernel that differs only in its names."""
-    return f"{_digest(kernel, card)}.{position}"
+    return f"{_digest(kernel, target)}.{position}"
 
 
 @lru_cache(maxsize=1 << 12)
-def _scheduled(kernel: Kernel, card: Card | None, picks: tuple[int, ...]) -> Scheduled:
+def _scheduled(kernel: Kernel, target: Target, picks: tuple[int, ...]) -> Scheduled:
     choices: list[Choice] = []
 
     def choose(conditions: Conditions, count: int) -> int:
@@ -44,12 +44,12 @@ def _scheduled(kernel: Kernel, card: Card | None, picks: tuple[int, ...]) -> Sch
         pick = picks[len(choices) - 1] if picks else 0
         return pick if 0 <= pick < count else 0
 
-    return Scheduled(schedule(kernel, card, choose), tuple(choices))
+    return Scheduled(schedule(kernel, target, choose), tuple(choices))
 
 
-def scheduled(kernel: Kernel, card: Card | None, tuned: Mapping[str, int]) -> Scheduled:
+def scheduled(kernel: Kernel, target: Target, tuned: Mapping[str, int]) -> Scheduled:
     """`tuned` picks a tiling for some choices, by name. The others take their default."""
-    default = _scheduled(kernel, card, ())
+    default = _scheduled(kernel, target, ())
     positions = range(len(default.choices)) if tuned else ()
-    picks = tuple(tuned.get(choice_name(kernel, card, position), 0) for position in positions)
-    return _scheduled(kernel, card, picks) if any(picks) else default
+    picks = tuple(tuned.get(choice_name(kernel, target, position), 0) for position in positions)
+    return _scheduled(kernel, target, picks) if any(picks) else default

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, upper_bound
-from meshloom.core.cards import Card
 from meshloom.core.dtypes import DType
+from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import Expr, power_of_two
 from meshloom.dialects.tile import MIN_DOT_DEPTH
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import Load, Term, loads, unwidened
 from meshloom.passes.analysis.structure import (
     Attention,
-    Product,
+    Matmul,
     has_at_most,
-    is_narrow_product,
+    is_16_bit_matmul,
+    matmuls,
     most_points,
-    products,
 )
 from meshloom.passes.schedule.tiling import (
     Tiling,
@@ -53,7 +53,7 @@ def rows(nest: Block) -> list[Tiling]:
 
 def streaming(nest: Block) -> list[Tiling]:
     """For a product of few rows, or one that `tl.dot` cannot take."""
-    found = products(nest)
+    found = matmuls(nest)
     match, (column,) = found[0], widest(found[0].columns)
     across = share(match.rows, FEW_ROWS)
 
@@ -111,21 +111,21 @@ _EPILOGUE_DEPTH = 1 / 96
 """What an epilogue costs, in steps of the inner dimension for each element of the tile."""
 
 
-def takes_dot(match: Product) -> bool:
+def takes_dot(match: Matmul) -> bool:
     (depth,) = widest(match.term.axes)
     deep = cover(depth, MIN_DOT_DEPTH) == MIN_DOT_DEPTH
     return deep and match.term.dtype is DType.F32 and bool(match.rows)
 
 
-def dots(nest: Block, card: Card, usual_rows: int) -> list[Tiling]:
+def dots(nest: Block, gpu: Gpu, usual_rows: int) -> list[Tiling]:
     """Ordered by an estimate of the time for `usual_rows`, which counts whole waves of tiles."""
-    found = products(nest)
+    found = matmuls(nest)
     match = found[0]
     (row,), (column,), (depth,) = map(widest, (match.rows, match.columns, match.term.axes))
     others = tuple(axis for axis in nest.spatial if axis not in (row, column))
     width, length = (upper_bound(axis.extent) or 1024 for axis in (column, depth))
-    large = is_narrow_product(match) and usual_rows > _LOW[0].rows
-    boxes = large and card.has_descriptors
+    large = is_16_bit_matmul(match) and usual_rows > _LOW[0].rows
+    boxes = large and gpu.has_descriptors
     # A box is staged whole. There is room for that unless it is wide, or another tile joins it.
     joined = [read for read in nest.reads if {row.var, column.var} <= read.leaves]
     # The bytes that join each element. A gather also holds its addresses.
@@ -137,7 +137,7 @@ def dots(nest: Block, card: Card, usual_rows: int) -> list[Tiling]:
         k = deepest = cover(depth, min(dot.depth, _MOST_ROW_ELEMENTS // m))
         n = cover(column, max(dot.columns // power_of_two(len(found)), 16))
         count = -(usual_rows // -m) * -(width // -n) * (most_points(others) or 1)
-        persistent = boxes and count > card.processors
+        persistent = boxes and count > gpu.processors
 
         def staged(k: int, stages: int) -> int:
             operands = {side for each in found for side in (each.left, each.right)}
@@ -147,33 +147,33 @@ def dots(nest: Block, card: Card, usual_rows: int) -> list[Tiling]:
             loop = sum(_staged(operand, tiles, stages) for operand in operands)
             return loop + result if persistent else max(loop, result)
 
-        k, stages = _within_memory(staged, k, min(dot.stages, _most_stages(card)), card)
+        k, stages = _within_memory(staged, k, min(dot.stages, _most_stages(gpu)), gpu)
         tiles = reduction_tiles(k, nest.value) | {axis.var: 1 for axis in match.term.axes}
         grid = Grid(
             warps=dot.warps,
             stages=stages,
-            programs=card.processors * persistent,
+            programs=gpu.processors * persistent,
             band=8 * (usual_rows > 8 * m),
             load_boxes=boxes,
             store_boxes=stores_box,
         )
-        area, waves = m * n * len(found), -(count // -card.processors)
+        area, waves = m * n * len(found), -(count // -gpu.processors)
         time = waves * area * (length + area * _EPILOGUE_DEPTH) / dot.speed
         # Each halving of the depth to make room costs about a sixth.
         time *= (deepest / k) ** 0.25
-        fits = staged(k, stages) + _BARRIER_BYTES <= card.shared_memory
+        fits = staged(k, stages) + _BARRIER_BYTES <= gpu.shared_memory
         fits &= 4 * area + joining * m * n <= dot.warps * _TILE_BYTES_A_WARP
         tiling = Tiling(tiles | {row.var: m, column.var: n, depth.var: k}, grid)
         return time * (1 if fits else float("inf")), tiling
 
-    choices = _LARGE if large else _LOW if is_narrow_product(match) else _WIDE
+    choices = _LARGE if large else _LOW if is_16_bit_matmul(match) else _WIDE
     ranked = sorted(map(fitted, choices), key=lambda each: each[0])
     return [tiling for time, tiling in ranked if time < float("inf")] or streaming(nest)
 
 
-def _most_stages(card: Card) -> int:
+def _most_stages(gpu: Gpu) -> int:
     """AMD's cards stage through registers, and gain nothing past two."""
-    return 8 if card.capability else 2
+    return 8 if gpu.capability else 2
 
 
 def _staged(operand: Term, tiles: dict[Expr, int], stages: int) -> int:
@@ -188,10 +188,10 @@ def _staged(operand: Term, tiles: dict[Expr, int], stages: int) -> int:
 
 
 def _within_memory(
-    staged: Callable[[int, int], int], depth: int, stages: int, card: Card
+    staged: Callable[[int, int], int], depth: int, stages: int, gpu: Gpu
 ) -> tuple[int, int]:
     """Gives up stages past three, then depth, then the other stages."""
-    while staged(depth, stages) + _BARRIER_BYTES > card.shared_memory:
+    while staged(depth, stages) + _BARRIER_BYTES > gpu.shared_memory:
         if stages > 3 or (depth <= MIN_DOT_DEPTH and stages > 1):
             stages -= 1
         elif depth > MIN_DOT_DEPTH:
@@ -201,32 +201,32 @@ def _within_memory(
     return depth, stages
 
 
-def _splits(keys: Axis, least: int, programs: int | None, card: Card) -> int:
+def _splits(keys: Axis, least: int, programs: int | None, gpu: Gpu) -> int:
     """Among how many programs to split the keys, each with at least `least`, to fill the card."""
-    wanted = power_of_two(4 * card.processors // max(programs or card.processors, 1))
+    wanted = power_of_two(4 * gpu.processors // max(programs or gpu.processors, 1))
     return max(min(cover(keys, least * 32) // least, wanted), 1)
 
 
-def each_query(match: Attention, card: Card) -> list[Tiling]:
+def each_query(match: Attention, gpu: Gpu) -> list[Tiling]:
     """A program takes one query and some of its keys, and uses no tensor cores."""
 
     def tiling(n: int, warps: int) -> Tiling:
-        splits = _splits(match.keys, n, most_points(match.scored), card)
+        splits = _splits(match.keys, n, most_points(match.scored), gpu)
         tiles = head_tiles(match) | {match.keys.var: max(cover(match.keys, n), 2)}
         return Tiling(tiles, Grid(warps=warps), splits=splits, early_values=True)
 
     return [tiling(64, 4), tiling(32, 4), tiling(128, 8), tiling(64, 8), tiling(32, 2)]
 
 
-def attention(match: Attention, card: Card) -> list[Tiling]:
+def attention(match: Attention, gpu: Gpu) -> list[Tiling]:
     """A program takes a tile of queries."""
     whole, keys, (query,) = head_tiles(match), match.keys, widest(match.queries)
     width, few = max(whole.values()), has_at_most(match.queries, FEW_QUERIES)
-    narrow = is_narrow_product(match.scores) and width <= 128
+    narrow = is_16_bit_matmul(match.scores) and width <= 128
     # Queries, keys, warps and stages. Four warps hold 128 queries only of a narrow head, and only
     # without the second loop that a horizon brings.
     choices = [(128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2)]
-    if few or (width <= 64 and match.horizon() is None):
+    if few or (width <= 64 and match.mask_bound() is None):
         choices.insert(0, (128, 64, 4, 3 if few else 2))
     if not narrow:
         choices = [(32, 32, 4, 1), (16, 32, 4, 1), (32, 32, 8, 2)]
@@ -244,20 +244,20 @@ def attention(match: Attention, card: Card) -> list[Tiling]:
             return held + sum(_staged(t, tiles, stages) for t in (match.scores.right, *values))
 
         m = cover(query, m)
-        while m > 16 and staged(MIN_DOT_DEPTH, 1) + _BARRIER_BYTES > card.shared_memory:
+        while m > 16 and staged(MIN_DOT_DEPTH, 1) + _BARRIER_BYTES > gpu.shared_memory:
             m //= 2
-        n, stages = _within_memory(staged, n, min(stages, _most_stages(card)), card)
+        n, stages = _within_memory(staged, n, min(stages, _most_stages(gpu)), gpu)
         others = tuple(axis for axis in match.scored if axis not in match.queries)
         grid = Grid(
             warps=warps,
             stages=stages,
-            load_boxes=narrow and card.has_descriptors and not few,
-            store_boxes=narrow and card.has_descriptors and not few,
+            load_boxes=narrow and gpu.has_descriptors and not few,
+            store_boxes=narrow and gpu.has_descriptors and not few,
             # The last queries see the most keys, so they should not be left for the last wave.
-            reversed=match.horizon() is not None and not few,
+            reversed=match.mask_bound() is not None and not few,
         )
         tiles = whole | {query.var: m, keys.var: max(cover(keys, n), 2)}
-        splits = _splits(keys, 256, most_points(others), card) if few else 1
+        splits = _splits(keys, 256, most_points(others), gpu) if few else 1
         return Tiling(tiles, grid, splits=splits, apart=narrow and not few)
 
     return [tiling(*each) for each in choices]

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from meshloom.core.bounds import Ranges
-from meshloom.core.cards import Card
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size
+from meshloom.core.targets import Target
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop
 from meshloom.dialects.tir.terms import Buffer, Load, Term
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.tiler import Tiler
 from meshloom.passes.schedule.tiling import Tiling, grid_axes
-from meshloom.passes.schedule.work import operations, traffic
+from meshloom.passes.schedule.work import bytes_moved, flops
 
 Conditions: TypeAlias = tuple[tuple[Size, Size], ...]
 """Pairs `low <= high`, under which a launch is made."""
@@ -24,10 +24,8 @@ Choose: TypeAlias = Callable[[Conditions, int], int]
 
 
 class Launches:
-    """`card` is None for the CPU."""
-
-    def __init__(self, kernel: Kernel, card: Card | None, choose: Choose) -> None:
-        self.card = card
+    def __init__(self, kernel: Kernel, target: Target, choose: Choose) -> None:
+        self.target = target
         self.name = Namer(buffer.name for buffer in kernel.buffers)
         self.tiler = Tiler(self.name)
         self.workspace: list[Buffer] = []
@@ -42,7 +40,7 @@ class Launches:
         return distinct[self._choose(conditions, len(distinct))]
 
     def row_tilings(self, nest: Block) -> list[Tiling]:
-        return gpu_tiles.rows(nest) if self.card else numpy_tiles.rows(nest)
+        return gpu_tiles.rows(nest) if self.target.generator == "triton" else numpy_tiles.rows(nest)
 
     def write(
         self,
@@ -60,7 +58,7 @@ class Launches:
         terms = [term for each in (nest, *also) for term in (each.target, each.value)]
         grid = None
         if conditions is not None:
-            cost = traffic(nest.spatial, *terms), operations(nest)
+            cost = bytes_moved(nest.spatial, *terms), flops(nest)
             grid = replace(tiling.grid, conditions=conditions, cost=cost)
         outer, tiler = nest.spatial if spread else grid_axes(nest), self.tiler
         tiler.computed = {}
@@ -77,11 +75,11 @@ class Launches:
 
     @contextmanager
     def as_one(self) -> Iterator[None]:
-        """On a card, the grids that are written inside share the launch of the last one."""
+        """On a GPU, the grids that are written inside share the launch of the last one."""
         start = len(self.tiler.body)
         yield
         loops = [s for s in self.tiler.body[start:] if isinstance(s, Loop)]
-        for position, loop in enumerate(loops if self.card else ()):
+        for position, loop in enumerate(loops if self.target.generator == "triton" else ()):
             own, last = loop.grid, loops[-1].grid
             assert own is not None and last is not None
             grid = replace(own, warps=last.warps, stages=last.stages, joined=position > 0)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from meshloom.core.bounds import Ranges
-from meshloom.core.cards import Card
+from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Load, Term, reductions, replace_terms, unwidened
-from meshloom.passes.analysis.structure import most_points, products, used_by
-from meshloom.passes.fusion.multi_output import SideResults
+from meshloom.passes.analysis.structure import matmuls, most_points, used_by
+from meshloom.passes.fusion.multi_output import MultiOutput
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.norm_folding import fold_norms
@@ -19,24 +19,24 @@ _BUCKETS = ((_LOW_ROWS, _LOW_ROWS), (1024, 512), (None, 2048))
 """Past one row, where the count is a symbol: each bucket's limit, and the rows it is tiled for."""
 
 
-def launch_products(out: Launches, work: SideResults) -> None:
-    if out.card is None:
+def launch_matmuls(out: Launches, work: MultiOutput) -> None:
+    if out.target.generator == "numpy":
         out.write_each(work.sides, ())
-        out.write(work.main, out.choose(numpy_tiles.product(work.main), ()), ())
+        out.write(work.main, out.choose(numpy_tiles.matmul(work.main), ()), ())
         return
-    rows = products(work.main)[0].rows
+    rows = matmuls(work.main)[0].rows
     count, most = product(axis.extent for axis in rows), most_points(rows)
     if most is None:
         _stream(out, work.sides, capped(work.alone, rows, 1), ((count, 1),))
         nest, least = _after_prologues(out, work, ((2, count),)), 2
         for limit, usual in _BUCKETS:
             below: Conditions = ((count, limit),) if limit else ()
-            _tile(out, out.card, nest, usual, ((least, count), *below))
+            _tile(out, out.target.gpu, nest, usual, ((least, count), *below))
             least = (limit or 0) + 1
     elif most <= gpu_tiles.FEW_ROWS:
         _stream(out, work.sides, work.alone, ())
     else:
-        _tile(out, out.card, _after_prologues(out, work, ()), most, ())
+        _tile(out, out.target.gpu, _after_prologues(out, work, ()), most, ())
 
 
 def _stream(out: Launches, sides: tuple[Block, ...], nest: Block, conditions: Conditions) -> None:
@@ -46,27 +46,27 @@ def _stream(out: Launches, sides: tuple[Block, ...], nest: Block, conditions: Co
         out.write(nest, out.choose(gpu_tiles.streaming(nest), conditions), conditions)
 
 
-def _tile(out: Launches, card: Card, nest: Block, usual: int, conditions: Conditions) -> None:
-    if gpu_tiles.takes_dot(match := products(nest)[0]):
+def _tile(out: Launches, gpu: Gpu, nest: Block, usual: int, conditions: Conditions) -> None:
+    if gpu_tiles.takes_dot(match := matmuls(nest)[0]):
         nest = merge_axes(nest, match.rows)
         if conditions and usual <= _LOW_ROWS:
-            nest = capped(nest, products(nest)[0].rows, _LOW_ROWS)
-        tilings = gpu_tiles.dots(nest, card, usual)
+            nest = capped(nest, matmuls(nest)[0].rows, _LOW_ROWS)
+        tilings = gpu_tiles.dots(nest, gpu, usual)
     else:
         tilings = gpu_tiles.streaming(nest)
     out.write(nest, out.choose(tilings, conditions), conditions)
 
 
-def _after_prologues(out: Launches, work: SideResults, conditions: Conditions) -> Block:
+def _after_prologues(out: Launches, work: MultiOutput, conditions: Conditions) -> Block:
     """Every tile of columns would repeat a norm before a product, so it gets a launch of its own.
 
     So do the side results, and the rows are made ready for the product in the same pass.
     """
-    plain = all(isinstance(unwidened(match.left), Load) for match in products(work.main))
+    plain = all(isinstance(unwidened(match.left), Load) for match in matmuls(work.main))
     nest, sides = work.main if plain else work.alone, list(work.sides)
     outlined: dict[Term, Term] = {}
     with out.as_one():
-        for match in products(nest):
+        for match in matmuls(nest):
             for operand in map(unwidened, (match.left, match.right)):
                 is_rows = nest is not work.main and operand is unwidened(match.left)
                 if operand in outlined or not (is_rows or reductions(operand)):

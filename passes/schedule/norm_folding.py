@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Apply, Term, cast, reductions, replace_terms
-from meshloom.passes.analysis.structure import Product, products, used_by
+from meshloom.passes.analysis.structure import Matmul, matmuls, used_by
 from meshloom.passes.fusion.inlining import as_one_term
 
 
-def _factors(term: Term, match: Product) -> tuple[Term, Term] | None:
+def _factors(term: Term, match: Matmul) -> tuple[Term, Term] | None:
     """The term as a norm's factor and the rest, without the roundings that followed the norm."""
     wide = match.term.dtype
     match term:
@@ -26,7 +26,7 @@ def _factors(term: Term, match: Product) -> tuple[Term, Term] | None:
     return None
 
 
-def _is_norm(term: Term, match: Product) -> bool:
+def _is_norm(term: Term, match: Matmul) -> bool:
     """Only the inverse root of a sum of squares will do. Rows whose squares are finite are small
     enough to be multiplied before they are scaled, and another factor would not promise that.
     """
@@ -40,10 +40,10 @@ def _is_norm(term: Term, match: Product) -> bool:
 
 def fold_norms(nest: Block) -> Block:
     folded: dict[Term, Term] = {}
-    for match in products(nest):
+    for match in matmuls(nest):
         if match.term.dtype.is_float and (found := _factors(match.left, match)):
             factor, rest = found
             summed = Block((), nest.target, rest * match.right, match.term.axes, "sum")
             folded[match.term] = as_one_term(summed).value * factor
     result = replace(nest, value=replace_terms(nest.value, folded))
-    return result if len(products(result)) == len(products(nest)) else nest
+    return result if len(matmuls(result)) == len(matmuls(nest)) else nest

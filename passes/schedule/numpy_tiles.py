@@ -9,7 +9,7 @@ from meshloom.core.bounds import upper_bound
 from meshloom.core.sizes import Expr, linear_in
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Load, loads, reductions, sizes_in
-from meshloom.passes.analysis.structure import Attention, has_at_most, products
+from meshloom.passes.analysis.structure import Attention, has_at_most, matmuls
 from meshloom.passes.fusion.stencils import SHORT_WINDOW
 from meshloom.passes.schedule.tiling import (
     Tiling,
@@ -46,7 +46,7 @@ def _taps(nest: Block) -> dict[Expr, int]:
 
 
 def tilings(nest: Block) -> list[Tiling]:
-    return product(nest) if products(nest) else rows(nest)
+    return matmul(nest) if matmuls(nest) else rows(nest)
 
 
 def rows(nest: Block) -> list[Tiling]:
@@ -58,8 +58,8 @@ def rows(nest: Block) -> list[Tiling]:
     return [Tiling(row_tiles(nest, axes, 1 << 16, 1 << budget)) for budget in (18, 16, 20)]
 
 
-def product(nest: Block) -> list[Tiling]:
-    found = products(nest)
+def matmul(nest: Block) -> list[Tiling]:
+    found = matmuls(nest)
     match, tiles = found[0], reduction_tiles(1 << 14, nest.value) | _taps(nest)
     depth = volume(tiles, match.term.axes)
     batch = tuple(a for a in nest.spatial if a not in (*match.rows, *match.columns))

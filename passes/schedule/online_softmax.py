@@ -46,14 +46,14 @@ def _runs(tiler: Tiler, match: Attention, tiling: Tiling) -> list[tuple[Size, Si
     """
     name, extent = match.keys
     visible, clear, score, tile = extent, extent, match.score, tiling.tiles[name]
-    if horizon := match.horizon():
-        visible = tiler.bind("visible", "max", horizon.reach, extent)
+    if mask_bound := match.mask_bound():
+        visible = tiler.bind("visible", "max", mask_bound.reach, extent)
         visible = minimum(visible, extent) if upper_bound(extent) else visible
     if not tiling.apart or (upper_bound(extent) or tile + 1) <= tile:
         return [(0, visible, score)]
-    if horizon:
-        clear = tiler.bind("clear", "min", horizon.reach, extent)
-        score = replace_terms(score, {horizon.comparison: horizon.outcome})
+    if mask_bound:
+        clear = tiler.bind("clear", "min", mask_bound.reach, extent)
+        score = replace_terms(score, {mask_bound.comparison: mask_bound.outcome})
     whole = clear // tile * tile
     runs = (0, whole, score), (whole, visible - whole, match.score)
     return [run for run in runs if run[1] != 0]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from meshloom.core.bounds import Axis, upper_bound
-from meshloom.core.cards import Card
+from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import ceildiv, power_of_two, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
@@ -27,16 +27,16 @@ _PIECE, _MOST_PIECES = 2048, 512
 
 
 def launch_rows(out: Launches, nest: Block) -> None:
-    split = out.card is not None and _would_idle(nest, out.card)
+    split = out.target.generator == "triton" and _would_idle(nest, out.target.gpu)
     nest = _after_pieces(out, nest) if split else nest
     out.write(nest, out.choose(out.row_tilings(nest), ()), (), spread=split)
 
 
-def _would_idle(nest: Block, card: Card) -> bool:
+def _would_idle(nest: Block, gpu: Gpu) -> bool:
     """Whether the rows are long, and too few to keep the card busy."""
     lengths = (most_points(term.axes) or 0 for term in reductions(nest.value))
     long = min(lengths, default=0) >= _LONG_ROW
-    return long and has_at_most(grid_axes(nest), card.processors // 4)
+    return long and has_at_most(grid_axes(nest), gpu.processors // 4)
 
 
 def _after_pieces(out: Launches, nest: Block) -> Block:

@@ -1,8 +1,7 @@
 """Tiling every kernel for a target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -10,8 +9,9 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import Rewriter
 
-from meshloom.core.cards import CARDS, DEFAULT_CARD, Card
 from meshloom.core.errors import CompileError
+from meshloom.core.gpus import GPUS, Gpu
+from meshloom.core.targets import TRITON_TARGETS, Target, TargetName
 from meshloom.dialects.dist import expect_local_view
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
@@ -41,34 +41,41 @@ class ScheduleKernels(ModulePass):
     """Turns each kernel into `tir.grid` launches over tiles, chosen by its structure.
 
     Workspace becomes further results of the call. Where the number of rows is a symbol, a GPU
-    target gets a launch for each bucket of sizes. `arch` names the card; `shared_memory`, in bytes,
-    and `processors` replace the usual figures for it. Each of `tuned` is a `NAME=N` from a search.
+    target gets a launch for each bucket of sizes. `arch` names the GPU (by default sm_90) or
+    the CPU (avx2). `shared_memory`, in bytes, and `processors`, the SMs, replace a GPU's usual
+    figures. Each of `tuned` is a `NAME=N` from a search.
     """
 
     name = "schedule-kernels"
-    target: Literal["cuda", "interpret", "cpu"] = "cuda"
+    target: TargetName = "cuda"
     shared_memory: int = 0
-    arch: str = DEFAULT_CARD.arch
+    arch: str | None = None
     processors: int = 0
     tuned: tuple[str, ...] = ()
 
-    @property
-    def card(self) -> Card | None:
-        if self.target == "cpu":
-            return None
-        given = self.shared_memory > 0 and self.processors > 0 and self.arch not in CARDS
-        usual = Card(self.arch, 0, 0) if given else Card.named(self.arch)
-        memory = self.shared_memory if self.shared_memory > 0 else usual.shared_memory
-        return Card(
-            usual.arch, memory, self.processors if self.processors > 0 else usual.processors
-        )
+    @staticmethod
+    def of(target: Target, tuned: Mapping[str, int]) -> "ScheduleKernels":
+        picks = tuple(f"{name}={pick}" for name, pick in tuned.items())
+        if isinstance(gpu := target.hardware, Gpu):
+            return ScheduleKernels(target.name, gpu.shared_memory, gpu.arch, gpu.processors, picks)
+        return ScheduleKernels(target.name, arch=target.arch, tuned=picks)
+
+    def _target(self) -> Target:
+        if self.target not in TRITON_TARGETS:
+            return Target.named(self.target, self.arch)
+        memory, processors = max(self.shared_memory, 0), max(self.processors, 0)
+        if self.arch and self.arch not in GPUS and memory and processors:
+            return Target(self.target, Gpu(self.arch, memory, processors))
+        usual = Target.named(self.target, self.arch).gpu
+        gpu = Gpu(usual.arch, memory or usual.shared_memory, processors or usual.processors)
+        return Target(self.target, gpu)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         expect_local_view(op, self.name)
-        card, tuned = self.card, dict(map(_pick, self.tuned))
+        target, tuned = self._target(), dict(map(_pick, self.tuned))
 
         def schedule(kernel: Kernel) -> Kernel:
-            return scheduled(kernel, card, tuned).kernel
+            return scheduled(kernel, target, tuned).kernel
 
         with editing_kernels(op) as kernels:
             rewrite_graphs(op, ScheduleCall(kernels, schedule))

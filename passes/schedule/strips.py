@@ -15,7 +15,7 @@ from meshloom.passes.schedule import numpy_tiles
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.reindex import reindexed
 from meshloom.passes.schedule.tiler import fits_one_tile
-from meshloom.passes.schedule.work import operations, traffic
+from meshloom.passes.schedule.work import bytes_moved, flops
 
 _STRIP_ELEMENTS = 1 << 16
 _USUAL_LENGTH = 256
@@ -25,8 +25,8 @@ _USUAL_LENGTH = 256
 def launch_chain(out: Launches, chain: Chain) -> None:
     *earlier, last = stages = chain.stages
     out.tiler.scratch += (stage.buffer for stage in earlier)
-    moved = traffic(stages[0].spatial, stages[0].value) + traffic(last.spatial, last.target)
-    with out.tiler.loop((), {}, Grid(cost=(moved, total(map(operations, stages))))):
+    moved = bytes_moved(stages[0].spatial, stages[0].value) + bytes_moved(last.spatial, last.target)
+    with out.tiler.loop((), {}, Grid(cost=(moved, total(map(flops, stages))))):
         _write(out, stages, chain.tracks, ())
 
 

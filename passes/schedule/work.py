@@ -6,14 +6,14 @@ from meshloom.core.bounds import Ranges, point_count
 from meshloom.core.sizes import Size, minimum, product, total
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Buffer, Load, Reduce, Term
-from meshloom.passes.analysis.structure import Attention, products, used_by
+from meshloom.passes.analysis.structure import Attention, matmuls, used_by
 
 
 def _points(axes: Ranges) -> Size:
     return product(point_count(axis.extent) for axis in axes)
 
 
-def traffic(axes: Ranges, *terms: Term) -> Size:
+def bytes_moved(axes: Ranges, *terms: Term) -> Size:
     """The bytes that the terms touch over the axes, with no element of a buffer counted twice."""
     counts: dict[Buffer, list[Size]] = defaultdict(list)
     seen: set[Term] = set()
@@ -33,9 +33,9 @@ def traffic(axes: Ranges, *terms: Term) -> Size:
     )
 
 
-def operations(nest: Block) -> Size:
+def flops(nest: Block) -> Size:
     """The multiplications and additions of its products."""
-    return total(2 * _points(used_by(m.term, nest.spatial) + m.term.axes) for m in products(nest))
+    return total(2 * _points(used_by(m.term, nest.spatial) + m.term.axes) for m in matmuls(nest))
 
 
 def attention_costs(match: Attention, *targets: Load) -> tuple[Size, Size]:
@@ -44,4 +44,4 @@ def attention_costs(match: Attention, *targets: Load) -> tuple[Size, Size]:
     scored = (*match.scored, match.keys)
     widths = _points(match.scores.term.axes) + len(values) * _points(match.widths)
     axes = scored + match.widths
-    return traffic(axes, match.score, *values, *targets), 2 * _points(scored) * widths
+    return bytes_moved(axes, match.score, *values, *targets), 2 * _points(scored) * widths

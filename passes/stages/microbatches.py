@@ -20,7 +20,7 @@ from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, kernel_name
 from meshloom.dialects.stages import PORT, links_given, links_taken, number
-from meshloom.passes.stages.rows import Division, Rows, divide
+from meshloom.passes.stages.rows import BatchDims, Rows, divide
 
 
 class _Seed(NamedTuple):
@@ -40,7 +40,7 @@ class Microbatches:
     """
 
     parts: list[Rows] = field(default_factory=list)
-    divided: dict[Operation, Division | None] = field(default_factory=dict)
+    divided: dict[Operation, BatchDims | None] = field(default_factory=dict)
     late: dict[Operation | SSAValue, Operation] = field(default_factory=dict)
     dims: dict[SSAValue, int] = field(default_factory=dict)
     states: dict[SSAValue, SSAValue] = field(default_factory=dict)

@@ -34,7 +34,7 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class Division:
+class BatchDims:
     """What follows the batch: an axis of some blocks, by number, and a dimension of buffers."""
 
     kernel: Kernel
@@ -59,7 +59,7 @@ def _follows(access: Load, dim: int, axis: Axis, ranges: Ranges, batch: Size) ->
 
 
 @lru_cache(maxsize=1 << 12)
-def divide(kernel: Kernel, given: tuple[tuple[int, int], ...], batch: Size) -> Division | None:
+def divide(kernel: Kernel, given: tuple[tuple[int, int], ...], batch: Size) -> BatchDims | None:
     """The division in which these dimensions of these inputs, and all outputs, follow the batch."""
     blocks = [(s, r + s.axes) for s, r in statements(kernel.body) if isinstance(s, Block)]
     axes, dims = dict[int, Axis](), {kernel.inputs[position]: dim for position, dim in given}
@@ -83,11 +83,11 @@ def divide(kernel: Kernel, given: tuple[tuple[int, int], ...], batch: Size) -> D
         axes[pending[0]] = choice[0]
         dims.setdefault(block.buffer, choice[1])
     holds = all(fits(blocks[n][0], axis, blocks[n][1]) for n, axis in axes.items())
-    return Division(kernel, axes, dims) if holds and dims.keys() >= {*kernel.outputs} else None
+    return BatchDims(kernel, axes, dims) if holds and dims.keys() >= {*kernel.outputs} else None
 
 
 @lru_cache(maxsize=1 << 12)
-def for_rows(division: Division, rows: Rows, whole: Set[Buffer]) -> Kernel:
+def for_rows(division: BatchDims, rows: Rows, whole: Set[Buffer]) -> Kernel:
     """The kernel for these rows. Buffers shrink to them, except those that stay `whole`."""
     kernel, numbers = division.kernel, count()
     dims = {buffer: dim for buffer, dim in division.dims.items() if buffer not in whole}

@@ -6,7 +6,8 @@ from importlib import import_module
 from typing import Any
 
 from meshloom.core.errors import ExecutionError
-from meshloom.core.executable import Executable, Target
+from meshloom.core.executable import Executable
+from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives import Connect
 from meshloom.runtime.collectives.backend import Backend, Membership, operations_of
 from meshloom.runtime.execute.checking import is_checking
@@ -23,7 +24,7 @@ class Host:
     function, or each worker's value.
     """
 
-    def __init__(self, target: Target, membership: Membership) -> None:
+    def __init__(self, target: TargetName, membership: Membership) -> None:
         self.membership = membership
         self.backend = Backend(membership)
         self.held: dict[int, Any] = {}

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from meshloom.core.errors import ExecutionError, suggestion
-from meshloom.core.executable import Executable, Port, Target
+from meshloom.core.executable import Executable, Port
 from meshloom.core.sizes import Expr, evaluate_shape
+from meshloom.core.targets import TargetName
 
-STEPS_AHEAD: dict[Target, int] = {"cuda": 4, "cpu": 0, "interpret": 0}
+STEPS_AHEAD: dict[TargetName, int] = {"cuda": 4, "cpu": 0, "numpy": 0, "interpret": 0}
 """Only a device that works while the host does gains from steps that nobody has asked for yet."""
 
 Feeds: TypeAlias = tuple[tuple[int, int], ...]

@@ -9,7 +9,7 @@ from typing import Any
 from meshloom.core.convention import Convention, is_tensor
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import Error, ModelError
-from meshloom.core.executable import Executable, Kernel
+from meshloom.core.executable import Executable, KernelCode
 from meshloom.runtime.arrays import to_numpy
 from meshloom.runtime.saved.encoding import Decoding, Encoding, UnknownFieldError
 from meshloom.runtime.saved.folder import (
@@ -73,8 +73,8 @@ class Compiled:
 
     def parts(self) -> dict[Part, Chunks]:
         """Each part of a saved program but the weights."""
-        kernels: dict[Kernel, int] = {}
-        encoding = Encoding({Kernel: lambda kernel: kernels.setdefault(kernel, len(kernels))})
+        kernels: dict[KernelCode, int] = {}
+        encoding = Encoding({KernelCode: lambda kernel: kernels.setdefault(kernel, len(kernels))})
         data = encoding.fields(self.description)
         lines, data["kernels"] = list[str](), []
         for kernel in kernels:
@@ -103,12 +103,12 @@ class Compiled:
         data = json.loads(files["program.json"].read_bytes())
         table = data.pop("kernels")
 
-        def kernel(position: int) -> Kernel:
+        def kernel(position: int) -> KernelCode:
             first, last = table[position]["source"]
             fields = table[position] | {"source": "\n".join(lines[first - 1 : last])}
-            return decoding.build(fields, Kernel)
+            return decoding.build(fields, KernelCode)
 
-        decoding = Decoding({Kernel: kernel})
+        decoding = Decoding({KernelCode: kernel})
         tokenizer = files["tokenizer.json"].read_bytes() if "tokenizer.json" in files else None
         module = files["module.mlir"].read_bytes().decode()
         description = decoding.build(data, Description)

@@ -34,6 +34,12 @@ _PRINTERS: _ByType = {
     Placement: lambda entries: ", ".join(map(str, entries)),
 }
 
+_RENAMED = {
+    "Executable": {"card": "gpu"},
+    "KernelCode": {"traffic": "bytes", "operations": "flops"},
+}
+"""For each class, the fields that older programs store under another name."""
+
 
 class UnknownFieldError(ValueError):
     """Its message is the name of a field, or of a kind of object, that this version lacks."""
@@ -73,7 +79,8 @@ class Decoding:
 
     def build(self, data: Mapping[str, Any], kind: Callable[..., T]) -> T:
         """Raises `ValueError`, `TypeError`, `LookupError` or an `Error` if the data do not fit."""
-        hints = _hints(kind)
+        hints, renamed = _hints(kind), _RENAMED.get(kind.__name__, {})
+        data = {renamed.get(name, name): item for name, item in data.items()}
         for name in data.keys() - hints.keys():
             raise UnknownFieldError(f"{kind.__name__.lower()}.{name}")
         return kind(**{name: self._decode(item, hints[name]) for name, item in data.items()})

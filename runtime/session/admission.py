@@ -6,7 +6,7 @@ from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Collective, Executable
 from meshloom.runtime.session.capacity import shortfall
 from meshloom.runtime.session.signature import Signature, check_addressable
-from meshloom.runtime.targets.devices import check_card
+from meshloom.runtime.targets.devices import check_gpu
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.loader import check_weights
 
@@ -16,7 +16,7 @@ def check_program(executable: Executable, weights: Weights, gpus: Mapping[int, i
     check_weights(executable, weights, list(gpus))
     for gpu in dict.fromkeys(gpus.values()):
         if gpu is not None:
-            check_card(executable, gpu)
+            check_gpu(executable, gpu)
     if lack := shortfall(executable, dict.fromkeys(executable.symbols, 1), gpus):
         raise ExecutionError(f"the program does not fit: {lack}")
 

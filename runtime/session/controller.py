@@ -11,8 +11,8 @@ from itertools import count
 from typing import TypeVar
 
 from meshloom.core.errors import ExecutionError
-from meshloom.core.executable import Target
 from meshloom.core.mesh import Mesh
+from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives import BACKENDS
 from meshloom.runtime.execute.host import Host
 from meshloom.runtime.session.functions import CURRENT_WORKER
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Controller:
     """Shared by a session, the programs on it and its references. The last to go closes it."""
 
-    def __init__(self, mesh: Mesh, target: Target, options: SessionOptions) -> None:
+    def __init__(self, mesh: Mesh, target: TargetName, options: SessionOptions) -> None:
         devices.require(target)
         self.mesh, self.target, self.options = mesh, target, options
         self.gpus = devices.place_workers(mesh, target, options)
@@ -142,7 +142,7 @@ def _close(workers: Workers, process: int) -> None:
         workers.close()
 
 
-def _default_backend(kind: str, target: Target) -> str:
+def _default_backend(kind: str, target: TargetName) -> str:
     if kind == "thread":
         return "local"
     return "nccl" if target == "cuda" else "gloo"

@@ -10,6 +10,7 @@ import numpy as np
 
 from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.executable import Executable, reads
+from meshloom.core.targets import TRITON_TARGETS
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.execute.host import Host
 from meshloom.runtime.execute.loaded_executable import KEPT_PLANS, LoadedExecutable, Symbols
@@ -44,7 +45,7 @@ class ProgramCalls:
         self._number = self._handle.number
         controller.ask(Request(Host.open_program, (self._number, executable), slow=True))
         self._direct = None
-        if isinstance(controller.workers, Inline) and executable.target != "cpu":
+        if isinstance(controller.workers, Inline) and executable.target in TRITON_TARGETS:
             # It needs torch, which the `cpu` target does without.
             from meshloom.runtime.session.direct import DirectCalls
 

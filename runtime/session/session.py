@@ -5,8 +5,9 @@ from os import PathLike
 from typing import Self, TypeVar
 
 from meshloom.core.errors import ExecutionError
-from meshloom.core.executable import Executable, Target
+from meshloom.core.executable import Executable
 from meshloom.core.mesh import Mesh
+from meshloom.core.targets import TargetName
 from meshloom.runtime.execute.host import Host
 from meshloom.runtime.saved.compiled import read_program
 from meshloom.runtime.session.admission import check_program, operations_needed
@@ -26,7 +27,7 @@ class Session(Operations):
     """Starts a worker for each place in `mesh`. Any thread may call it; calls run one at a time.
 
     kind: "thread", "process" or "torchrun". The default is "process" for several GPUs.
-    target: "cpu", "cuda" or "interpret". The default is "cuda" if there is a GPU.
+    target: "cpu", "numpy", "cuda" or "interpret". The default is "cuda" if there is a GPU.
     devices: the GPUs, which workers take in turn.
     timeout: the seconds after which a worker that has not answered counts as stuck.
     backend: the name of a collective back end.
@@ -37,7 +38,7 @@ class Session(Operations):
         mesh: Mesh | None = None,
         kind: SessionChoice = None,
         *,
-        target: Target | None = None,
+        target: TargetName | None = None,
         devices: Sequence[int] | None = None,
         timeout: float | None = None,
         backend: str | None = None,
@@ -56,7 +57,7 @@ class Session(Operations):
         return self._controller.kind
 
     @property
-    def target(self) -> Target:
+    def target(self) -> TargetName:
         return self._controller.target
 
     @property

@@ -15,6 +15,7 @@ from meshloom.core.sizes import (
     leaves,
     substitute,
 )
+from meshloom.core.targets import TRITON_TARGETS
 from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.execute.loop import Feeds
 from meshloom.runtime.execute.plan import Results
@@ -97,7 +98,9 @@ def check_addressable(executable: Executable, symbols: Mapping[Expr, int]) -> No
     """Refuses tensors of a negative size or beyond a kernel's indices, where `symbols` fix it."""
     shapes = {tensor.shape for tensor in executable.tensors}
     launches = (step for step in executable.steps if isinstance(step, Launch))
-    narrow = (each for each in launches if executable.target != "cpu" and not each.kernel.wide)
+    narrow = (
+        each for each in launches if executable.target in TRITON_TARGETS and not each.kernel.wide
+    )
     limited = {executable.tensors[tensor].shape for each in narrow for tensor in each.tensors}
     for worker in range(executable.mesh.size):
         values = {**symbols, **executable.mesh.rank_values(worker)}

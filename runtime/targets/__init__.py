@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from meshloom.core.executable import Target
+from meshloom.core.targets import TRITON_TARGETS, TargetName
 from meshloom.runtime.targets.device import Device
 
 
-def open_device(target: Target, gpu: int | None, checking: bool = False) -> Device[Any]:
+def open_device(target: TargetName, gpu: int | None, checking: bool = False) -> Device[Any]:
     """With `checking`, its kernels' accesses are held against their tensors, except on a GPU."""
-    if target == "cpu" and not checking:
+    if target not in TRITON_TARGETS and not checking:
         from meshloom.runtime.targets.native.device import NativeDevice
 
         return NativeDevice()
-    if target == "cpu":
+    if target not in TRITON_TARGETS:
         from meshloom.runtime.targets.checked_numpy import CheckedCpuDevice
         from meshloom.runtime.targets.numpy_device import CpuDevice
 

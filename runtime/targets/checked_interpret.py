@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from meshloom.core.executable import Kernel
+from meshloom.core.executable import KernelCode
 from meshloom.runtime.targets.device import Action
 from meshloom.runtime.targets.interpret import InterpreterDevice
 from meshloom.runtime.targets.launching import TRITON_LOCK
@@ -72,6 +72,10 @@ def _run(launch: Action) -> None:
 
 class CheckedInterpreterDevice(InterpreterDevice):
     def bind(
-        self, kernel: Kernel, buffers: Sequence[torch.Tensor], sizes: Sequence[int], programs: int
+        self,
+        kernel: KernelCode,
+        buffers: Sequence[torch.Tensor],
+        sizes: Sequence[int],
+        programs: int,
     ) -> Action:
         return partial(_run, super().bind(kernel, buffers, sizes, programs))

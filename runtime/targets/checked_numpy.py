@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.core.executable import Kernel
+from meshloom.core.executable import KernelCode
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.targets.device import POISON, Action
 from meshloom.runtime.targets.numpy_device import CpuDevice
@@ -65,7 +65,7 @@ def _define(name: str, source: str) -> Any:
 
 class CheckedCpuDevice(CpuDevice):
     def bind(
-        self, kernel: Kernel, buffers: Sequence[Array], sizes: Sequence[int], programs: int
+        self, kernel: KernelCode, buffers: Sequence[Array], sizes: Sequence[int], programs: int
     ) -> Action:
         function = _define(kernel.name, kernel.source)
         return lambda: function(*(each.view(_Guarded) for each in buffers), *sizes)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch.profiler import ProfilerActivity, profile
 
 from meshloom.core.errors import ExecutionError
-from meshloom.core.executable import Kernel
+from meshloom.core.executable import KernelCode
 from meshloom.runtime.arrays import Array, to_numpy
 from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.targets.compiling import compile_together
@@ -46,7 +46,11 @@ class CudaDevice(TensorDevice):
         return wait
 
     def bind(
-        self, kernel: Kernel, buffers: Sequence[torch.Tensor], sizes: Sequence[int], programs: int
+        self,
+        kernel: KernelCode,
+        buffers: Sequence[torch.Tensor],
+        sizes: Sequence[int],
+        programs: int,
     ) -> Action:
         return bind_launch(kernel, buffers, sizes, programs, interpret=False)
 

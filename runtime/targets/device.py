@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from meshloom.core.dtypes import DType
-from meshloom.core.executable import Kernel
+from meshloom.core.executable import KernelCode
 from meshloom.runtime.arrays import Array
 
 Buffer = TypeVar("Buffer")
@@ -80,7 +80,7 @@ class Device(Protocol[Buffer]):
         """Combines `parts` in order and rounds once. `target` may be one of them."""
 
     def bind(
-        self, kernel: Kernel, buffers: Sequence[Buffer], sizes: Sequence[int], programs: int
+        self, kernel: KernelCode, buffers: Sequence[Buffer], sizes: Sequence[int], programs: int
     ) -> Action:
         """A launch with all of its arguments."""
 

@@ -7,14 +7,16 @@ from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import cycle
-from typing import Literal, get_args
+from typing import Literal
 
-from meshloom.core.cards import DEFAULT_CARD, Card
 from meshloom.core.errors import CompileError, ExecutionError
-from meshloom.core.executable import Executable, Launch, Target
+from meshloom.core.executable import Executable, Launch
+from meshloom.core.gpus import Gpu
 from meshloom.core.mesh import Mesh
+from meshloom.core.targets import TARGET_NAMES, TRITON_TARGETS, Target, TargetName
 from meshloom.runtime.job import place_in_job
 from meshloom.runtime.session.options import SessionOptions
+from meshloom.runtime.targets.native.processor import host_cpu
 
 
 def core_count() -> int:
@@ -34,19 +36,18 @@ def default_target() -> Literal["cuda", "cpu"]:
     return "cuda" if find_spec("triton") and gpu_count() else "cpu"
 
 
-def parse_target(name: str | None) -> Target:
+def parse_target(name: str | None) -> TargetName:
     """The target of this name, or else the default."""
-    targets: tuple[Target, ...] = get_args(Target)
     wanted = str(name or default_target()).strip().lower()
-    target = next((each for each in targets if each == wanted), None)
+    target = next((each for each in TARGET_NAMES if each == wanted), None)
     if target is None:
-        raise CompileError(f'there is no target "{name}"; there are {", ".join(targets)}')
+        raise CompileError(f'there is no target "{name}"; there are {", ".join(TARGET_NAMES)}')
     return target
 
 
-def require(target: Target) -> None:
+def require(target: TargetName) -> None:
     """Raises unless `target` can run here."""
-    if target != "cpu" and find_spec("triton") is None:
+    if target in TRITON_TARGETS and find_spec("triton") is None:
         raise ExecutionError(
             f'the target "{target}" needs Triton, which is not installed; use the target "cpu"'
         )
@@ -57,7 +58,7 @@ def require(target: Target) -> None:
         )
 
 
-def card_of(gpu: int) -> Card:
+def describe_gpu(gpu: int) -> Gpu:
     import torch
     from triton.runtime import driver
 
@@ -66,29 +67,28 @@ def card_of(gpu: int) -> Card:
     # This is the figure that Triton holds a kernel's shared memory against when it loads it.
     found = driver.active.utils.get_device_properties(gpu)
     name = arch if isinstance(arch, str) else f"sm_{arch}"
-    return Card(name, int(found["max_shared_mem"]), int(found["multiprocessor_count"]))
+    return Gpu(name, int(found["max_shared_mem"]), int(found["multiprocessor_count"]))
 
 
-def card_for(target: Target) -> Card | None:
-    """What to tile for: a card whose kernels every visible GPU can run. The CPU has none."""
-    if target == "cpu":
-        return None
-    if target == "interpret" or not gpu_count():
-        return DEFAULT_CARD
-    return common_card(range(gpu_count()))
+def target_here(name: TargetName, gpus: Sequence[int] | None = None) -> Target:
+    """With this machine's hardware: for "cuda", what each of `gpus`, by default all, can run."""
+    check_devices(name, gpus)
+    if name == "cuda" and gpu_count():
+        return Target(name, common_gpu(gpus or range(gpu_count())))
+    return Target(name, host_cpu()) if name == "cpu" else Target.named(name)
 
 
-def common_card(gpus: Iterable[int]) -> Card:
-    cards = list(map(card_of, gpus))
-    oldest = min(cards, key=lambda card: card.capability)
-    return replace(oldest, shared_memory=min(card.shared_memory for card in cards))
+def common_gpu(gpus: Iterable[int]) -> Gpu:
+    found = list(map(describe_gpu, gpus))
+    oldest = min(found, key=lambda each: each.capability)
+    return replace(oldest, shared_memory=min(each.shared_memory for each in found))
 
 
-def check_card(executable: Executable, gpu: int) -> None:
+def check_gpu(executable: Executable, gpu: int) -> None:
     """Raises unless this GPU has all that the kernels were tiled to use."""
-    if (wanted := executable.card) is None:
+    if (wanted := executable.gpu) is None:
         return
-    found = card_of(gpu)
+    found = describe_gpu(gpu)
     kernels = [step.kernel for step in executable.steps if isinstance(step, Launch)]
     memory = f"{wanted.shared_memory // 1024} KiB of shared memory"
     lacks = {
@@ -111,7 +111,7 @@ def assign_gpus(workers: int) -> list[int]:
     return [(first + worker) % count for worker in range(workers)]
 
 
-def check_devices(target: Target, gpus: Sequence[int] | None) -> None:
+def check_devices(target: TargetName, gpus: Sequence[int] | None) -> None:
     if gpus is None:
         return
     if target != "cuda":
@@ -122,7 +122,7 @@ def check_devices(target: Target, gpus: Sequence[int] | None) -> None:
         raise ExecutionError(f"devices: there is no GPU {max(gpus)}; PyTorch sees 0 to {last}")
 
 
-def place_workers(mesh: Mesh, target: Target, options: SessionOptions) -> dict[int, int | None]:
+def place_workers(mesh: Mesh, target: TargetName, options: SessionOptions) -> dict[int, int | None]:
     """Each worker's GPU, or None for the host. Under torchrun, only this rank's."""
     check_devices(target, chosen := options.devices)
     if options.kind == "torchrun":

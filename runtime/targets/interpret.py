@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
 from triton.runtime.jit import JITFunction
 
-from meshloom.core.executable import Kernel
+from meshloom.core.executable import KernelCode
 from meshloom.runtime.targets.device import Action
 from meshloom.runtime.targets.launching import TRITON_LOCK, bind_launch
 from meshloom.runtime.targets.tensors import TensorDevice
@@ -42,7 +42,11 @@ class InterpreterDevice(TensorDevice):
         super().__init__(torch.device("cpu"))
 
     def bind(
-        self, kernel: Kernel, buffers: Sequence[torch.Tensor], sizes: Sequence[int], programs: int
+        self,
+        kernel: KernelCode,
+        buffers: Sequence[torch.Tensor],
+        sizes: Sequence[int],
+        programs: int,
     ) -> Action:
         return _interpreting()(bind_launch(kernel, buffers, sizes, programs, interpret=True))
 

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from meshloom.core.executable import Kernel
+from meshloom.core.executable import KernelCode
 from meshloom.runtime.targets.source import define
 
 TRITON_LOCK = threading.RLock()
@@ -24,7 +24,7 @@ def _define(name: str, source: str, interpret: bool) -> Any:
         return define(name, source)
 
 
-def launch_options(kernel: Kernel) -> dict[str, int]:
+def launch_options(kernel: KernelCode) -> dict[str, int]:
     # Fusing a multiply and an add in one place and not in another would make a value differ from
     # its own recomputation, which arg-max compares it with.
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
@@ -56,7 +56,7 @@ class BoundLaunch:
 
 
 def bind_launch(
-    kernel: Kernel,
+    kernel: KernelCode,
     tensors: Sequence[torch.Tensor],
     sizes: Sequence[int],
     programs: int,

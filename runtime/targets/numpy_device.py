@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from meshloom.core.dtypes import DType
-from meshloom.core.executable import ALIGNMENT, Kernel
+from meshloom.core.executable import ALIGNMENT, KernelCode
 from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.reductions import reduce_arrays
 from meshloom.runtime.targets.device import Action, Device
@@ -45,7 +45,7 @@ class CpuDevice(Device[Array]):
         reduce_arrays(reduction, parts, target)
 
     def bind(
-        self, kernel: Kernel, buffers: Sequence[Array], sizes: Sequence[int], programs: int
+        self, kernel: KernelCode, buffers: Sequence[Array], sizes: Sequence[int], programs: int
     ) -> Action:
         return partial(_define(kernel.name, kernel.source), *buffers, *sizes)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError
-from meshloom.core.executable import Target
+from meshloom.core.targets import TargetName
 from meshloom.runtime.arrays import numpy_dtype
 from meshloom.runtime.targets import devices
 
@@ -32,7 +32,7 @@ class Limits:
         return max(traffic / self.copy_rate, operations / self.multiply_rate)
 
 
-def measure_limits(target: Target, dtype: DType, gpu: int | None = None) -> Limits:
+def measure_limits(target: TargetName, dtype: DType, gpu: int | None = None) -> Limits:
     """The best of a few runs of the library's own copy and product, for `cuda` on this GPU or the
     current one, and otherwise on the host, which multiplies narrow floats in f32.
     """

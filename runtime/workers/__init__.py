@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from meshloom.core.executable import Target
 from meshloom.core.mesh import Mesh
+from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.session.options import DEFAULT_TIMEOUT
 from meshloom.runtime.session.requests import Workers
@@ -12,7 +12,7 @@ from meshloom.runtime.workers.processes import Processes
 
 
 def start_workers(
-    kind: str, mesh: Mesh, target: Target, gpus: Mapping[int, int | None], timeout: float | None
+    kind: str, mesh: Mesh, target: TargetName, gpus: Mapping[int, int | None], timeout: float | None
 ) -> Workers:
     membership = Membership(mesh, gpus, timeout=timeout or DEFAULT_TIMEOUT, kind=kind)
     if kind == "thread":

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 
 from meshloom.core.errors import ExecutionError
-from meshloom.core.executable import Target
+from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.execute.host import Host
 from meshloom.runtime.session.options import START_SECONDS
@@ -19,7 +19,7 @@ from meshloom.runtime.session.requests import Replies, Request, Workers
 class Inline(Workers):
     """The caller's own thread drives them, so none can wait for another."""
 
-    def __init__(self, target: Target, membership: Membership) -> None:
+    def __init__(self, target: TargetName, membership: Membership) -> None:
         self.host = Host(target, membership)
         self.served = membership.gpus.keys()
         self.pids = [os.getpid()] * len(self.served)
@@ -37,7 +37,7 @@ class Inline(Workers):
 class Watched(Workers):
     """With a timeout, another thread drives them. It cannot be stopped, only left behind."""
 
-    def __init__(self, target: Target, membership: Membership) -> None:
+    def __init__(self, target: TargetName, membership: Membership) -> None:
         self._inline = Inline(target, membership)
         self.served, self.pids = self._inline.served, self._inline.pids
         self._timeout = membership.timeout

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from meshloom.core.errors import Error, ExecutionError
-from meshloom.core.executable import Target
+from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.faults import headline
 from meshloom.runtime.session.options import START_SECONDS
@@ -42,7 +42,7 @@ class Processes(Workers):
     A death, a timeout, an interrupt or a failed collective request stops all of them.
     """
 
-    def __init__(self, target: Target, membership: Membership) -> None:
+    def __init__(self, target: TargetName, membership: Membership) -> None:
         gpus, self._timeout = membership.gpus, membership.timeout
         self.served = gpus.keys()
         self._children: list[subprocess.Popen[bytes]] = []

@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 from meshloom.core.errors import Error, ExecutionError
-from meshloom.core.executable import Executable, Target
+from meshloom.core.executable import Executable
+from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.collectives.distributed import all_gather_into, leave
 from meshloom.runtime.execute.host import Host
@@ -49,7 +50,7 @@ class _OwnError(Exception):
 class Ranks(Workers):
     """Their own messages go over gloo, whichever back end the collectives use."""
 
-    def __init__(self, target: Target, membership: Membership) -> None:
+    def __init__(self, target: TargetName, membership: Membership) -> None:
         self.served = membership.gpus.keys()
         (self._rank,) = self.served
         self._timeout = membership.timeout

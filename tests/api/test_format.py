@@ -8,8 +8,11 @@ import numpy as np
 
 import meshloom as ml
 from meshloom.core.convention import Constant
+from meshloom.core.gpus import Gpu
 from meshloom.core.placement import Placement
-from meshloom.runtime.saved.compiled import Description
+from meshloom.core.sizes import parse_size
+from meshloom.runtime.saved.compiled import Description, read_program
+from meshloom.runtime.saved.encoding import Decoding, Encoding
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1"
 
@@ -17,7 +20,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1"
 FIELDS = {
     "Description": "executable convention examples aliases decoder",
     "Executable": "mesh target tensors inputs weights states outputs checks steps arena_bytes"
-    " requires card",
+    " requires gpu",
     "Tensor": "shape dtype offset",
     "Port": "name layout tensor bound",
     "Layout": "shape mesh placement",
@@ -25,11 +28,11 @@ FIELDS = {
     "Read": "name layout dtype",
     "Transform": "step arguments inputs",
     "Launch": "kernel tensors modules",
-    "Kernel": "name source sizes conditions programs warps stages descriptors dependent traffic"
-    " operations",
+    "KernelCode": "name source sizes conditions programs warps stages descriptors dependent bytes"
+    " flops",
     "Descriptor": "position box",
     "Collective": "kind axis source target reduction cause",
-    "Card": "arch shared_memory processors",
+    "Gpu": "arch shared_memory processors",
     "Convention": "parameters inputs results fixed from_torch",
     "Parameter": "name kind default",
     "Container": "kind items keys name",
@@ -44,6 +47,17 @@ def test_a_program_of_format_1_runs():
         np.testing.assert_equal(program(x[:2], np.array([2, 0])), (y[:2], y[:2].sum(0)))
         np.testing.assert_equal(program(x[2:], slots=np.array([0])), (y[2:], y[0] + y[2]))
         assert [each.kind for each in program.report.collectives] == ["all_reduce"]
+
+
+def test_renamed_fields_are_read_under_their_old_names():
+    executable = read_program(FIXTURE)[0].description.executable
+    kernel, n = executable.steps[0].kernel, parse_size("n")
+    assert (kernel.bytes, kernel.flops) == (16 * n + 16, 8 * n)
+    assert executable.compiled_for.generator == "numpy"
+    stored = Encoding({}).fields(executable)
+    del stored["gpu"], stored["cpu"]
+    stored["card"] = {"arch": "sm_80", "shared_memory": 1024, "processors": 3}
+    assert Decoding({}).build(stored, type(executable)).gpu == Gpu("sm_80", 1024, 3)
 
 
 def test_fields_are_kept_and_new_ones_have_defaults():

@@ -326,7 +326,7 @@ def test_optional_fields_may_be_absent(saved):
     def strip(description):
         for name in ("examples", "aliases", "decoder"):
             del description[name]
-        del description["executable"]["card"], description["kernels"][0]["warps"]
+        del description["executable"]["gpu"], description["kernels"][0]["warps"]
 
     edit_description(saved, strip)
     assert factor_in(saved) == 2

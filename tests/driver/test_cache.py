@@ -11,7 +11,7 @@ from graphs import Graph
 from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
 
 import meshloom as ml
-from meshloom.core.cards import CARDS
+from meshloom.core.targets import Target
 from meshloom.driver import cache
 from meshloom.runtime.targets import devices
 
@@ -68,7 +68,7 @@ def test_every_argument_is_in_the_key():
 
 def test_the_target_and_the_card_are_in_the_key(monkeypatch):
     assert compiles() and compiles(target="interpret") and not compiles(target="interpret")
-    monkeypatch.setattr(devices, "card_for", lambda target: CARDS["sm_86"])
+    monkeypatch.setattr(devices, "target_here", lambda name, gpus: Target.named(name, "sm_86"))
     assert compiles(target="interpret")
 
 

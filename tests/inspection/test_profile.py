@@ -47,7 +47,7 @@ def test_a_profile_holds_each_step_against_the_tighter_limit(monkeypatch):
         executable = program.session.executable
         launch, collective = executable.steps
         assert isinstance(launch, Launch)
-        kernel = replace(launch.kernel, traffic=100 * N, operations=20 * N)
+        kernel = replace(launch.kernel, bytes=100 * N, flops=20 * N)
         steps = Launch(kernel, launch.tensors, ("fc",)), collective, launch
         monkeypatch.setattr(program.session, "executable", replace(executable, steps=steps))
         monkeypatch.setattr(ProgramSession, "time_steps", lambda *_: [2.0, 0.192, None])

@@ -12,8 +12,9 @@ import torch
 from offline import compile_launch, resources
 
 import meshloom as ml
-from meshloom.core.cards import CARDS
 from meshloom.core.executable import Collective, Launch
+from meshloom.core.gpus import GPUS
+from meshloom.core.targets import Target
 from meshloom.driver.compilation import build_executable
 
 pytestmark = pytest.mark.xdist_group("benchmark kernels")
@@ -50,7 +51,7 @@ def exported(work, layers):
 def built(work, arch="sm_90", layers=1, workers=1, precision=None):
     program, shard = exported(work, layers)
     options = {"mesh": ml.Mesh(tp=workers), "shard": shard} if workers > 1 else {}
-    return build_executable(ml.trace(program, **options), "cuda", precision, card=CARDS[arch])
+    return build_executable(ml.trace(program, **options), Target.named("cuda", arch), precision)
 
 
 @cache
@@ -62,7 +63,7 @@ def compiled(work, arch="sm_90"):
 
 def products(work, arch="sm_90"):
     """The launches of a layer's four products and its attention, and of the logits."""
-    found = {k: code for k, code in compiled(work, arch).items() if k.operations > 1 << 19}
+    found = {k: code for k, code in compiled(work, arch).items() if k.flops > 1 << 19}
     assert len(found) == (5 if work is ENCODER else 6)
     return found
 
@@ -75,7 +76,7 @@ def large_products(work, arch="sm_90"):
 @over(ALL + OTHERS)
 def test_kernels_fit_the_card_and_do_not_spill(work):
     for kernel, code in compiled(work).items():
-        assert code.metadata.shared <= CARDS["sm_90"].shared_memory, kernel.name
+        assert code.metadata.shared <= GPUS["sm_90"].shared_memory, kernel.name
         assert resources(code)[1] == 0, kernel.name
 
 
@@ -100,7 +101,7 @@ def test_large_products_use_wgmma_descriptors_and_persistent_tiles(work):
     for kernel, code in large_products(work).items():
         assert "wgmma.mma_async" in code.asm["ptx"], kernel.name
         assert "cp.async.bulk.tensor" in code.asm["ptx"], kernel.name
-        assert "attention" in kernel.name or kernel.programs == CARDS["sm_90"].processors
+        assert "attention" in kernel.name or kernel.programs == GPUS["sm_90"].processors
 
 
 @over(ALL)
@@ -143,6 +144,6 @@ def test_quantised_weights_keep_a_layer_at_six_launches(weights, group):
 def test_other_cards_get_plain_forms(work, arch, form, dot):
     for kernel, code in compiled(work, arch).items():
         assert not kernel.dependent and not kernel.descriptors, kernel.name
-        assert code.metadata.shared <= CARDS[arch].shared_memory, kernel.name
+        assert code.metadata.shared <= GPUS[arch].shared_memory, kernel.name
     if work is PREFILL:
         assert all(dot in code.asm[form] for code in large_products(work, arch).values())

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from graphs import REFERENCE, Graph, N, check
-from targets import on_every_target
+from targets import HOST, on_every_target
 
 from meshloom.core.dtypes import DType
 from meshloom.dialects.relax.operator import OPS
@@ -143,7 +143,7 @@ def test_narrow_sums_accumulate_wide(target, dtype):
 @on_every_target
 def test_rows_longer_than_a_tile(target):
     g = Graph()
-    x = g.input("x", 2, 70_000 if target == "cpu" else 5000)
+    x = g.input("x", 2, 70_000 if target in HOST else 5000)
     check(g, g.softmax(x, axis=1), g.argmin(x, axes=(1,)), g.sum(x, axes=(0,)), target=target)
 
 

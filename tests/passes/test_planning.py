@@ -13,8 +13,8 @@ from transformer_graphs import Outline, Transformer
 from xdsl.context import Context
 
 import meshloom as ml
-from meshloom.core.cards import DEFAULT_CARD, Rates
 from meshloom.core.dtypes import DType
+from meshloom.core.gpus import DEFAULT_GPU, Rates
 from meshloom.core.placement import R, parse_placement
 from meshloom.dialects.dist import AnnotateOp, ReshardOp, Sharding, layout_of
 from meshloom.dialects.relax.function import entry_function, parameters
@@ -45,7 +45,7 @@ def placed(module, arch="sm_90", **options):
     return module
 
 
-def estimate(module, rates=DEFAULT_CARD.rates):
+def estimate(module, rates=DEFAULT_GPU.rates):
     return CostModel(rates, {}).estimate(entry_function(module), Kernels(module))
 
 

@@ -10,8 +10,8 @@ from targets import on_every_target
 from torch import nn
 
 import meshloom as ml
-from meshloom.core.cards import CARDS
 from meshloom.core.dtypes import DType
+from meshloom.core.targets import Target
 from meshloom.dialects.text.module import parse, print_module
 from meshloom.driver.compilation import build_executable
 from meshloom.passes.precision.convert import convert
@@ -158,6 +158,6 @@ def test_a_card_without_fp8_compiles_it(format, group):
     g = Graph()
     y = g.linear(g.input("x", 64, 64), weight(g, "w", (64, 64), format, group))
     precision = ml.Precision("bf16", weights=format, group_size=group)
-    executable = build_executable(g.module(y), "cuda", precision, card=CARDS["sm_80"])
+    executable = build_executable(g.module(y), Target.named("cuda", "sm_80"), precision)
     (code,) = compile_all(executable).values()
     assert "mma" in code.asm["ptx"]

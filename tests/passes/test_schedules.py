@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import Graph, N, check
-from targets import on_every_target, on_triton
+from targets import HOST, on_every_target, on_triton
 
 from meshloom.core.dtypes import DType
 
@@ -22,7 +22,7 @@ def test_product_with_prologue_and_epilogue_in_every_bucket(target, dtype, rows)
     x = g.rms_norm(g.input("x", N, 150, dtype=dtype), axis=-1, epsilon=1e-5)
     gate, up = (g.linear(x, g.weight(name, 18, 150, dtype=dtype)) for name in ("gate", "up"))
     report = check(g, g.multiply(g.silu(gate), up), target=target, tolerance=FLOATS[dtype])
-    assert report.launches == (1 if rows == 1 or target == "cpu" else 2)
+    assert report.launches == (1 if rows == 1 or target in HOST else 2)
 
 
 @on_triton
@@ -88,7 +88,7 @@ def test_attention_reads_only_the_keys_that_are_there(target, dtype, queries, pa
     result = g.attention(q, k, v, mask, scale=0.25)
     g.inputs["v"][:, past + queries :] = np.nan
     report = check(g, result, target=target, tolerance=FLOATS[dtype])
-    assert report.launches == (2 if queries == 1 and target != "cpu" else 1)
+    assert report.launches == (2 if queries == 1 and target not in HOST else 1)
 
 
 @on_triton
@@ -130,9 +130,9 @@ def test_heads_too_wide_for_one_tile_take_the_general_schedule(target):
     check(g, g.attention(*attention_inputs(g, 6, width=300), scale=0.1), target=target)
 
 
-def test_the_cpu_takes_heads_that_share_a_key_in_one_tile():
+def test_numpy_takes_heads_that_share_a_key_in_one_tile():
     g = Graph()
-    (kernel,) = check(g, g.attention(*attention_inputs(g, 6), scale=0.1)).kernels
+    (kernel,) = check(g, g.attention(*attention_inputs(g, 6), scale=0.1), target="numpy").kernels
     assert kernel.source.rpartition("def ")[2].count(" in range(") == 1
 
 

@@ -1,11 +1,12 @@
 """Every tiling that a search may pick, on a card so small that little tensors fill it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from graphs import Graph, N, check
-from targets import on_every_target, on_triton
+from targets import HOST, on_every_target, on_triton
 
-from meshloom.core.cards import Card
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import symbol
 from meshloom.passes.schedule import choices, schedule_kernels
@@ -15,20 +16,22 @@ BF16 = {"dtype": DType.BF16}
 
 
 @pytest.fixture(autouse=True)
-def small_card(monkeypatch):
-    real = devices.card_for
+def small_gpu(monkeypatch):
+    real = devices.target_here
 
-    def card_for(target):
-        card = real(target)
-        return card and Card(card.arch, card.shared_memory, processors=4)
+    def target_here(*arguments):
+        target = real(*arguments)
+        if target.generator != "triton":
+            return target
+        return replace(target, hardware=replace(target.gpu, processors=4))
 
-    monkeypatch.setattr(devices, "card_for", card_for)
+    monkeypatch.setattr(devices, "target_here", target_here)
 
 
 @pytest.fixture
 def pick(request, monkeypatch):
-    def scheduled(kernel, card, tuned):
-        return choices._scheduled(kernel, card, (request.param,) * 16)
+    def scheduled(kernel, target, tuned):
+        return choices._scheduled(kernel, target, (request.param,) * 16)
 
     monkeypatch.setattr(schedule_kernels, "scheduled", scheduled)
 
@@ -91,7 +94,7 @@ def test_a_norm_that_is_read_twice(target, rows, norm):
     x = g.op(norm, g.input("x", N, 48), axis=-1, **options)
     hidden = g.linear(g.cast(x, **BF16), g.weight("w", 48, 48, **BF16))
     report = check(g, hidden, x, target=target, tolerance=2e-2)
-    assert report.launches == (1 if rows == 1 or target == "cpu" else 2)
+    assert report.launches == (1 if rows == 1 or target in HOST else 2)
 
 
 @on_triton

@@ -6,7 +6,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.executable import (
     Collective,
     Executable,
-    Kernel,
+    KernelCode,
     Launch,
     Port,
     Read,
@@ -55,7 +55,7 @@ def copy(source, out, count):
 class Builder:
     """Collects the parts of an executable. Methods that make a tensor return its position."""
 
-    def __init__(self, sessions, target="cpu", **axes):
+    def __init__(self, sessions, target="numpy", **axes):
         self.mesh, self.target = Mesh(**axes), target
         self.tensors, self.steps, self.weights = [], [], []
         self.inputs, self.states, self.outputs, self.checks = [], [], [], []
@@ -95,7 +95,7 @@ class Builder:
         self.outputs.append(Port("output", self.layout(shape, placement), tensor))
 
     def launch(self, name, source, *tensors, **options):
-        self.steps.append(Launch(Kernel(name, source, **options), tensors))
+        self.steps.append(Launch(KernelCode(name, source, **options), tensors))
 
     def add(self, left, right, out, **options):
         self._pointwise("add", NUMPY_ADD, TRITON_ADD, left, right, out, **options)
@@ -105,7 +105,7 @@ class Builder:
 
     def _pointwise(self, name, numpy_source, triton_source, *tensors, **options):
         count = product(self.tensors[tensors[-1]].shape)
-        source = numpy_source if self.target == "cpu" else triton_source
+        source = numpy_source if self.target in ("cpu", "numpy") else triton_source
         self.launch(name, source, *tensors, sizes=(count,), programs=ceildiv(count, 16), **options)
 
     def collective(self, kind, axis, source, target, reduction=None, **peers):

@@ -13,9 +13,9 @@ from meshloom.runtime.weights.checkpoint import ArrayWeights
 pytestmark = pytest.mark.filterwarnings("ignore:.*workers share")
 
 SUITE = [
-    ("local", "thread", "cpu", "dp=2,tp=3"),
+    ("local", "thread", "numpy", "dp=2,tp=3"),
     ("local", "thread", "interpret", "tp=3"),
-    ("gloo", "process", "cpu", "dp=2,tp=2"),
+    ("gloo", "process", "numpy", "dp=2,tp=2"),
     ("local", "thread", "cuda", "dp=2,tp=2"),
     ("nccl", "process", "cuda", "tp=2"),
 ]
@@ -60,7 +60,7 @@ def test_a_users_back_end_reaches_processes_and_says_what_it_lacks(build):
     b = build(tp=2)
     b.collective("all_reduce", "tp", b.tensor([4]), 0, "sum")
     lacks = '"files" has no all_reduce; it has all_gather'
-    with runtime.Session(b.mesh, "process", target="cpu", backend="files") as session:
+    with runtime.Session(b.mesh, "process", target="numpy", backend="files") as session:
         x = session.send_to_workers([[1], [2]])
         with pytest.raises(ml.Error, match=lacks):
             session.all_reduce(x)
@@ -79,7 +79,7 @@ def test_a_users_back_end_reaches_processes_and_says_what_it_lacks(build):
 )
 def test_a_back_end_that_cannot_serve_is_refused(backend, kind, message):
     with pytest.raises(ml.Error, match=message):
-        runtime.Session(ml.Mesh(tp=2), kind, target="cpu", backend=backend)
+        runtime.Session(ml.Mesh(tp=2), kind, target="numpy", backend=backend)
 
 
 def test_a_built_in_name_is_not_replaced():

@@ -12,7 +12,7 @@ from meshloom.driver.compilation import build_executable
 from meshloom.runtime.session.session import open_session
 from meshloom.runtime.weights.checkpoint import ArrayWeights
 
-on_host = pytest.mark.parametrize("target", ["cpu", "interpret"])
+on_host = pytest.mark.parametrize("target", ["numpy", "interpret"])
 X = np.linspace(-1, 1, 256, dtype=np.float32).reshape(16, 16)
 
 
@@ -54,7 +54,7 @@ def test_a_sound_program_passes(target):
 
 def test_live_tensors_that_overlap():
     with pytest.raises(ml.Error, match="tensors 1 and 2 overlap in the arena"):
-        call(with_tensor(with_tensor(squarings("cpu"), 1, offset=0), 2, offset=128))
+        call(with_tensor(with_tensor(squarings("numpy"), 1, offset=0), 2, offset=128))
 
 
 @on_host
@@ -69,7 +69,7 @@ def test_dead_memory_is_poison(target):
 
 
 def test_scratch_starts_as_poison():
-    executable = squarings("cpu")
+    executable = squarings("numpy")
     source = "import numpy as np\ndef f(*given):\n    given[-1][...] = np.empty((16, 16), 'f4')\n"
     kernel = replace(executable.steps[-1].kernel, name="f", source=source)
     assert np.isnan(call(with_step(executable, -1, kernel=kernel))).all()
@@ -77,7 +77,7 @@ def test_scratch_starts_as_poison():
 
 @pytest.mark.parametrize("subscript", ["8:17", "-1", "-2:", "np.array([0, -3])", ":, 0:17"])
 def test_numpy_subscripts_that_would_be_clamped_or_wrapped(subscript):
-    executable = squarings("cpu")
+    executable = squarings("numpy")
     source = f"import numpy as np\ndef f(x, *_):\n    x.T[{subscript}]\n"
     kernel = replace(executable.steps[0].kernel, name="f", source=source)
     with pytest.raises(ml.Error, match="is outside a dimension of 16"):
@@ -103,4 +103,4 @@ def test_an_overwritten_input(target):
 def test_a_bad_setting_is_named(monkeypatch):
     monkeypatch.setenv("MESHLOOM_CHECK_MEMORY", "please")
     with pytest.raises(ml.Error, match='MESHLOOM_CHECK_MEMORY must be 0 or 1, not "please"'):
-        call(squarings("cpu"))
+        call(squarings("numpy"))

@@ -66,8 +66,8 @@ def expected(x, kind, reduction, along, rank):
 @pytest.mark.parametrize(
     ("target", "kind", "mesh"),
     [
-        ("cpu", "thread", "dp=2,tp=3"),
-        ("cpu", "process", "dp=2,tp=2"),
+        ("numpy", "thread", "dp=2,tp=3"),
+        ("numpy", "process", "dp=2,tp=2"),
         ("interpret", "thread", "tp=3"),
         ("interpret", "process", "tp=2"),
         pytest.param("cuda", "thread", "dp=2,tp=2", marks=pytest.mark.gpu),
@@ -100,7 +100,7 @@ def test_every_kind_reduction_and_type(build, target, kind, mesh):
             )
 
 
-@pytest.mark.parametrize("target", ["cpu", "interpret"])
+@pytest.mark.parametrize("target", ["numpy", "interpret"])
 def test_narrow_sums_accumulate_in_f32(build, target):
     b = build(target, tp=3)
     exchange(b, "all_reduce", "tp", "sum", DType.F16)

@@ -10,9 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshloom.core.cards import Card
 from meshloom.core.errors import ExecutionError
-from meshloom.core.executable import Descriptor, Kernel
+from meshloom.core.executable import Descriptor, KernelCode
+from meshloom.core.gpus import Gpu
 from meshloom.runtime.session.session import open_session
 from meshloom.runtime.targets import compiling, devices, launching
 from meshloom.runtime.weights.checkpoint import ArrayWeights
@@ -74,8 +74,8 @@ def test_distinct_kernels_compile_at_once_and_launches_compile_nothing(launched,
 
     monkeypatch.setattr(triton.compiler, "compile", compile_)
     monkeypatch.setattr(compiling, "core_count", lambda: 2)
-    modern = Kernel("modern", MODERN, descriptors=(Descriptor(0, (16, 16)),), dependent=True)
-    plain = bind(Kernel("plain", PLAIN), 5)
+    modern = KernelCode("modern", MODERN, descriptors=(Descriptor(0, (16, 16)),), dependent=True)
+    plain = bind(KernelCode("plain", PLAIN), 5)
     launches = [plain, bind(modern), replace(plain, arguments=(torch.zeros(9), 7))]
     compiling.compile_together(launches)
     assert (sorted(names), launched) == (["modern", "plain"], [])
@@ -90,7 +90,7 @@ def test_distinct_kernels_compile_at_once_and_launches_compile_nothing(launched,
 
 
 def test_a_kernel_that_does_not_compile_fails_at_its_launch(launched):
-    broken = bind(Kernel("plain", PLAIN.replace("16", "15")), 5)
+    broken = bind(KernelCode("plain", PLAIN.replace("16", "15")), 5)
     compiling.compile_together([broken])
     with pytest.raises(triton.CompilationError, match="power of 2"):
         broken()
@@ -99,21 +99,21 @@ def test_a_kernel_that_does_not_compile_fails_at_its_launch(launched):
 @pytest.mark.parametrize(
     ("found", "options", "lacks"),
     [
-        (Card.named("sm_80"), {}, "227 KiB of shared memory"),
-        (Card("sm_80", 1 << 20, 1), {"dependent": True}, "dependent launch"),
-        (Card("gfx942", 1 << 20, 1), {"descriptors": (Descriptor(0, (8, 8)),)}, "tensor descr"),
+        (Gpu.named("sm_80"), {}, "227 KiB of shared memory"),
+        (Gpu("sm_80", 1 << 20, 1), {"dependent": True}, "dependent launch"),
+        (Gpu("gfx942", 1 << 20, 1), {"descriptors": (Descriptor(0, (8, 8)),)}, "tensor descr"),
     ],
 )
 def test_a_card_that_cannot_run_the_kernels_is_refused(build, monkeypatch, found, options, lacks):
     b = build("cuda")
     b.launch("plain", PLAIN, b.tensor([16]), **options)
-    executable = replace(b.executable(), card=Card.named("sm_90"))
+    executable = replace(b.executable(), gpu=Gpu.named("sm_90"))
     monkeypatch.setattr(devices, "gpu_count", lambda: 1)
     monkeypatch.setattr(devices, "assign_gpus", lambda count: [0])
-    monkeypatch.setattr(devices, "card_of", lambda gpu: found)
+    monkeypatch.setattr(devices, "describe_gpu", lambda gpu: found)
     with pytest.raises(
         ExecutionError, match=f"for sm_90, but GPU 0 is {found.arch} and lacks {lacks}"
     ):
         open_session(executable, ArrayWeights({}))
-    monkeypatch.setattr(devices, "card_of", lambda gpu: Card.named("sm_100"))
-    devices.check_card(executable, 0)
+    monkeypatch.setattr(devices, "describe_gpu", lambda gpu: Gpu.named("sm_100"))
+    devices.check_gpu(executable, 0)

@@ -49,7 +49,7 @@ def test_outputs_feed_inputs_and_calls_still_do_not(build, target):
 def test_steps_run_ahead_but_never_past_the_count(build, monkeypatch, kind):
     session = opened(doubling(build(tp=2)), kind)
     for ahead in (0, 3):
-        monkeypatch.setitem(STEPS_AHEAD, "cpu", ahead)
+        monkeypatch.setitem(STEPS_AHEAD, "numpy", ahead)
         session.reset()
         assert totals(session.repeat([ONES], 5, FEED, ["total"])) == [4, 8, 16, 32, 64]
         assert session.call([ONES])[2] == 5 + 1
@@ -65,7 +65,7 @@ def test_steps_run_ahead_but_never_past_the_count(build, monkeypatch, kind):
 
 @pytest.mark.parametrize("ahead", [0, 3])
 def test_a_value_that_is_fed_back_must_keep_its_bound(build, monkeypatch, ahead):
-    monkeypatch.setitem(STEPS_AHEAD, "cpu", ahead)
+    monkeypatch.setitem(STEPS_AHEAD, "numpy", ahead)
     session = opened(doubling(build(tp=2), bound=8))
     assert totals(session.repeat([ONES], 3, FEED, ["total"])) == [4, 8, 16]
     steps = session.repeat([ONES], 4, FEED, ["total"])

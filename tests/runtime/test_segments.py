@@ -30,7 +30,7 @@ def test_only_a_change_of_device_ends_a_segment_and_a_plan_is_made_once(
     scheduled = []
     monkeypatch.setattr(CpuDevice, "schedule", lambda _, work: scheduled.append(work) or work)
     b = accumulating(build(tp=2))
-    host = Host("cpu", Membership(b.mesh, gpus))
+    host = Host("numpy", Membership(b.mesh, gpus))
     loaded = LoadedExecutable(b.executable(), LocalBackend(host.membership), host.devices)
     for calls in (1, 2):
         results = loaded.run((), {0: [X[:4]], 1: [X[4:]]})
@@ -62,4 +62,4 @@ def test_two_nccl_ranks_share_one_card(build, monkeypatch):
 @pytest.mark.gpu
 def test_the_card_is_found():
     assert devices.default_target() == "cuda"
-    assert devices.card_for("cuda").shared_memory >= 48 * 1024
+    assert devices.target_here("cuda").gpu.shared_memory >= 48 * 1024

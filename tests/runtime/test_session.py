@@ -16,7 +16,7 @@ from meshloom.runtime.execute.loaded_executable import KEPT_PLANS
 from meshloom.runtime.targets import devices
 
 N = symbol("n")
-TARGETS = ["cpu", "interpret", pytest.param("cuda", marks=pytest.mark.gpu)]
+TARGETS = ["numpy", "interpret", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*workers share")
 
@@ -159,7 +159,7 @@ def test_a_kernel_fault_shows_the_worker_and_the_line(build, kind):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("target", ["cpu", "interpret"])
+@pytest.mark.parametrize("target", ["numpy", "interpret"])
 def test_overflow_in_a_kernel_is_silent(build, target):
     (y,) = tripling(build(target, tp=2)).open().call([np.full((1, 2), 3e38, np.float32)])
     assert np.isposinf(y).all()

@@ -31,7 +31,7 @@ def accumulating(b):
 @pytest.mark.parametrize(
     ("target", "kind"),
     [
-        ("cpu", "process"),
+        ("numpy", "process"),
         ("interpret", "thread"),
         pytest.param("cuda", "thread", marks=pytest.mark.gpu),
         pytest.param("cuda", "process", marks=pytest.mark.gpu),
@@ -57,7 +57,7 @@ def test_events_stand_in_for_a_trace(build, monkeypatch):
 
 
 def first_workers_times(b, traced):
-    host = Host("cpu", Membership(b.mesh, {0: None, 1: None}))
+    host = Host("numpy", Membership(b.mesh, {0: None, 1: None}))
     loaded = LoadedExecutable(b.executable(), LocalBackend(host.membership), host.devices)
     return loaded.time((), {0: [X[:4]], 1: [X[4:]]}, 3, traced)[0]
 

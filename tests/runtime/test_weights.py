@@ -60,7 +60,7 @@ def test_a_piece_neither_keeps_the_file_mapped_nor_carries_the_whole(tmp_path):
     assert len(pickle.dumps(ArrayWeights({"w": big})["w"].piece(column))) < 3000
 
 
-@pytest.mark.parametrize("target", ["cpu", "interpret"])
+@pytest.mark.parametrize("target", ["numpy", "interpret"])
 def test_steps_run_on_copies_of_the_pieces(build, target):
     b, array = build(target, tp=2), W.copy()
     read = Read("w", b.layout([6, 10], "S[0]"), DType.F32)

@@ -17,10 +17,10 @@ from meshloom.runtime.targets.launching import launch_options
 SM90_SHARED_MEMORY = 232_448
 
 
-def target_of(card):
-    if card.capability:
-        return GPUTarget("cuda", card.capability, 32)
-    return GPUTarget("hip", card.arch, 64)
+def target_of(gpu):
+    if gpu.capability:
+        return GPUTarget("cuda", gpu.capability, 32)
+    return GPUTarget("hip", gpu.arch, 64)
 
 
 def compile_launch(executable, launch, worker=0, ones=False):
@@ -46,7 +46,7 @@ def compile_launch(executable, launch, worker=0, ones=False):
     source = ASTSource(
         function, dict(zip(function.arg_names, types, strict=True)), constants, aligned
     )
-    return triton.compile(source, target_of(executable.card), launch_options(kernel))
+    return triton.compile(source, target_of(executable.gpu), launch_options(kernel))
 
 
 def resources(compiled):

@@ -2,6 +2,7 @@
 
 import pytest
 
+HOST = ["cpu", "numpy"]
 TRITON = ["interpret", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_triton = pytest.mark.parametrize("target", TRITON)
 on_every_target = pytest.mark.parametrize("target", ["cpu", *TRITON])

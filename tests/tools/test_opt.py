@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from meshloom.core.targets import Target
 from meshloom.driver.pass_manager.pipeline import pipeline
 
 ROOT = Path(__file__).parents[2]
 MLP = ROOT / "examples" / "mlp.mlir"
-ORDER = [step.name for step in pipeline("cuda")]
+ORDER = [step.name for step in pipeline(Target.named("cuda"))]
 LOCAL = "propagate-sharding,lower-global-view-to-local-view"
 
 

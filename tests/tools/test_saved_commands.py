@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from torch import nn
 
 import meshloom as ml
-from meshloom.core.cards import CARDS
+from meshloom.core.gpus import GPUS
 from meshloom.llm.language_model import LanguageModel
 from meshloom.runtime.saved.compiled import read_program
 from meshloom.tools.meshloom import main
@@ -82,7 +82,7 @@ def test_compiling_for_a_gpu_needs_none(arch):
     assert meshloom(*COMPILE_MLP, "-o", "saved", "--arch", arch, "--precision", "bf16") == 0
     compiled, weights = read_program(Path("saved"))
     executable = compiled.description.executable
-    assert (executable.target, executable.card) == ("cuda", CARDS[arch])
+    assert (executable.target, executable.gpu) == ("cuda", GPUS[arch])
     assert "@triton.jit" in next(Path("saved").glob("*.py")).read_text()
     assert weights["fc1.weight"].dtype.text == "bf16"
 
@@ -113,7 +113,8 @@ RUN = "run", "mlp", "-o", "out.npz"
         ((*COMPILE_MLP, "-o", "."), "left as it is"),
         ((*COMPILE_MLP, "-o", "new", "--context", "8"), "--context is only for a language model"),
         ((*COMPILE_MLP, "-o", "new", "--arch", "sm80"), 'did you mean "sm_80"'),
-        ((*COMPILE_MLP, "-o", "new", "--arch", "sm_80", "--target", "cpu"), "no architecture"),
+        ((*COMPILE_MLP, "-o", "new", "--arch", "sm_80", "--target", "numpy"), "no architecture"),
+        ((*COMPILE_MLP, "-o", "new", "--arch", "sm_80", "--target", "cpu"), "no CPU architecture"),
     ],
 )
 def test_misuse_names_its_cause(mlp, capsys, arguments, message):

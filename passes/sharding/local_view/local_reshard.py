@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xdsl.builder import Builder
 from xdsl.ir import SSAValue
 
-from meshloom.core.layout import Division, Layout
+from meshloom.core.layout import DimSplit, Layout
 from meshloom.core.placement import Partial, R, Shard
 from meshloom.core.sizes import Shape, Size, maximum
 from meshloom.dialects import ccl
@@ -32,7 +32,7 @@ class _Level:
     """A dimension, and the innermost mesh axis that divides it, which has `size` workers."""
 
     dim: int
-    division: Division
+    division: DimSplit
     outer: Size
     size: int
 

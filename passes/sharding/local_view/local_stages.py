@@ -11,7 +11,7 @@ from meshloom.passes.sharding.local_view.local_kernel import localize
 from meshloom.passes.sharding.partials import last_write
 
 
-class Exchange(NamedTuple):
+class BufferAllReduce(NamedTuple):
     """An all-reduce of a buffer along a mesh axis."""
 
     buffer: Buffer
@@ -23,7 +23,7 @@ class Stages(NamedTuple):
     """`steps` pass values to each other by the buffers of the `whole` kernel."""
 
     whole: Kernel
-    steps: tuple[Kernel | Exchange, ...]
+    steps: tuple[Kernel | BufferAllReduce, ...]
 
 
 @lru_cache(maxsize=1 << 12)
@@ -32,17 +32,17 @@ def local_stages(kernel: Kernel, layouts: tuple[Layout, ...]) -> Stages:
     divisions = divide(kernel, layouts)
     local = localize(kernel, divisions)
     shrunk = dict(zip(kernel.buffers, local.buffers, strict=True))
-    exchanges: dict[int, list[Exchange]] = {}
+    exchanges: dict[int, list[BufferAllReduce]] = {}
     for division in divisions:
         for buffer, reduction in division.way.exchanges:
             exchanges.setdefault(last_write(kernel, buffer) + 1, []).extend(
-                Exchange(shrunk[buffer], layouts[0].mesh.axes[axis], reduction)
+                BufferAllReduce(shrunk[buffer], layouts[0].mesh.axes[axis], reduction)
                 for axis in division.axes
             )
     if not exchanges:
         return Stages(local, (local,))
     ends = sorted(exchanges)
-    steps: list[Kernel | Exchange] = []
+    steps: list[Kernel | BufferAllReduce] = []
     for start, end in zip([0, *ends], [*ends, len(local.body)], strict=True):
         steps += [_stage(local, start, end), *exchanges.get(end, ())]
     return Stages(local, tuple(steps))

@@ -39,7 +39,7 @@ from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, r
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer
 from meshloom.passes.sharding.local_view.local_reshard import Resharder
-from meshloom.passes.sharding.local_view.local_stages import Exchange, local_stages
+from meshloom.passes.sharding.local_view.local_stages import BufferAllReduce, local_stages
 
 Layouts = dict[Operation, tuple[Layout, ...]]
 """Of each op's operands and then its results, noted before any type changes."""
@@ -77,7 +77,7 @@ class ShrinkKernel(RewritePattern):
             raise ShardingError(f"{kernel_name(op)}: {error}") from None
         values: dict[Buffer, SSAValue] = dict(zip(whole.inputs, op.inputs, strict=True))
         for step in steps:
-            if isinstance(step, Exchange):
+            if isinstance(step, BufferAllReduce):
                 source = values[step.buffer]
                 reduce = ccl.AllReduceOp(source, step.axis, source.type, step.reduction)
                 reduce.location = NameLoc(StringAttr(kernel_name(op)), op.location)

@@ -12,7 +12,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from meshloom.core.bounds import typical, upper_bound
 from meshloom.core.dtypes import DType
-from meshloom.core.layout import Division, Layout, place
+from meshloom.core.layout import DimSplit, Layout, place
 from meshloom.core.placement import Partial, R, Shard
 from meshloom.core.sizes import Shape, Size
 from meshloom.dialects.dist import DistTensorType
@@ -83,7 +83,7 @@ class TopK:
         return self.layout.shape[self.selection.axis]
 
     @property
-    def _division(self) -> Division:
+    def _division(self) -> DimSplit:
         division = self.layout.division(self.selection.axis)
         assert division is not None
         return division

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from meshloom.core.executable import Kernel
+from meshloom.core.executable import KernelCode
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.targets.device import Action
 from meshloom.runtime.targets.native import jit
@@ -19,7 +19,7 @@ class NativeDevice(CpuDevice):
 
     def bind_native(
         self,
-        kernel: Kernel,
+        kernel: KernelCode,
         buffers: Sequence[Array],
         sizes: Sequence[int],
         programs: int,

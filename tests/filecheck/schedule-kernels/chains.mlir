@@ -1,4 +1,4 @@
-// RUN: meshloom-opt %s -p 'legalize-ops,fuse-kernels{rolling=true},schedule-kernels{target=cpu},compact-buffers' | filecheck %s --check-prefix=CPU
+// RUN: meshloom-opt %s -p 'legalize-ops,fuse-kernels{rolling=true},schedule-kernels{target=numpy},compact-buffers' | filecheck %s --check-prefix=CPU
 // RUN: meshloom-opt %s -p legalize-ops,fuse-kernels,schedule-kernels,compact-buffers | filecheck %s --check-prefix=GPU
 
 // On the CPU, the first pool runs two rows ahead, and each strip adds 16 to a window of 18.

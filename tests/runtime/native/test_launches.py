@@ -29,7 +29,7 @@ end:
 
 
 def test_a_native_kernel_runs(build):
-    b, n = build(), symbol("n")
+    b, n = build("cpu"), symbol("n")
     x, y = b.input("x", [n]), b.tensor([n])
     b.launch("double", DOUBLE, x, y, programs=n, language="llvm")
     b.output(y, [n])

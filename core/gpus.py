@@ -33,7 +33,7 @@ _RATES = {
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """`shared_memory` is the most bytes that one program may stage, and `processors` is how many
     programs run at once if each takes all of that.
     """
@@ -60,28 +60,28 @@ class Card:
         return _RATES[self.arch]
 
     @staticmethod
-    def named(arch: str) -> "Card":
+    def named(arch: str) -> "Gpu":
         """The usual card of an architecture."""
-        if (card := CARDS.get(arch.strip().lower())) is None:
-            known = ", ".join(CARDS)
+        if (gpu := GPUS.get(arch.strip().lower())) is None:
+            known = ", ".join(GPUS)
             raise CompileError(
-                f'there is no architecture "{arch}"; there are {known}{suggestion(arch, CARDS)}'
+                f'there is no architecture "{arch}"; there are {known}{suggestion(arch, GPUS)}'
             )
-        return card
+        return gpu
 
 
-CARDS = {
-    card.arch: card
-    for card in (
-        Card("sm_80", 163 * 1024, 108),
-        Card("sm_86", 99 * 1024, 82),
-        Card("sm_89", 99 * 1024, 128),
-        Card("sm_90", 227 * 1024, 132),
-        Card("sm_100", 227 * 1024, 148),
-        Card("sm_120", 99 * 1024, 170),
-        Card("gfx942", 64 * 1024, 304),
+GPUS = {
+    gpu.arch: gpu
+    for gpu in (
+        Gpu("sm_80", 163 * 1024, 108),
+        Gpu("sm_86", 99 * 1024, 82),
+        Gpu("sm_89", 99 * 1024, 128),
+        Gpu("sm_90", 227 * 1024, 132),
+        Gpu("sm_100", 227 * 1024, 148),
+        Gpu("sm_120", 99 * 1024, 170),
+        Gpu("gfx942", 64 * 1024, 304),
     )
 }
 
-DEFAULT_CARD = CARDS["sm_90"]
+DEFAULT_GPU = GPUS["sm_90"]
 """What kernels are made for where there is no GPU to ask."""

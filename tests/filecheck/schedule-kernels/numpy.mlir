@@ -1,4 +1,4 @@
-// RUN: meshloom-opt %s -p 'legalize-ops,schedule-kernels{target=cpu}' | filecheck %s
+// RUN: meshloom-opt %s -p 'legalize-ops,schedule-kernels{target=numpy}' | filecheck %s
 
 // CHECK-NOT:   if (
 // CHECK:       tir.grid
