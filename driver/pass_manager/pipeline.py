@@ -22,6 +22,7 @@ from meshloom.lowering.triton.convert_tir_to_tile import ConvertTIRToTile
 from meshloom.passes.buffers.alias_views import AliasViews
 from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
+from meshloom.passes.buffers.pack_weights import PackWeights
 from meshloom.passes.buffers.plan_memory import PlanMemory
 from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
@@ -74,6 +75,7 @@ PASSES: dict[str, type[ModulePass]] = {
         FuseKernels,
         LiftWeightTransforms,
         ConnectStages,
+        PackWeights,
         AliasViews,
         ScheduleKernels,
         CompactBuffers,
@@ -113,7 +115,8 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
 def kernel_passes(target: Target, tuned: Mapping[str, int] | None = None) -> list[ModulePass]:
     """From there to a module that `assemble` takes. `tuned` picks tilings by their names."""
     schedule = ScheduleKernels.of(target, tuned or {})
-    passes: list[ModulePass] = [AliasViews(), schedule, CompactBuffers(), PlanMemory()]
+    passes: list[ModulePass] = [PackWeights(), AliasViews(), schedule]
+    passes += [CompactBuffers(), PlanMemory()]
     if target.generator == "triton":
         passes += [ConvertTIRToTile(), *[ChainLaunches()] * target.gpu.has_dependent_launch]
     return _with_added(passes)

@@ -42,15 +42,18 @@ class Worker:
 
     def load(self, weight: Weight, parcel: Parcel) -> int:
         """Returns the bytes that the weight occupies."""
-        shard = follow(weight.recipe, parcel)
         # Plans keep the address of a weight that is loaded again.
-        if weight.tensor not in self._resident:
-            self._resident[weight.tensor] = self._keep(weight.tensor)
-        buffer = self._resident[weight.tensor]
-        declared = tuple(buffer.shape), numpy_dtype(self._executable.tensors[weight.tensor].dtype)
-        if (shard.shape, shard.dtype) != declared:
-            raise ValueError(f"a recipe gives {shard.shape, shard.dtype} in place of {declared}")
-        self.device.write(buffer, shard)
+        is_new = weight.tensor not in self._resident
+        buffer = self._keep(weight.tensor) if is_new else self._resident[weight.tensor]
+        declared = tuple(buffer.shape), self._executable.tensors[weight.tensor].dtype
+        if (given := (parcel.shape, parcel.dtype)) != declared:
+            raise ValueError(f"a recipe gives {given} in place of {declared}")
+        # A recipe that fails halfway must not spoil the weight that it was to replace.
+        if is_new and isinstance(buffer, np.ndarray):
+            follow(weight.recipe, parcel, into=buffer)
+        else:
+            self.device.write(buffer, follow(weight.recipe, parcel))
+        self._resident[weight.tensor] = buffer
         return int(buffer.nbytes)
 
     def read(self, weight: Weight) -> Array:

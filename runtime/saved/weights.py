@@ -13,6 +13,7 @@ from meshloom.runtime.arrays import Array
 from meshloom.runtime.shard_map import ShardMap, is_replica
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.loader import check_weights, follow, pack_weight
+from meshloom.runtime.weights.packing import from_panels
 from meshloom.runtime.weights.safetensors_file import METADATA, file_chunks
 
 Resident: TypeAlias = Callable[[int, Sequence[int]], Mapping[int, Array]]
@@ -90,6 +91,8 @@ def _undo(recipe: Recipe, piece: Array, worker: int) -> Iterator[tuple[Read, Arr
         return
     if recipe.step == "transpose":
         parts = [piece.transpose(np.argsort(recipe.arguments))]
+    elif recipe.step == "panels":
+        parts = [from_panels(piece, int(recipe.arguments[0]), _shape(recipe.inputs[0], worker))]
     else:
         assert recipe.step == "concatenate", f"{recipe.step} cannot be undone"
         axis = int(recipe.arguments[0])

@@ -11,7 +11,7 @@ from meshloom.core.executable import Executable, Read, Recipe, reads
 from meshloom.core.sizes import Shape, evaluate_shape, format_shape
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.shard_map import filler
-from meshloom.runtime.weights import steps
+from meshloom.runtime.weights import packing, steps
 from meshloom.runtime.weights.checkpoint import Table, Weights
 from meshloom.runtime.weights.quantizing import quantized
 from meshloom.runtime.weights.stored import InMemory, Stored
@@ -23,6 +23,7 @@ STEPS: dict[str, Callable[..., Stored]] = {
     "cast": steps.cast,
     "transpose": lambda tensors, *order: steps.transpose(tensors, order),
     "concatenate": steps.concatenate,
+    "panels": packing.panels,
 }
 """The steps that a recipe applies to a worker's pieces, with the arguments that the IR gives."""
 
@@ -113,10 +114,10 @@ def pack(recipe: Recipe, weights: Weights, seat: int) -> Parcel:
     return steps.cast([stored.piece(layout.ranges(ranks))], recipe.dtype.text)
 
 
-def follow(recipe: Recipe, parcel: Parcel) -> Array:
+def follow(recipe: Recipe, parcel: Parcel, into: Array | None = None) -> Array:
     """The piece. Making it takes no memory beyond the piece itself and a few blocks."""
     try:
-        return parcel.read()
+        return parcel.read() if into is None else parcel.read_into(into)
     except OverflowError as error:
         names = " or ".join(dict.fromkeys(f'"{read.source[0]}"' for read in reads(recipe)))
         is_inexact = "no value of" in str(error)

@@ -38,7 +38,9 @@ class Stored(ABC):
         """A piece, or else the whole. It may share memory with the source."""
         if ranges is not None:
             return self.piece(ranges).read()
-        whole = np.empty(self.shape, numpy_dtype(self.dtype))
+        return self.read_into(np.empty(self.shape, numpy_dtype(self.dtype)))
+
+    def read_into(self, whole: Array) -> Array:
         for corner, block in self.blocks():
             whole[*(slice(i, i + n) for i, n in zip(corner, block.shape, strict=True))] = block
         return whole
