@@ -17,7 +17,7 @@ from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.driver import tuning
 from meshloom.driver.annotate import Shard
 from meshloom.driver.arguments import check_arguments
-from meshloom.driver.compilation import Dynamic, compile_imported, decide_precision, import_model
+from meshloom.driver.building import Dynamic, compile_imported, decide_precision, import_model
 from meshloom.driver.fitting import check_fit, explaining_limit
 from meshloom.driver.options import Options, Progress
 from meshloom.driver.session_choice import choose_session, options_of

@@ -14,7 +14,7 @@ import numpy as np
 from meshloom.core.errors import CompileError
 from meshloom.core.sizes import Shape
 from meshloom.dialects.syntax import Spec
-from meshloom.driver.evaluator import run_kernel
+from meshloom.driver.reference.evaluator import run_kernel
 from meshloom.frontends.builder.arithmetic import shape_from
 from meshloom.frontends.builder.graphs import Tensor
 from meshloom.frontends.builder.random import RANDOM, generator_named
@@ -48,7 +48,7 @@ def _draw(key: Any, shape: Sequence[Any], kind: str, generator: str) -> Any:
     if isinstance(key, Tensor):
         return RANDOM(key, shape=shape_from(shape), kind=kind, generator=generator)
     if "torch" in sys.modules and isinstance(key, sys.modules["torch"].Tensor):
-        from meshloom.random_op import draw
+        from meshloom.driver.reference.torch_random import draw
 
         if not isinstance(shape, tuple | list):
             raise CompileError(f"a shape is a tuple such as (8, 64), not {shape!r}")

@@ -20,6 +20,7 @@ from torch import Tensor, fx
 from meshloom.compiler import compile
 from meshloom.core.errors import Error, ModelError
 from meshloom.dialects.relax.function import entry_function, parameters
+from meshloom.driver.torch_options import TorchOptions, close_sessions
 from meshloom.frontends.pytorch.dynamo.captured import Captured
 from meshloom.frontends.pytorch.dynamo.names import Caller
 from meshloom.inspection.program import Program
@@ -28,7 +29,6 @@ from meshloom.runtime.session.session import Session
 from meshloom.runtime.session.signature import bind_inputs
 from meshloom.runtime.weights.stored import InMemory, Stored
 from meshloom.runtime.weights.watching import checksum
-from meshloom.torch_options import TorchOptions, close_sessions
 
 KEPT_PROGRAMS = 8
 """Of one graph and one module, for different values of what is compiled in."""

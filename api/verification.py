@@ -25,11 +25,11 @@ from meshloom.dialects.relax.types import spec_of
 from meshloom.driver import tuning
 from meshloom.driver.annotate import Shard
 from meshloom.driver.arguments import check_arguments
-from meshloom.driver.calls import check_inputs, flat_calls
-from meshloom.driver.compilation import Dynamic, build_copy, decide_precision, import_model
-from meshloom.driver.evaluator import unsharded_kernel
+from meshloom.driver.building import Dynamic, build_copy, decide_precision, import_model
 from meshloom.driver.options import Options, Progress
-from meshloom.driver.sites import Sites, module_of
+from meshloom.driver.reference.calls import check_inputs, flat_calls
+from meshloom.driver.reference.evaluator import unsharded_kernel
+from meshloom.driver.reference.sites import Sites, module_of
 from meshloom.driver.staging import Staging
 from meshloom.driver.weights import find_weights, meta_weights
 from meshloom.frontends.formats import is_model_file

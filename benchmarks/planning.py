@@ -9,7 +9,7 @@ import torch
 import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.core.targets import Target
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.inspection.report import describe
 from meshloom.passes.planning.plan_sharding import PlanSharding

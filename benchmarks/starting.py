@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 import meshloom as ml
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.runtime.targets.devices import default_target
 from models import Decoder
 from settings import Figures, Settings, empty_caches, synchronize

@@ -15,13 +15,13 @@ from meshloom.core.errors import CompileError
 from meshloom.core.executable import Executable, KeptWide
 from meshloom.dialects.relax.marks import mark, marked_rule
 from meshloom.dialects.relax.types import spec_of
-from meshloom.driver.calls import flat_calls, results_of
-from meshloom.driver.deviation import deviation
-from meshloom.driver.evaluator import Evaluator
 from meshloom.driver.options import Options, Progress
 from meshloom.driver.pass_manager.pipeline import graph_passes
 from meshloom.driver.pass_manager.runner import run_passes
-from meshloom.driver.sites import module_of, name_of, source_of
+from meshloom.driver.reference.calls import flat_calls, results_of
+from meshloom.driver.reference.deviation import deviation
+from meshloom.driver.reference.evaluator import Evaluator
+from meshloom.driver.reference.sites import module_of, name_of, source_of
 from meshloom.frontends.imported import Imported
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.precision.classify import Computation

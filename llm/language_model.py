@@ -223,7 +223,7 @@ class LanguageModel:
         return replace(imported, modules=step.modules, aliases=step.aliases), computed
 
     def _lower(self, decoder: Decoder, spread: Spread, options: Options) -> _Lowered:
-        from meshloom.driver.compilation import lower
+        from meshloom.driver.building import lower
         from meshloom.driver.marking import classified
 
         imported, computed = self._annotated(decoder, spread)

@@ -41,7 +41,7 @@ class Spread:
     def annotated(self, model: CausalModel, decoder: Imported, slots: int = 1) -> Imported:
         """A copy of the model's decoder, with its placements and stages."""
         from meshloom.driver.annotate import note_examples
-        from meshloom.driver.compilation import import_model
+        from meshloom.driver.building import import_model
         from meshloom.driver.staging import Staging
 
         shard = huggingface.default_plan(model, self.mesh, self.automatic)

@@ -40,7 +40,7 @@ def run(flags: argparse.Namespace, sharded: bool = False) -> None:
         )
     with progress_bars() as progress:
         if model.is_file:
-            from meshloom.driver.compilation import compile_to_folder
+            from meshloom.driver.building import compile_to_folder
 
             weights = weights_in(flags)
             compile_to_folder(model.imported(), folder, weights, options, progress, sharded)

@@ -35,7 +35,7 @@ class Model(NamedTuple):
     examples: dict[str, str]
 
     def imported(self) -> Imported:
-        from meshloom.driver.compilation import import_model
+        from meshloom.driver.building import import_model
         from meshloom.driver.staging import Staging
         from meshloom.tools.array_files import read_examples
 

@@ -80,7 +80,7 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _of_file(flags: argparse.Namespace, model: Model, verification: Verification) -> Verdict:
-    from meshloom.driver.compilation import import_model
+    from meshloom.driver.building import import_model
     from meshloom.tools.array_files import read_inputs
 
     files = distinct("--input", flags.input)

@@ -6,7 +6,7 @@ from meshloom.core.layout import place
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import parse_placement
 from meshloom.dialects.text.module import parse
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.driver.placement_checks import ports_by_role
 from meshloom.inspection.explain.markup import serialized, tag
 from meshloom.inspection.explain.pictures import COLOURS, label, over_mesh, piece, svg

@@ -8,7 +8,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpecConvertible
 
 from meshloom.core.targets import TargetName
-from meshloom.driver.compilation import import_model
+from meshloom.driver.building import import_model
 from meshloom.driver.marking import classified
 from meshloom.driver.options import Options
 from meshloom.driver.pass_manager.pipeline import pipeline

@@ -11,7 +11,7 @@ from meshloom.core.placement import Partial
 from meshloom.dialects.dist import AnnotateOp, ReshardOp, layout_of
 from meshloom.dialects.relax.function import parameters
 from meshloom.dialects.relax.operator import TensorOp
-from meshloom.driver.sites import label_of, name_of
+from meshloom.driver.reference.sites import label_of, name_of
 from meshloom.inspection.explain.facts import Cause, Name, OpLocation
 from meshloom.passes.precision.views import is_view
 

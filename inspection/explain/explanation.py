@@ -12,7 +12,7 @@ from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.executable import Executable
 from meshloom.core.precision import Precision
 from meshloom.dialects.text.module import parse
-from meshloom.driver.compilation import compile_imported
+from meshloom.driver.building import compile_imported
 from meshloom.driver.options import Options, Progress
 from meshloom.driver.pass_manager.context import PassContext
 from meshloom.frontends.imported import Imported

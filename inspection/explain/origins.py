@@ -15,7 +15,7 @@ from meshloom.dialects.relax.function import (
     return_op,
     unannotated,
 )
-from meshloom.driver.sites import module_of, name_of
+from meshloom.driver.reference.sites import module_of, name_of
 from meshloom.inspection.explain.facts import Name, Origin
 
 Anchors = dict[tuple[Operation, int], Name]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Set
 
 from meshloom.core.executable import Executable
 from meshloom.driver.options import Progress
-from meshloom.driver.sites import module_of, name_of, source_of
+from meshloom.driver.reference.sites import module_of, name_of, source_of
 from meshloom.inspection.verify.observation import Comparison
 from meshloom.inspection.verify.verdict import Parting, Verdict
 from meshloom.passes.probes import ProbePoint

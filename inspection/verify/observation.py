@@ -12,14 +12,14 @@ from xdsl.passes import ModulePass
 from meshloom.core.executable import Executable
 from meshloom.core.sizes import evaluate, product
 from meshloom.dialects.relax.types import spec_of
-from meshloom.driver.calls import results_of
-from meshloom.driver.compilation import without_collection
-from meshloom.driver.deviation import deviation
-from meshloom.driver.evaluator import Evaluator
+from meshloom.driver.building import without_collection
 from meshloom.driver.options import Options
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.driver.pass_manager.runner import run_passes
-from meshloom.driver.sites import Sites
+from meshloom.driver.reference.calls import results_of
+from meshloom.driver.reference.deviation import deviation
+from meshloom.driver.reference.evaluator import Evaluator
+from meshloom.driver.reference.sites import Sites
 from meshloom.lowering.assemble import assemble
 from meshloom.passes.probes import ProbePoint, expose, numbered
 from meshloom.passes.stages.split_stages import SplitStages

@@ -10,7 +10,7 @@ from targets import on_every_target
 
 import meshloom as ml
 from meshloom import builder as mb
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 
 by_generator = pytest.mark.parametrize("generator", ["threefry", "philox"])
 

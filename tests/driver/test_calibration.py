@@ -12,8 +12,8 @@ from torch import nn
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.driver import compilation
-from meshloom.driver.deviation import deviation
+from meshloom.driver import building as compilation
+from meshloom.driver.reference.deviation import deviation
 from meshloom.passes.precision.culprits import fewest_wide
 from meshloom.tools.meshloom import main
 

@@ -9,7 +9,7 @@ import pytest
 import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.dialects.text.module import parse
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 
 ROWS, WEIGHT = "!relax.tensor<[n, 16], f32>", "!relax.tensor<[16, 16], f32>"
 

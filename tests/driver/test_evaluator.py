@@ -6,7 +6,7 @@ from random_graphs import draw
 
 import meshloom as ml
 from meshloom.dialects.text.module import parse
-from meshloom.driver.evaluator import Evaluator
+from meshloom.driver.reference.evaluator import Evaluator
 from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 

@@ -17,7 +17,7 @@ from meshloom.dialects.locations import module_paths
 from meshloom.dialects.text.module import parse
 from meshloom.dialects.tir.kernel import map_blocks
 from meshloom.dialects.tir.terms import Apply, transform
-from meshloom.driver.deviation import deviation
+from meshloom.driver.reference.deviation import deviation
 from meshloom.inspection.verify import observation
 from meshloom.passes.fusion import fuse_kernels
 from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView

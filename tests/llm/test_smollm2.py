@@ -9,7 +9,7 @@ from offline import SM90_SHARED_MEMORY, compile_all
 import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.driver.annotate import annotate
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.frontends.huggingface import default_plan
 from meshloom.llm.language_model import LanguageModel
 

@@ -15,7 +15,7 @@ import meshloom as ml
 from meshloom.core.executable import Collective, Launch
 from meshloom.core.gpus import GPUS
 from meshloom.core.targets import Target
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 
 pytestmark = pytest.mark.xdist_group("benchmark kernels")
 

@@ -6,7 +6,7 @@ from graphs import Graph, N
 from offline import SM90_SHARED_MEMORY, compile_all, resources
 
 from meshloom.core.dtypes import DType
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 
 
 def compiled(graph, *results, **options):

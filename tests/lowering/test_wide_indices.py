@@ -9,7 +9,7 @@ import meshloom as ml
 from meshloom import builder as mb
 from meshloom.core.executable import Launch
 from meshloom.dialects.text.module import parse
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 
 ROWS, COLUMNS = 65_537, 32_768
 WIDE = {"convert-tir-to-tile.wide-indices": True}

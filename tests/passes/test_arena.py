@@ -13,7 +13,7 @@ from transformer_graphs import Outline, Transformer
 
 import meshloom as ml
 from meshloom.core.sizes import evaluate, symbol
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.passes.buffers.packing import Extent, aligned, live_peak, pack
 from meshloom.runtime.execute.worker import Worker
 

@@ -19,7 +19,7 @@ from meshloom.core.placement import R, parse_placement
 from meshloom.dialects.dist import AnnotateOp, ReshardOp, Sharding, layout_of
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.rewriting import Kernels
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.inspection.report import describe
 from meshloom.passes.planning.cost_model import CostModel
 from meshloom.passes.planning.plan_sharding import PlanSharding

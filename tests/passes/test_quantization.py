@@ -13,7 +13,7 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.core.targets import Target
 from meshloom.dialects.text.module import parse, print_module
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.passes.precision.convert import convert
 
 formats = pytest.mark.parametrize("format", ["int8", "fp8"])

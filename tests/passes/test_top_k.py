@@ -9,7 +9,7 @@ from xdsl.context import Context
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.lowering.legalize_ops import LegalizeOps
 
 TP4 = ml.Mesh(tp=4)

@@ -8,7 +8,7 @@ from graphs import Graph
 
 import meshloom as ml
 from meshloom.core.executable import Launch
-from meshloom.driver.compilation import build_executable
+from meshloom.driver.building import build_executable
 from meshloom.runtime.session.session import open_session
 from meshloom.runtime.weights.checkpoint import ArrayWeights
 

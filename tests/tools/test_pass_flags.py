@@ -15,7 +15,7 @@ import meshloom as ml
 from meshloom.dialects import plugins
 from meshloom.dialects.relax.defined import DEFINITIONS
 from meshloom.dialects.text.module import parse
-from meshloom.driver.compilation import compile_imported, import_model
+from meshloom.driver.building import compile_imported, import_model
 from meshloom.driver.options import Options
 from meshloom.tools.meshloom import main
 
