@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from meshloom.core.precision import Precision
     from meshloom.dialects.comparison import first_difference
     from meshloom.driver.pass_manager.context import Instrument, PassContext
+    from meshloom.generation import compile_generator
     from meshloom.inspection.program import Program
     from meshloom.llm.generator import Generator
-    from meshloom.llm.saved_model import compile_generator
     from meshloom.loading import load
     from meshloom.runtime.weights.user_steps import register_step
     from meshloom.verification import verify
@@ -42,7 +42,7 @@ _MODULES = ("builder", "instruments", "random", "runtime")
 _LAZY = {
     "compile": "compiler",
     "trace": "compiler",
-    "compile_generator": "llm.saved_model",
+    "compile_generator": "generation",
     "Generator": "llm.generator",
     "load": "loading",
     "Precision": "core.precision",

@@ -12,13 +12,10 @@ from typing import Any
 import numpy as np
 
 from meshloom.core.errors import CompileError
-from meshloom.core.sizes import Shape
-from meshloom.dialects.syntax import Spec
-from meshloom.driver.reference.evaluator import run_kernel
+from meshloom.driver.reference.random_draws import evaluate
 from meshloom.frontends.builder.arithmetic import shape_from
 from meshloom.frontends.builder.graphs import Tensor
 from meshloom.frontends.builder.random import RANDOM, generator_named
-from meshloom.runtime.arrays import Array, dtype_of
 
 __all__ = ["bits", "normal", "split", "uniform"]
 
@@ -58,12 +55,3 @@ def _draw(key: Any, shape: Sequence[Any], kind: str, generator: str) -> Any:
     if isinstance(key, int) and not -(1 << 63) <= key < 1 << 63:
         raise CompileError(f"the key {key} does not fit an i64")
     return evaluate(np.asarray(key), shape_from(shape), kind, generator)
-
-
-def evaluate(keys: Array, shape: Shape, kind: str, generator: str) -> Array:
-    """Runs the kernel that a compiled program would."""
-    if not all(isinstance(size, int) for size in shape):
-        raise CompileError("a size can be symbolic only in a graph")
-    options = {"shape": shape, "kind": kind, "generator": generator}
-    kernel = RANDOM.definition.kernel([Spec(keys.shape, dtype_of(keys.dtype))], options)
-    return run_kernel(kernel, [keys], {})[0]

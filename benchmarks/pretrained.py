@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
 from settings import DEVICE, Figures, Settings
 
@@ -38,7 +39,9 @@ def measure_pretrained(name: str, settings: Settings) -> Figures:
         return list(output[0, len(prompt) :].tolist())
 
     context = model.context_for(prompt, _TOKENS)
-    with model.compile(context, mesh=settings.mesh, precision=settings.precision) as generator:
+    with model.compile(
+        context, CompileOptions(mesh=settings.mesh, precision=settings.precision)
+    ) as generator:
 
         def ours(count: int) -> list[int]:
             return list(generator.generate(prompt, count))

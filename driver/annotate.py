@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal, TypeAlias
 
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import SSAValue
@@ -26,8 +25,7 @@ from meshloom.dialects.dist import (
 )
 from meshloom.dialects.relax.function import entry_function, parameters, return_op, update_signature
 from meshloom.dialects.relax.types import spec_of
-
-Shard: TypeAlias = Mapping[str, str] | Literal["auto"]
+from meshloom.driver.options import Shard
 
 
 def _patterns_near(key: str, names: list[str]) -> list[str]:

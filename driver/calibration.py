@@ -15,7 +15,7 @@ from meshloom.core.errors import CompileError
 from meshloom.core.executable import Executable, KeptWide
 from meshloom.dialects.relax.marks import mark, marked_rule
 from meshloom.dialects.relax.types import spec_of
-from meshloom.driver.options import Options, Progress
+from meshloom.driver.options import CodeOptions, Progress
 from meshloom.driver.pass_manager.pipeline import graph_passes
 from meshloom.driver.pass_manager.runner import run_passes
 from meshloom.driver.reference.calls import flat_calls, results_of
@@ -32,7 +32,7 @@ from meshloom.runtime.arrays import Array
 from meshloom.runtime.session.options import SessionChoice
 from meshloom.runtime.weights.checkpoint import Weights
 
-Build = Callable[[Imported, Options], Executable]
+Build = Callable[[Imported, CodeOptions], Executable]
 
 
 def _is_narrow(value: SSAValue) -> bool:
@@ -52,7 +52,7 @@ class _Trials:
 
     imported: Imported
     weights: Weights
-    options: Options
+    options: CodeOptions
     batches: Sequence[Sequence[Array]]
     session: SessionChoice
     build: Build
@@ -143,11 +143,11 @@ def _decide(trials: _Trials, tolerance: float, progress: Progress | None) -> dic
 def calibrated(
     imported: Imported,
     weights: Weights,
-    options: Options,
+    options: CodeOptions,
     session: SessionChoice,
     progress: Progress | None,
     build: Build,
-) -> Options:
+) -> CodeOptions:
     """Marks the ops to keep in a classified module. The options get them in place of batches."""
     precision = options.precision
     if precision.calibrate is None or precision.tolerance is None:

@@ -9,7 +9,7 @@ from meshloom.core.precision import OWN, Precision
 from meshloom.dialects.relax.function import entry_function, parameters, update_signature
 from meshloom.dialects.relax.marks import MAGNITUDE
 from meshloom.dialects.relax.types import spec_of
-from meshloom.driver.options import Options
+from meshloom.driver.options import CodeOptions
 from meshloom.frontends.imported import Imported
 from meshloom.passes.precision.classify import classify, is_convertible
 from meshloom.passes.precision.ranges import fits
@@ -17,7 +17,7 @@ from meshloom.runtime.arrays import Array
 from meshloom.runtime.weights.checkpoint import Weights, in_memory
 
 
-def classified(imported: Imported, options: Options) -> Options:
+def classified(imported: Imported, options: CodeOptions) -> CodeOptions:
     """Turns the overrides and registrations into marks, and gives the options without them."""
     if options.precision == OWN:
         return options

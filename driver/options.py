@@ -1,20 +1,89 @@
-"""The options that say what code a compilation makes. Checking them imports no compiler."""
+"""The options of a compilation, as one value. Making and checking it imports no compiler."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 from meshloom.core.errors import CompileError
+from meshloom.core.mesh import Mesh
 from meshloom.core.precision import OWN, Precision
-from meshloom.core.targets import Target, target_of_arch
+from meshloom.core.targets import Target, TargetName, target_of_arch
+from meshloom.driver.arguments import check_arguments
 from meshloom.driver.pass_manager.context import PassContext
+from meshloom.driver.session_choice import options_of
 from meshloom.driver.tuned import Picks, recall
 from meshloom.runtime.session.options import SessionChoice, SessionOptions
+from meshloom.runtime.session.session import Session
 from meshloom.runtime.targets import devices
-from meshloom.runtime.targets.devices import parse_target as parse_target
+
+Shard: TypeAlias = Mapping[str, str] | Literal["auto"]
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with a stage's name, the steps done, and the steps in all."""
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The `Progress` that shows nothing."""
+
+
+@dataclass(frozen=True)
+class CodeOptions:
+    """What the passes make of a module. Every field is part of its key in the cache."""
+
+    target: Target
+    precision: Precision
+    tuned: Picks = ()
+
+    @staticmethod
+    def as_tuned(target: Target, precision: Precision) -> "CodeOptions":
+        """With the tilings that earlier searches have picked."""
+        return CodeOptions(target, precision, recall(target))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """What the user asked for. `meshloom.compile` documents the fields; None is each default.
+
+    `arch` names the hardware to compile for, in place of this machine's. An open session supplies
+    the default mesh and target.
+    """
+
+    mesh: Mesh | None = None
+    shard: Shard | None = None
+    memory_limit: int | str | None = None
+    stages: Mapping[str, int] | None = None
+    microbatches: int | None = None
+    precision: Precision | str | None = None
+    target: TargetName | None = None
+    arch: str | None = None
+    tune: bool = False
+    session: SessionChoice | Session = None
+
+    def __post_init__(self) -> None:
+        check_arguments(**{name: v for name, v in vars(self).items() if name != "precision"})
+        if isinstance(session := self.session, Session):
+            vars(self).update(mesh=self.mesh or session.mesh, target=self.target or session.target)
+
+    @property
+    def session_options(self) -> SessionOptions:
+        """Calibration and tuning run on workers of their own, of the session's kind."""
+        return options_of(self.session)
+
+    def code(self) -> CodeOptions:
+        """Settles the defaults, from this machine and from the current pass context."""
+        precision, gpus = _steered(Precision.of(self.precision)), self.session_options.devices
+        if self.arch is None:
+            target = devices.target_here(devices.parse_target(self.target), gpus)
+        else:
+            name = devices.parse_target(self.target or target_of_arch(self.arch))
+            target = Target.named(name, self.arch)
+        return CodeOptions.as_tuned(target, precision)
+
+    def on_mesh(self, mesh: Mesh, automatic: bool, limited: bool) -> "CompileOptions":
+        """For another mesh. Without the memory limit, placements that it made automatic stay so."""
+        automatic |= self.shard is None and self.memory_limit is not None
+        shard, limit = "auto" if automatic else self.shard, self.memory_limit if limited else None
+        return replace(self, mesh=mesh, shard=shard, memory_limit=limit)
 
 
 def _steered(precision: Precision) -> Precision:
@@ -31,37 +100,3 @@ def _steered(precision: Precision) -> Precision:
 
         return configured(precision, context.config[name])
     return precision
-
-
-@dataclass(frozen=True)
-class Options:
-    """Every field is part of the key under which a compilation is cached."""
-
-    target: Target
-    precision: Precision
-    tuned: Picks = ()
-
-    @staticmethod
-    def as_tuned(target: Target, precision: Precision) -> "Options":
-        return Options(target, precision, recall(target))
-
-    @staticmethod
-    def to_run(target: str | None, precision: object, session: SessionChoice = None) -> "Options":
-        """For this machine, provided that the target can run here."""
-        wanted = _steered(Precision.of(precision))
-        devices.require(name := parse_target(target))
-        return Options.as_tuned(
-            devices.target_here(name, SessionOptions.of(session).devices), wanted
-        )
-
-    @staticmethod
-    def to_save(
-        target: str | None, precision: object, arch: str | None, session: SessionChoice = None
-    ) -> "Options":
-        """For the hardware of this architecture, or else for this machine's."""
-        wanted = _steered(Precision.of(precision))
-        if arch is None:
-            chosen = devices.target_here(parse_target(target), SessionOptions.of(session).devices)
-        else:
-            chosen = Target.named(parse_target(target or target_of_arch(arch)), arch)
-        return Options.as_tuned(chosen, wanted)

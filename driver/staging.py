@@ -1,8 +1,7 @@
 """Writing the user's `pp` axis, `stages` and `microbatches` into a module, as its attributes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from numbers import Integral
 
 from xdsl.dialects.builtin import DictionaryAttr, ModuleOp
@@ -20,6 +19,7 @@ from meshloom.dialects.stages import (
     integer,
     pipeline_mesh,
 )
+from meshloom.driver.options import CompileOptions
 from meshloom.frontends.imported import Imported
 from meshloom.passes.stages.naming import check_keys, names_in
 
@@ -45,61 +45,56 @@ def _ordinary_use(module: ModuleOp, mesh: Mesh, shard: object) -> str | None:
     return "the module" if is_placed and STAGE_AXIS in mesh_of(module).axes else None
 
 
-@dataclass(frozen=True)
-class Staging:
-    """What the user asked for, unchecked. `modules` are paths that IR has no ops of."""
-
-    stages: Mapping[str, int] | None = None
-    microbatches: int | None = None
-    modules: Sequence[str] = ()
-
-    def declare(self, imported: Imported, mesh: Mesh | None, shard: object) -> Mesh | None:
-        """Gives the mesh that placements are for."""
-        module, modules = imported.module, (*imported.modules, *self.modules)
-        own = pipeline_mesh(module) or mesh_of(module)
-        if not isinstance(whole := own if mesh is None else mesh, Mesh):
-            return mesh
-        if STAGE_AXIS in own.axes and own != whole:
-            raise ShardingError(f"mesh: the module is written for {own!r}, not {whole!r}")
-        if STAGE_AXIS not in whole.axes:
-            self._refuse(f"{whole!r} has no axis {STAGE_AXIS}; add one, as in Mesh(pp=2)")
-            return mesh
-        if use := _ordinary_use(module, whole, shard):
-            self._refuse(f"{use} has an entry for {STAGE_AXIS}; list only the other axes")
-            return mesh
-        if STAGE_AXIS not in own.axes and own not in (whole.of_stage, Mesh()):
+def declare_stages(imported: Imported, options: CompileOptions) -> Mesh | None:
+    """Gives the mesh that placements are for."""
+    module, mesh = imported.module, options.mesh
+    own = pipeline_mesh(module) or mesh_of(module)
+    if not isinstance(whole := own if mesh is None else mesh, Mesh):
+        return mesh
+    if STAGE_AXIS in own.axes and own != whole:
+        raise ShardingError(f"mesh: the module is written for {own!r}, not {whole!r}")
+    if STAGE_AXIS not in whole.axes:
+        _refuse_stages(options, f"{whole!r} has no axis {STAGE_AXIS}; add one, as in Mesh(pp=2)")
+        return mesh
+    if use := _ordinary_use(module, whole, options.shard):
+        _refuse_stages(options, f"{use} has an entry for {STAGE_AXIS}; list only the other axes")
+        return mesh
+    if STAGE_AXIS not in own.axes and own not in (whole.of_stage, Mesh()):
+        raise ShardingError(
+            f"mesh: the module is written for {own!r}, so its stages need a mesh such as "
+            f"Mesh({STAGE_AXIS}={whole.stage_count}, {own}), not {whole!r}"
+        )
+    if own == whole and PIPELINE not in module.attributes:
+        del module.attributes[MESH]
+    module.attributes[PIPELINE] = MeshAttr(whole)
+    if options.stages is not None:
+        module.attributes[STAGES] = _checked_stages(options.stages, whole)
+        paths = names_in(entry_function(module)).union(filter(None, imported.modules))
+        check_keys(options.stages, paths)
+    if options.microbatches is not None:
+        if (count := _count(options.microbatches, 1, MAX_MICROBATCHES)) is None:
             raise ShardingError(
-                f"mesh: the module is written for {own!r}, so its stages need a mesh such as "
-                f"Mesh({STAGE_AXIS}={whole.stage_count}, {own}), not {whole!r}"
+                f"microbatches: expected 1 to {MAX_MICROBATCHES}, not {options.microbatches!r}"
             )
-        if own == whole and PIPELINE not in module.attributes:
-            del module.attributes[MESH]
-        module.attributes[PIPELINE] = MeshAttr(whole)
-        if self.stages is not None:
-            module.attributes[STAGES] = self._checked_stages(whole)
-            check_keys(self.stages, names_in(entry_function(module)).union(filter(None, modules)))
-        if self.microbatches is not None:
-            if (count := _count(self.microbatches, 1, MAX_MICROBATCHES)) is None:
-                raise ShardingError(
-                    f"microbatches: expected 1 to {MAX_MICROBATCHES}, not {self.microbatches!r}"
-                )
-            module.attributes[MICROBATCHES] = integer(count)
-        return whole.of_stage
+        module.attributes[MICROBATCHES] = integer(count)
+    return whole.of_stage
 
-    def _refuse(self, reason: str) -> None:
-        if self.stages or self.microbatches not in (None, 1):
-            raise ShardingError(f"{'stages' if self.stages else 'microbatches'}: {reason}")
 
-    def _checked_stages(self, mesh: Mesh) -> DictionaryAttr:
-        if not (isinstance(self.stages, Mapping) and all(isinstance(k, str) for k in self.stages)):
+def _refuse_stages(options: CompileOptions, reason: str) -> None:
+    if options.stages or options.microbatches not in (None, 1):
+        raise ShardingError(f"{'stages' if options.stages else 'microbatches'}: {reason}")
+
+
+def _checked_stages(stages: object, mesh: Mesh) -> DictionaryAttr:
+    if not (isinstance(stages, Mapping) and all(isinstance(key, str) for key in stages)):
+        raise ShardingError(
+            f'stages: expected paths and stages, such as {{"fc1": 0}}, not {stages!r}'
+        )
+    checked, last = {}, mesh.stage_count - 1
+    for key, given in stages.items():
+        if (stage := _count(given, 0, last)) is None:
             raise ShardingError(
-                f'stages: expected paths and stages, such as {{"fc1": 0}}, not {self.stages!r}'
+                f'stages: "{key}" cannot be in stage {given!r}: {mesh!r} has stages 0 to {last}'
             )
-        checked, last = {}, mesh.stage_count - 1
-        for key, given in self.stages.items():
-            if (stage := _count(given, 0, last)) is None:
-                raise ShardingError(
-                    f'stages: "{key}" cannot be in stage {given!r}: {mesh!r} has stages 0 to {last}'
-                )
-            checked[key] = integer(stage)
-        return DictionaryAttr(checked)
+        checked[key] = integer(stage)
+    return DictionaryAttr(checked)

@@ -14,7 +14,7 @@ from meshloom.core.errors import CompileError, ShardingError, suggestion
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
 from meshloom.core.targets import TargetName
-from meshloom.driver.annotate import Shard
+from meshloom.driver.options import Shard
 from meshloom.frontends.pytorch.dynamo.names import Caller
 from meshloom.runtime.session.options import SessionChoice, SessionOptions
 from meshloom.runtime.session.session import Session

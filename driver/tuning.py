@@ -19,7 +19,7 @@ from meshloom.core.sizes import evaluate
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.tir.ops import FuncOp
-from meshloom.driver.options import Options, Progress
+from meshloom.driver.options import CodeOptions, Progress
 from meshloom.driver.pass_manager.pipeline import graph_passes, kernel_passes
 from meshloom.driver.pass_manager.runner import run_passes
 from meshloom.driver.tuned import remember
@@ -54,7 +54,7 @@ class _Site(NamedTuple):
 @dataclass(frozen=True)
 class _Search:
     fused: ModuleOp
-    options: Options
+    options: CodeOptions
     trial: Trial
 
     def build(self, picks: Mapping[str, int]) -> tuple[Executable, list[int]]:
@@ -97,7 +97,9 @@ class _Search:
         return {name: sum(seconds[s.call, op] for op in s.ops) for name, s in sites.items()}
 
 
-def tune(module: ModuleOp, options: Options, trial: Trial, progress: Progress | None) -> Options:
+def tune(
+    module: ModuleOp, options: CodeOptions, trial: Trial, progress: Progress | None
+) -> CodeOptions:
     """The options with the fastest tilings for the trial, which are also remembered."""
     search = _Search(module.clone(), options, trial)
     run_passes(graph_passes(options.target, options.precision), search.fused)

@@ -7,6 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
 from meshloom.core.errors import ExecutionError
+from meshloom.driver.compilation import Compilation
 from meshloom.driver.fitting import Recompile, check_fit
 from meshloom.driver.options import Progress
 from meshloom.driver.session_choice import options_of
@@ -17,9 +18,11 @@ from meshloom.runtime.saved.compiled import Compiled, save_program
 from meshloom.runtime.session.options import SessionChoice
 from meshloom.runtime.session.program import Flatten, LoadedProgram, Unflatten, folder_at
 from meshloom.runtime.session.session import ProgramSession, Session, open_session
+from meshloom.runtime.targets import devices
 from meshloom.runtime.weights.checkpoint import Weights
 
 if TYPE_CHECKING:
+    from meshloom.frontends.imported import Imported
     from meshloom.inspection.explain.explanation import Explanation
 
 
@@ -93,7 +96,18 @@ def start(
     return Program(opened, report, flatten, unflatten, compiled)
 
 
-def without_weights(compiled: Compiled, missing: Sequence[str]) -> Program:
+def compile_and_start(compilation: Compilation, imported: "Imported | None" = None) -> Program:
+    """With `imported`, calls take and give the model's own kinds of container."""
+    if missing := compilation.missing_weights():
+        return _without_weights(compilation.compile(), missing)
+    devices.require(compilation.code.target.name)
+    weights, compiled = compilation.weights, compilation.compile()
+    flatten, unflatten = (imported.flatten, imported.unflatten) if imported else (None, None)
+    session, progress = compilation.options.session, compilation.progress
+    return start(compiled, weights, session, progress, flatten, unflatten, compilation.recompile)
+
+
+def _without_weights(compiled: Compiled, missing: Sequence[str]) -> Program:
     """A program with a report and no workers. `missing` are the weights that have no values."""
     description = compiled.description
     report = describe(description.executable, description.examples, description.aliases)

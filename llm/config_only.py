@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 
-from meshloom.driver.options import Options, Progress
+from meshloom.driver.options import CodeOptions, CompileOptions, Progress
 from meshloom.frontends import huggingface
 from meshloom.frontends.imported import Imported
 from meshloom.llm.language_model import SAVED_CONTEXT, check_context
-from meshloom.llm.spread import Spread
+from meshloom.llm.placements import place_step
 
 
 def import_config(
-    name: str, context: int | None, spread: Spread, options: Options, progress: Progress
-) -> tuple[Imported, Options]:
+    name: str, context: int | None, options: CompileOptions, progress: Progress
+) -> tuple[Imported, CodeOptions]:
     """The step that `generate` would run. The precision defaults to the one in the config."""
+    code = options.code()
     progress("importing", 0, 1)
     model = huggingface.CausalModel.read(huggingface.locate_config(name, progress), None)
     context = context or min(SAVED_CONTEXT, model.max_tokens or SAVED_CONTEXT)
     check_context(context, model.max_tokens)
-    dtype = options.precision.dtype or model.precision
-    precision = options.precision.changed(dtype=dtype)
+    dtype = code.precision.dtype or model.precision
+    precision = code.precision.changed(dtype=dtype)
     decoder = huggingface.import_decoder(model, context, dtype)
     progress("importing", 1, 1)
-    annotated = replace(spread.annotated(model, decoder), aliases=decoder.aliases)
-    return annotated, replace(options, precision=precision)
+    return place_step(model, decoder, options), replace(code, precision=precision)

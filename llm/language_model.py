@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,25 +21,21 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
-from meshloom.core.targets import TargetName
 from meshloom.driver.cache import cached
-from meshloom.driver.fitting import check_fit, explaining_limit
-from meshloom.driver.options import Options, Progress
-from meshloom.driver.placement_checks import warn_if_redundant
+from meshloom.driver.compilation import Compilation
+from meshloom.driver.options import CompileOptions, Progress, silent
 from meshloom.frontends import huggingface
 from meshloom.frontends.failures import reported
 from meshloom.frontends.huggingface import text
-from meshloom.inspection.program import start
+from meshloom.inspection.program import compile_and_start
 from meshloom.llm.generator import Generator
+from meshloom.llm.placements import place_step, placement_key
 from meshloom.llm.prompts import check_prompt
 from meshloom.llm.sampling import whole_number
-from meshloom.llm.spread import Spread
 from meshloom.llm.step_inputs import usual_steps
 from meshloom.runtime.arrays import Array, to_numpy
-from meshloom.runtime.saved.compiled import Compiled, Decoder, save_program
+from meshloom.runtime.saved.compiled import Compiled, Decoder
 from meshloom.runtime.saved.folder import Chunks, Part
-from meshloom.runtime.saved.weights import resident_from
-from meshloom.runtime.session.options import SessionChoice, check_kind
 from meshloom.runtime.weights.checkpoint import ArrayWeights, Checkpoint, Table, Weights, combine
 from meshloom.runtime.weights.loader import check_tensors
 from meshloom.runtime.weights.safetensors_file import array_chunks, read_arrays
@@ -55,13 +51,6 @@ _CONTEXT_STEP = 64
 SAVED_CONTEXT = 4096
 MAX_SLOTS = 4096
 _CONFIGS = ("config*.json", "generation_config.json")
-
-_Lowered: TypeAlias = tuple[Compiled, dict[str, Array]]
-"""With the buffers that the model computes from its config, such as rotary frequencies."""
-
-
-def silent(stage: str, done: int, total: int) -> None:
-    pass
 
 
 @dataclass(frozen=True)
@@ -113,81 +102,35 @@ class LanguageModel:
         check_prompt(prompt, context, self._outline.vocabulary)
         return context
 
+    def compilation(
+        self,
+        context: int,
+        options: CompileOptions,
+        sampling: bool = False,
+        slots: int | None = None,
+    ) -> StepCompilation:
+        """For all prompts that fit `context`, by default in the stored precision."""
+        return StepCompilation(self, context, options, sampling, slots)
+
     def compile(
         self,
         context: int,
-        *,
-        mesh: Mesh | None = None,
-        precision: Precision | str | None = None,
-        target: TargetName | None = None,
-        session: SessionChoice = None,
+        options: CompileOptions,
         sampling: bool = False,
-        tune: bool = False,
-        shard: str | None = None,
-        memory_limit: int | str | None = None,
-        stages: Mapping[str, int] | None = None,
         slots: int | None = None,
     ) -> Generator:
-        """Compiles once for all prompts that fit `context`, by default in the stored precision."""
-        options = self._settled(Options.to_run(target, precision or None, session))
-        decoder = self._form(context, options, sampling, slots)
-        spread = Spread.of(mesh, shard, memory_limit, stages)
-        check_kind(session)
-
-        def recompile(mesh: Mesh, *, automatic: bool = False, limited: bool = True) -> Compiled:
-            limit = spread.memory_limit if limited else None
-            other = Spread(mesh, automatic or spread.automatic, limit, spread.stages)
-            return self._build(decoder, other, options)[0]
-
-        with explaining_limit(recompile, spread.mesh):
-            if tune:
-                check_fit(recompile(spread.mesh).description, recompile, session)
-                options = self._tuned(decoder, spread, options, session)
-            compiled, weights = self._build(decoder, spread, options)
-        step = start(compiled, weights, session, self._progress, recompile=recompile)
-        return Generator(step, decoder, self.tokenizer)
-
-    def save(
-        self,
-        folder: Path,
-        context: int | None,
-        spread: Spread,
-        options: Options,
-        sampling: bool,
-        sharded: bool = False,
-        slots: int | None = None,
-    ) -> None:
-        """Compiles to a saved program, without starting workers."""
-        if self.tokenizer.data is None:
-            raise ModelError("the model cannot be saved: its tokenizer needs code of its own")
-        options = self._settled(options)
-        decoder = self._form(context or self.usual_context, options, sampling, slots)
-        compiled, weights = self._build(decoder, spread, options)
-        resident = resident_from(compiled.description.executable, weights)
-        save_program(compiled, resident, folder, sharded)
-
-    def step(
-        self, context: int, spread: Spread, options: Options
-    ) -> tuple[Imported, Weights, Options]:
-        """What `compile` would lower, with its weights, and the options with a precision."""
-        options = self._settled(options)
-        imported, computed = self._annotated(self._form(context, options), spread)
-        return imported, combine(ArrayWeights(computed), self._stored), options
+        compilation = self.compilation(context, options, sampling, slots)
+        return Generator(compile_and_start(compilation), compilation.decoder, self.tokenizer)
 
     @property
     def vocabulary(self) -> int:
         return self._outline.vocabulary
 
-    def _settled(self, options: Options) -> Options:
-        """The options with a precision."""
-        dtype = options.precision.dtype or self._stored_dtype()
-        return replace(options, precision=options.precision.changed(dtype=dtype))
-
     def _form(
-        self, context: int, options: Options, sampling: bool = False, slots: int | None = None
+        self, context: int, precision: Precision, sampling: bool, slots: int | None
     ) -> Decoder:
         """The step to compile, provided that the model can have this context."""
-        outline, precision = self._outline, options.precision
+        outline = self._outline
         check_context(context := whole_number("the context", context, 2), outline.max_tokens)
         assert precision.dtype is not None
         return Decoder(
@@ -201,44 +144,6 @@ class LanguageModel:
             slots=1 if slots is None else whole_number("slots", slots, 1, MAX_SLOTS),
             truncating=bool(sampling),
         )
-
-    def _build(
-        self, decoder: Decoder, spread: Spread, options: Options
-    ) -> tuple[Compiled, Weights]:
-        arguments = decoder, spread, options
-        subject, make = ("decoder", self._identity, arguments), partial(self._lower, *arguments)
-        # What a rule says shows only in the module, which then has to be made.
-        is_plain = not options.precision.has_rules
-        compiled, computed = cached(subject, make, _parts, _read) if is_plain else make()
-        warn_if_redundant(compiled.description.executable)
-        compiled = replace(compiled.changed(decoder=decoder), tokenizer=self.tokenizer.data)
-        return compiled, combine(ArrayWeights(computed), self._stored)
-
-    def _annotated(self, decoder: Decoder, spread: Spread) -> tuple[Imported, dict[str, Array]]:
-        self._progress("importing", 0, 1)
-        step = self._decoder(decoder.context, decoder.precision, decoder.sampling, decoder.slots)
-        self._progress("importing", 1, 1)
-        computed = {name: to_numpy(value) for name, value in step.weights.items()}
-        imported = spread.annotated(self._model, step, decoder.slots)
-        return replace(imported, modules=step.modules, aliases=step.aliases), computed
-
-    def _lower(self, decoder: Decoder, spread: Spread, options: Options) -> _Lowered:
-        from meshloom.driver.building import lower
-        from meshloom.driver.marking import classified
-
-        imported, computed = self._annotated(decoder, spread)
-        return lower(imported, classified(imported, options), self._progress), computed
-
-    def _tuned(
-        self, decoder: Decoder, spread: Spread, options: Options, session: SessionChoice
-    ) -> Options:
-        from meshloom.driver.marking import classified
-        from meshloom.driver.tuning import Trial, tune
-
-        imported, computed = self._annotated(decoder, spread)
-        trial = Trial(combine(ArrayWeights(computed), self._stored), usual_steps(decoder), session)
-        tuned = tune(imported.module, classified(imported, options), trial, self._progress)
-        return replace(tuned, precision=options.precision)
 
     def _import(
         self, context: int, dtype: DType, sampling: bool = False, slots: int = 1
@@ -281,6 +186,64 @@ class LanguageModel:
                 )
 
 
+class StepCompilation(Compilation):
+    """A language model's step. The cache finds it by the model's files, with no export."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        context: int,
+        options: CompileOptions,
+        sampling: bool,
+        slots: int | None,
+    ) -> None:
+        super().__init__(options, model._progress)
+        if (asked := self.code.precision).calibrate:
+            raise ModelError("calibrate: give the model as an nn.Module, with example inputs")
+        precision = asked.changed(dtype=asked.dtype or model._stored_dtype())
+        self.code = replace(self.code, precision=precision)
+        self._model, self.decoder = model, model._form(context, precision, sampling, slots)
+        placement_key(options)
+
+    def import_with(self, options: CompileOptions) -> Imported:
+        return place_step(self._model._model, self._step, options, self.decoder.slots)
+
+    def find_weights(self) -> Weights:
+        """With the buffers that the model computes from its config, such as RoPE's frequencies."""
+        computed = cached(
+            ("buffers", self._model._identity, self.decoder),
+            lambda: {name: to_numpy(value) for name, value in self._step.weights.items()},
+            lambda arrays: {"weights.safetensors": array_chunks(arrays)},
+            lambda files: read_arrays(files["weights.safetensors"]),
+        )
+        return combine(ArrayWeights(computed), self._model._stored)
+
+    def trial_calls(self) -> Sequence[Sequence[Array]]:
+        return usual_steps(self.decoder)
+
+    def mesh(self) -> Mesh:
+        return self.options.mesh or Mesh()
+
+    def identity(self, options: CompileOptions) -> tuple[object, ...]:
+        return "decoder", self._model._identity, self.decoder, placement_key(options)
+
+    def complete(self, compiled: Compiled) -> Compiled:
+        return replace(compiled.changed(decoder=self.decoder), tokenizer=self._model.tokenizer.data)
+
+    def save(self, folder: Path, sharded: bool = False) -> None:
+        if self._model.tokenizer.data is None:
+            raise ModelError("the model cannot be saved: its tokenizer needs code of its own")
+        super().save(folder, sharded)
+
+    @cached_property
+    def _step(self) -> Imported:
+        form = self.decoder
+        self.progress("importing", 0, 1)
+        step = self._model._decoder(form.context, form.precision, form.sampling, form.slots)
+        self.progress("importing", 1, 1)
+        return step
+
+
 def check_context(context: int, most: int | None) -> None:
     if most and context > most:
         raise ModelError(f"a context of {context} exceeds the model's {most} tokens")
@@ -315,12 +278,3 @@ def _tokenizer(folder: Path) -> text.Tokenizer:
         lambda made: {} if made.data is None else {"tokenizer.json": [made.data]},
         lambda files: text.Tokenizer(files["tokenizer.json"].read_bytes()),
     )
-
-
-def _parts(lowered: _Lowered) -> dict[Part, Chunks]:
-    compiled, computed = lowered
-    return {**compiled.parts(), "weights.safetensors": array_chunks(computed)}
-
-
-def _read(files: Mapping[str, Path]) -> _Lowered:
-    return Compiled.read(files), read_arrays(files["weights.safetensors"])

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from meshloom.core.errors import CompileError
-from meshloom.tools.flags import add_weights_flags, at_least, precision_in, weights_in
+from meshloom.tools.flags import add_weights_flags, at_least, weights_in
 from meshloom.tools.model_flags import add_model_flags, model_in
 from meshloom.tools.terminal import progress_bars
 
@@ -28,28 +28,26 @@ def add_flags(parser: argparse.ArgumentParser, models: str = _MODELS) -> None:
 
 def run(flags: argparse.Namespace, sharded: bool = False) -> None:
     model = model_in(flags)
-    from meshloom.driver.options import Options
+    from meshloom.driver.compilation import Compilation
     from meshloom.runtime.saved.folder import check_destination, is_saved
     from meshloom.runtime.session.program import folder_at
 
-    options = Options.to_save(flags.target, precision_in(flags), flags.arch)
     check_destination(folder := folder_at(flags.output))
     if is_saved(path := Path(flags.model)):
         raise CompileError(
             f"{path} is a saved program already; compile the model that it came from"
         )
     with progress_bars() as progress:
+        compilation: Compilation
         if model.is_file:
-            from meshloom.driver.building import compile_to_folder
-
-            weights = weights_in(flags)
-            compile_to_folder(model.imported(), folder, weights, options, progress, sharded)
+            compilation = model.of_file(progress, weights_in(flags))
         else:
             from meshloom.llm.language_model import LanguageModel
 
             language_model = LanguageModel(flags.model, progress)
-            spread = model.spread()
-            language_model.save(
-                folder, flags.context, spread, options, flags.sampling, sharded, flags.slots
+            context = flags.context or language_model.usual_context
+            compilation = language_model.compilation(
+                context, model.options, flags.sampling, flags.slots
             )
-    print(f"saved {folder}, for the target {options.target}", file=sys.stderr)
+        compilation.save(folder, sharded)
+    print(f"saved {folder}, for the target {compilation.code.target}", file=sys.stderr)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meshloom.core.errors import CompileError
-from meshloom.tools.flags import add_size_flag, at_least, precision_in, sizes_in
-from meshloom.tools.model_flags import Model, add_model_flags, model_in
+from meshloom.tools.flags import add_size_flag, at_least, sizes_in
+from meshloom.tools.model_flags import ModelFlags, add_model_flags, model_in
 from meshloom.tools.terminal import progress_bars
 
 if TYPE_CHECKING:
@@ -80,10 +80,9 @@ def _check_page(page: Path, model: Path) -> None:
 
 
 def _compiled(
-    flags: argparse.Namespace, model: Model, progress: Progress
+    flags: argparse.Namespace, model: ModelFlags, progress: Progress
 ) -> tuple[Description, Recorder | None, bool]:
     """With whether it is a language model."""
-    from meshloom.driver.options import Options
     from meshloom.inspection.explain.explanation import replay, watch
     from meshloom.runtime.saved.compiled import read_program
     from meshloom.runtime.saved.folder import is_saved
@@ -96,10 +95,11 @@ def _compiled(
             )
         saved, _ = read_program(folder)
         return saved.description, replay(saved, progress), saved.description.decoder is not None
-    options = Options.to_save(flags.target, precision_in(flags), flags.arch)
     if model.is_file:
-        return *watch(model.imported(), options, progress), False
+        compilation = model.of_file(progress)
+        return *watch(compilation.imported, compilation.code, progress), False
     from meshloom.llm.config_only import import_config
 
-    imported, options = import_config(flags.model, flags.context, model.spread(), options, progress)
-    return *watch(imported, options, progress), True
+    return *watch(
+        *import_config(flags.model, flags.context, model.options, progress), progress
+    ), True

@@ -19,6 +19,7 @@ from meshloom.tools.pass_flags import add_pass_flags
 
 if TYPE_CHECKING:
     from meshloom.core.precision import Precision
+    from meshloom.driver.options import CompileOptions, Shard
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -192,13 +193,31 @@ def mesh_in(flags: argparse.Namespace) -> Mesh | None:
     return None if flags.mesh is None else Mesh.parse(flags.mesh)
 
 
-def precision_in(flags: argparse.Namespace) -> Precision:
+def options_in(flags: argparse.Namespace, shard: Shard | None) -> CompileOptions:
+    """A flag that the command lacks takes its default."""
+    from meshloom.driver.options import CompileOptions
+
+    return CompileOptions(
+        mesh=mesh_in(flags),
+        shard=shard,
+        memory_limit=flags.memory_limit,
+        stages=_stages_in(flags),
+        microbatches=getattr(flags, "microbatches", None),
+        precision=_precision_in(flags),
+        target=flags.target,
+        arch=getattr(flags, "arch", None),
+        tune=getattr(flags, "tune", False),
+        session=getattr(flags, "session", None),
+    )
+
+
+def _precision_in(flags: argparse.Namespace) -> Precision:
     from meshloom.core.precision import Precision
 
     return Precision(flags.precision, weights=flags.weights_dtype, group_size=flags.group_size)
 
 
-def stages_in(flags: argparse.Namespace) -> dict[str, int] | None:
+def _stages_in(flags: argparse.Namespace) -> dict[str, int] | None:
     return {path: int(stage) for path, stage in distinct("--stages", flags.stages).items()} or None
 
 

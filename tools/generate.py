@@ -19,8 +19,7 @@ from meshloom.tools.flags import (
     add_tune_flag,
     at_least,
     mesh_in,
-    precision_in,
-    stages_in,
+    options_in,
 )
 from meshloom.tools.terminal import progress_bars
 
@@ -128,8 +127,7 @@ class _Record:
 
 
 def run(flags: argparse.Namespace) -> None:
-    mesh = mesh_in(flags)
-    parallel_axis(mesh or Mesh())
+    parallel_axis(mesh_in(flags) or Mesh())
     for subject, texts in (("the prompt", flags.prompt), ("--stop", flags.stop)):
         if not all(texts):
             raise ExecutionError(f"{subject} is empty")
@@ -144,19 +142,8 @@ def run(flags: argparse.Namespace) -> None:
         context = max(model.context_for(prompt, wanted, flags.context) for prompt in prompts)
         slots = None if isinstance(model, SavedModel) else min(len(prompts), _USUAL_SLOTS)
         start = time.perf_counter()
-        generator = model.compile(
-            context,
-            mesh=mesh,
-            precision=precision_in(flags),
-            target=flags.target,
-            session=flags.session,
-            sampling=sampling.temperature > 0,
-            tune=flags.tune,
-            shard=flags.shard,
-            memory_limit=flags.memory_limit,
-            stages=stages_in(flags),
-            slots=flags.slots or slots,
-        )
+        options, samples = options_in(flags, flags.shard), sampling.temperature > 0
+        generator = model.compile(context, options, samples, flags.slots or slots)
     compile_seconds, record = time.perf_counter() - start, _Record(len(prompts))
     with generator:
         pieces = generator.stream(

@@ -12,41 +12,30 @@ from meshloom.core.gpus import GPUS
 from meshloom.core.mesh import Mesh
 from meshloom.frontends.formats import FILE_KINDS, is_model_file, is_onnx
 from meshloom.frontends.tensor_parallel import parallel_axis
-from meshloom.tools.flags import add_compiler_flags, at_least, distinct, mesh_in, named, stages_in
+from meshloom.tools.flags import add_compiler_flags, at_least, distinct, mesh_in, named, options_in
 
 if TYPE_CHECKING:
-    from meshloom.frontends.imported import Imported
-    from meshloom.llm.spread import Spread
+    from meshloom.driver.graph_compilation import GraphCompilation
+    from meshloom.driver.options import CompileOptions, Progress
 
 _FOR_LANGUAGE = "context", "sampling", "slots", "tokens", "prompt"
 _FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference"
 
 
-class Model(NamedTuple):
-    """A file gives its `imported` module, and a language model its `spread`."""
+class ModelFlags(NamedTuple):
+    """The model that a command was given: a file, or else a language model."""
 
     path: Path
     is_file: bool
-    mesh: Mesh | None
-    shard: dict[str, str]
-    memory_limit: int | None
-    stages: dict[str, int] | None
-    microbatches: int | None
+    options: CompileOptions
     examples: dict[str, str]
 
-    def imported(self) -> Imported:
-        from meshloom.driver.building import import_model
-        from meshloom.driver.staging import Staging
+    def of_file(self, progress: Progress, weights: str | None = None) -> GraphCompilation:
+        from meshloom.driver.graph_compilation import GraphCompilation
         from meshloom.tools.array_files import read_examples
 
-        shard, staging = self.shard or None, Staging(self.stages, self.microbatches)
         inputs = read_examples(self.examples) or None
-        return import_model(self.path, inputs, self.mesh, shard, None, self.memory_limit, staging)
-
-    def spread(self) -> Spread:
-        from meshloom.llm.spread import Spread
-
-        return Spread.of(self.mesh, self.shard.get("*"), self.memory_limit, self.stages)
+        return GraphCompilation(self.path, self.options, progress, inputs=inputs, weights=weights)
 
 
 def _placement(text: str) -> tuple[str, str]:
@@ -95,7 +84,7 @@ def add_model_flags(
     return language, file
 
 
-def model_in(flags: argparse.Namespace) -> Model:
+def model_in(flags: argparse.Namespace) -> ModelFlags:
     """Refuses flags that are for the other kind of model."""
     mesh, path = mesh_in(flags), Path(flags.model)
     is_file = is_model_file(path)
@@ -110,13 +99,5 @@ def model_in(flags: argparse.Namespace) -> Model:
         if shard not in ({}, {"*": "auto"}):
             raise CompileError(f"--shard is only for {FILE_KINDS}, unless it is auto")
         parallel_axis(mesh or Mesh())
-    return Model(
-        path,
-        is_file,
-        mesh,
-        shard,
-        flags.memory_limit,
-        stages_in(flags),
-        flags.microbatches,
-        examples,
-    )
+    options = options_in(flags, None if not shard else shard if is_file else "auto")
+    return ModelFlags(path, is_file, options, examples)

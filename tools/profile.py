@@ -13,8 +13,7 @@ from meshloom.tools.flags import (
     add_tune_flag,
     at_least,
     mesh_in,
-    precision_in,
-    stages_in,
+    options_in,
 )
 from meshloom.tools.terminal import progress_bars
 
@@ -50,8 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    mesh = mesh_in(flags)
-    parallel_axis(mesh or Mesh())
+    parallel_axis(mesh_in(flags) or Mesh())
     from rich.console import Console
 
     from meshloom.llm.saved_model import open_model
@@ -62,15 +60,7 @@ def run(flags: argparse.Namespace) -> None:
         context = model.context_for([0], max(_CONTEXT, flags.tokens) - 1, flags.context)
         if flags.tokens > context:
             raise ExecutionError(f"--tokens is {flags.tokens}, but the context holds {context}")
-        options = {
-            "precision": precision_in(flags),
-            "target": flags.target,
-            "session": flags.session,
-        }
-        options |= {"shard": flags.shard, "memory_limit": flags.memory_limit}
-        generator = model.compile(
-            context, mesh=mesh, tune=flags.tune, stages=stages_in(flags), **options
-        )
+        generator = model.compile(context, options_in(flags, flags.shard))
     with generator:
         # Attention's bytes count the whole cache, so the step must attend to all of it.
         profile = generator.step.profile(*at_the_end(generator.decoder, flags.tokens))

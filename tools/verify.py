@@ -16,18 +16,18 @@ from meshloom.tools.flags import (
     add_weights_flags,
     at_least,
     distinct,
-    precision_in,
     sizes_in,
     weights_in,
 )
-from meshloom.tools.model_flags import Model, add_model_flags, model_in
+from meshloom.tools.model_flags import add_model_flags, model_in
 from meshloom.tools.terminal import progress_bars
 
 if TYPE_CHECKING:
     from meshloom.core.executable import Executable
+    from meshloom.driver.graph_compilation import GraphCompilation
     from meshloom.inspection.verify.verdict import Verdict
+    from meshloom.inspection.verify.verification import Verification
     from meshloom.runtime.arrays import Array
-    from meshloom.verification import Verification
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,17 +60,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     model = model_in(flags)
-    from meshloom.driver.options import Options
-    from meshloom.verification import Verification
+    from meshloom.inspection.verify.verification import Verification
+    from meshloom.llm.verification import verify_language_model
 
-    options = Options.to_run(flags.target, precision_in(flags), flags.session)
+    verification = Verification(flags.tolerance, flags.seed)
     with progress_bars() as progress:
-        verification = Verification(options, flags.tolerance, flags.seed, flags.session, progress)
         if model.is_file:
-            verdict = _of_file(flags, model, verification)
+            verdict = _of_file(flags, model.of_file(progress, weights_in(flags)), verification)
         else:
-            prompt, spread = flags.tokens or flags.prompt, model.spread()
-            verdict = verification.of_language_model(flags.model, prompt, spread, flags.context)
+            prompt = flags.tokens or flags.prompt
+            verdict = verify_language_model(
+                verification, flags.model, prompt, model.options, progress, flags.context
+            )
     if flags.json:
         print(json.dumps(verdict.as_json()), flush=True)
     else:
@@ -79,16 +80,18 @@ def run(flags: argparse.Namespace) -> None:
         raise ExecutionError(verdict.summary)
 
 
-def _of_file(flags: argparse.Namespace, model: Model, verification: Verification) -> Verdict:
-    from meshloom.driver.building import import_model
+def _of_file(
+    flags: argparse.Namespace, compilation: GraphCompilation, verification: Verification
+) -> Verdict:
+    from meshloom.driver.importing import import_model
     from meshloom.tools.array_files import read_inputs
 
     files = distinct("--input", flags.input)
     sizes = sizes_in(flags.size)
-    imported = model.imported()
-    reference = flags.reference and import_model(flags.reference, None, None, None, None)
+    imported = compilation.imported
+    reference = flags.reference and import_model(flags.reference)
 
     def calls(real: Executable) -> list[list[Array]]:
         return [read_inputs(real, files, verification.examples(imported, real, sizes))]
 
-    return verification.of_graph(imported, weights_in(flags), calls, reference or None)
+    return verification.of_graph(compilation, calls, reference or None)

@@ -8,9 +8,9 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpecConvertible
 
 from meshloom.core.targets import TargetName
-from meshloom.driver.building import import_model
+from meshloom.driver.importing import distribute, import_model
 from meshloom.driver.marking import classified
-from meshloom.driver.options import Options
+from meshloom.driver.options import CodeOptions, CompileOptions
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.driver.pass_manager.runner import run_passes
 
@@ -23,8 +23,8 @@ class NamedPipeline(ArgSpecConvertible):
     precision: str | None = None
     arch: str | None = None
 
-    def _options(self) -> Options:
-        return Options.to_save(self.target, self.precision, self.arch)
+    def _options(self) -> CodeOptions:
+        return CompileOptions(target=self.target, precision=self.precision, arch=self.arch).code()
 
     def passes(self) -> list[ModulePass]:
         options = self._options()
@@ -33,7 +33,7 @@ class NamedPipeline(ArgSpecConvertible):
 
     def lowered(self, module: ModuleOp) -> ModuleOp:
         """A copy, which is first taken in as `compile` takes a module."""
-        imported = import_model(module, None, None, None, None)
+        imported = distribute(import_model(module), CompileOptions())
         classified(imported, self._options())
         run_passes(self.passes(), imported.module)
         return imported.module

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from meshloom.driver.reference.random_draws import evaluate
 from meshloom.frontends.builder.random import RANDOM
-from meshloom.random import evaluate
 
 
 @torch.library.custom_op("meshloom::random", mutates_args=())

@@ -13,7 +13,7 @@ from meshloom.core.executable import Executable
 from meshloom.core.precision import Precision
 from meshloom.dialects.text.module import parse
 from meshloom.driver.building import compile_imported
-from meshloom.driver.options import Options, Progress
+from meshloom.driver.options import CodeOptions, Progress
 from meshloom.driver.pass_manager.context import PassContext
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.ir import import_ir
@@ -80,7 +80,7 @@ class Explanation:
 
 
 def watch(
-    imported: Imported, options: Options, progress: Progress | None = None
+    imported: Imported, options: CodeOptions, progress: Progress | None = None
 ) -> tuple[Description, Recorder]:
     """Compiles in the current pass context, and in place."""
     record = Recorder(imported.module)
@@ -99,7 +99,7 @@ def replay(compiled: Compiled, progress: Progress | None = None) -> Recorder | N
     arguments: dict[str, Any] = {"dtype": None, **compiled.description.precision}
     try:
         precision = Precision(**arguments, missing="ignore")
-        options = Options.as_tuned(executable.compiled_for, precision)
+        options = CodeOptions.as_tuned(executable.compiled_for, precision)
         again, record = watch(import_ir(parse(compiled.module), None), options, progress)
     except Error:
         return None

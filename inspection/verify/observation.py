@@ -13,7 +13,7 @@ from meshloom.core.executable import Executable
 from meshloom.core.sizes import evaluate, product
 from meshloom.dialects.relax.types import spec_of
 from meshloom.driver.building import without_collection
-from meshloom.driver.options import Options
+from meshloom.driver.options import CodeOptions
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.driver.pass_manager.runner import run_passes
 from meshloom.driver.reference.calls import results_of
@@ -53,7 +53,7 @@ class Comparison:
 
     model: Model
     reference: Model
-    options: Options
+    options: CodeOptions
     calls: Sequence[Sequence[Array]]
     session: SessionChoice
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import meshloom as ml
-from meshloom import compiler
+from meshloom.driver import building
 
 HEADS, WIDTH = 3, 12
 SHRINKING = iter(range(WIDTH, 0, -1))
@@ -126,7 +126,7 @@ def test_a_name_is_looked_up_at_each_load_and_a_function_runs_once_for_all_worke
 
 
 def test_every_fault_is_listed_before_anything_is_compiled(exported, write, monkeypatch):
-    monkeypatch.delattr(compiler, "compile_imported")
+    monkeypatch.delattr(building, "compile_imported")
     changes = {"h.0.gate": None, "h.0.up": None, "h.1.gate": torch.ones(7, WIDTH)}
     file = write(CHAINS | {"0.qkv.weight": {"from": "h.0.attn", "steps": "flip"}}, **changes)
     data = file.with_name("model.safetensors")

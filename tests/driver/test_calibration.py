@@ -12,7 +12,7 @@ from torch import nn
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.driver import building as compilation
+from meshloom.driver import building
 from meshloom.driver.reference.deviation import deviation
 from meshloom.passes.precision.culprits import fewest_wide
 from meshloom.tools.meshloom import main
@@ -134,7 +134,7 @@ def test_the_decision_is_saved_cached_and_explained(tmp_path, monkeypatch, capsy
     with compiled(x / 100) as tame, compiled(x) as program:
         assert kept(tame) == [] and error(tame, model, [x]) == math.inf
         program.save(tmp_path / "saved")
-    monkeypatch.setattr(compilation, "lower", lambda *_: pytest.fail("it was compiled again"))
+    monkeypatch.setattr(building, "lower", lambda *_: pytest.fail("it was compiled again"))
     for again in compiled(x), ml.load(tmp_path / "saved"):
         with again:
             assert again.report.kept_wide == program.report.kept_wide != []

@@ -6,7 +6,7 @@ from graphs import Graph, N, check
 
 import meshloom as ml
 from meshloom.core.errors import ExecutionError
-from meshloom.driver.options import Options
+from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
 from meshloom.runtime.session.session import ProgramSession
 
@@ -51,8 +51,8 @@ def test_a_clear_gain_is_kept_for_the_bucket_that_was_timed(timed):
 
 def test_the_interpreters_times_are_not_taken_for_a_cards(timed):
     sources(tune=True)
-    assert Options.to_save("interpret", None, None).tuned
-    assert not Options.to_save("cuda", None, "sm_90").tuned
+    assert CompileOptions(target="interpret").code().tuned
+    assert not CompileOptions(target="cuda", arch="sm_90").code().tuned
 
 
 def test_without_a_cache_the_gain_lasts_one_compilation(timed, monkeypatch):
@@ -96,6 +96,6 @@ def test_a_model_that_is_tuned_by_the_clock_gives_the_same_tokens(tmp_path, targ
     folder, prompt = tiny_llama.save(tmp_path / "model"), [40, 69, 76, 76, 79]
     stages = set()
     model = LanguageModel(str(folder), lambda stage, *_: stages.add(stage))
-    with model.compile(64, target=target, tune=True) as generator:
+    with model.compile(64, CompileOptions(target=target, tune=True)) as generator:
         assert list(generator.generate(prompt, 6)) == tiny_llama.reference(folder, prompt, 6)[0]
     assert "tuning" in stages

@@ -9,6 +9,7 @@ import tiny_llama
 from safetensors.torch import load_file, save_file
 
 import meshloom as ml
+from meshloom.driver.options import CompileOptions
 from meshloom.inspection.report import describe
 from meshloom.llm.language_model import LanguageModel
 from meshloom.runtime.execute.loop import STEPS_AHEAD
@@ -27,12 +28,14 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def generator(llama):
-    with LanguageModel(str(llama)).compile(16, target="cpu") as compiled:
+    with LanguageModel(str(llama)).compile(16, CompileOptions(target="cpu")) as compiled:
         yield compiled
 
 
 def generate(folder, count, **options):
-    with LanguageModel(str(folder)).compile(32, **{"target": "cpu"} | options) as compiled:
+    with LanguageModel(str(folder)).compile(
+        32, CompileOptions(**{"target": "cpu"} | options)
+    ) as compiled:
         return list(compiled.generate(PROMPT, count))
 
 
@@ -46,7 +49,9 @@ def rewritten(folder, destination, change):
 def test_a_layer_is_six_launches_for_one_token(llama, tmp_path, workers):
     def launches(folder):
         model = LanguageModel(str(folder))
-        with model.compile(128, mesh=ml.Mesh(tp=workers), target="interpret") as compiled:
+        with model.compile(
+            128, CompileOptions(mesh=ml.Mesh(tp=workers), target="interpret")
+        ) as compiled:
             return describe(compiled.step.session.executable, (), {}).launches
 
     assert launches(llama) - launches(tiny_llama.save(tmp_path, num_hidden_layers=1)) == 6
@@ -103,7 +108,7 @@ def test_the_compiler_plans_when_asked_or_when_transformers_has_no_plan(
 ):
     folder = tiny_llama.save(tmp_path, model_type, **changes)
     options = {"mesh": ml.Mesh(tp=2), "target": "cpu", "shard": shard}
-    with LanguageModel(str(folder)).compile(32, **options) as compiled:
+    with LanguageModel(str(folder)).compile(32, CompileOptions(**options)) as compiled:
         assert list(compiled.generate(PROMPT, 8)) == tiny_llama.reference(folder, PROMPT, 8)[0]
         report = compiled.program.report
     assert len(report.collectives) <= 2 * tiny_llama.CONFIG["num_hidden_layers"] + 2
@@ -145,8 +150,8 @@ def test_the_logits_stay_on_the_workers(generator, monkeypatch):
 
 
 def test_a_seed_fixes_the_samples(llama):
-    options = {"target": "cpu", "mesh": ml.Mesh(tp=2), "sampling": True}
-    with LanguageModel(str(llama)).compile(16, **options) as sampler:
+    options = {"target": "cpu", "mesh": ml.Mesh(tp=2)}
+    with LanguageModel(str(llama)).compile(16, CompileOptions(**options), sampling=True) as sampler:
         first, again, other, fresh, fresher = (
             list(sampler.generate(PROMPT, 12, temperature=5, seed=seed))
             for seed in (1, 1, 2, None, None)
@@ -189,7 +194,9 @@ def test_a_long_prompt_needs_only_the_arena_of_a_chunk(llama, monkeypatch):
     monkeypatch.setattr(
         Worker, "replace_arena", lambda w, n: (arenas.append(n), replace_arena(w, n))
     )
-    with LanguageModel(str(llama)).compile(32, mesh=ml.Mesh(tp=2), target="cpu") as compiled:
+    with LanguageModel(str(llama)).compile(
+        32, CompileOptions(mesh=ml.Mesh(tp=2), target="cpu")
+    ) as compiled:
         assert (
             list(compiled.generate(PROMPT * 5, 3)) == tiny_llama.reference(llama, PROMPT * 5, 3)[0]
         )
@@ -200,14 +207,14 @@ def test_a_long_prompt_needs_only_the_arena_of_a_chunk(llama, monkeypatch):
 
 def test_a_model_that_does_not_fit_is_told_a_mesh(llama, monkeypatch):
     model = LanguageModel(str(llama))
-    with model.compile(16, mesh=ml.Mesh(tp=2), target="cpu") as compiled:
+    with model.compile(16, CompileOptions(mesh=ml.Mesh(tp=2), target="cpu")) as compiled:
         report = describe(compiled.step.session.executable, [(1, 16), (16,)], {})
     most = max(
         map(sum, zip(report.weight_bytes, report.state_bytes, report.arena_bytes, strict=True))
     )
     monkeypatch.setenv("MESHLOOM_DEVICE_MEMORY", str(most))
     with pytest.raises(ml.Error, match="smallest mesh that would fit is tp=2: "):
-        model.compile(16, target="cpu")
+        model.compile(16, CompileOptions(target="cpu"))
 
 
 @pytest.mark.parametrize(
@@ -228,12 +235,12 @@ def test_the_default_context_fits_the_tokens_within_the_models_limit(llama):
     model = LanguageModel(str(llama))
     assert [model.context_for(PROMPT, count) for count in (1, 60, 1000)] == [64, 128, 128]
     with pytest.raises(ml.Error, match="exceeds the model's 128 tokens"):
-        model.compile(129)
+        model.compile(129, CompileOptions())
 
 
 def test_the_default_precision_is_the_checkpoints(llama, generator, tmp_path):
     folder = rewritten(llama, tmp_path, lambda old: {n: t.bfloat16() for n, t in old.items()})
-    with LanguageModel(str(folder)).compile(16, target="cpu") as narrow:
+    with LanguageModel(str(folder)).compile(16, CompileOptions(target="cpu")) as narrow:
         ratio = narrow.program.report.weight_bytes[0] / generator.program.report.weight_bytes[0]
     assert ratio == pytest.approx(0.5, abs=0.01)
 

@@ -10,6 +10,7 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.driver.annotate import annotate
 from meshloom.driver.building import build_executable
+from meshloom.driver.options import CompileOptions
 from meshloom.frontends.huggingface import default_plan
 from meshloom.llm.language_model import LanguageModel
 
@@ -49,7 +50,7 @@ def test_f32_gives_transformers_tokens(
     model, reference, prompt, expected, workers, session, target
 ):
     options = {"precision": "f32", "target": target, "session": session}
-    with model.compile(CONTEXT, mesh=ml.Mesh(tp=workers), **options) as generator:
+    with model.compile(CONTEXT, CompileOptions(mesh=ml.Mesh(tp=workers), **options)) as generator:
         assert list(generator.generate(prompt, COUNT)) == expected
         report = generator.program.report
         assert report.weight_bytes == generator.program._session.weight_bytes
@@ -66,7 +67,9 @@ def test_bf16_halves_the_weights_and_errs_like_autocast(model, reference, prompt
         exact = reference(tokens).logits[0].numpy()
         with torch.autocast("cpu", torch.bfloat16):
             autocast = reference(tokens).logits[0].float().numpy()
-    with model.compile(CONTEXT, mesh=ml.Mesh(tp=2), precision="bf16", target=target) as generator:
+    with model.compile(
+        CONTEXT, CompileOptions(mesh=ml.Mesh(tp=2), precision="bf16", target=target)
+    ) as generator:
         steps = [generator.program(tokens[:, [n]], torch.tensor([n])) for n in range(len(exact))]
         report = generator.program.report
     ours, theirs = (

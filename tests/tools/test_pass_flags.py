@@ -15,8 +15,9 @@ import meshloom as ml
 from meshloom.dialects import plugins
 from meshloom.dialects.relax.defined import DEFINITIONS
 from meshloom.dialects.text.module import parse
-from meshloom.driver.building import compile_imported, import_model
-from meshloom.driver.options import Options
+from meshloom.driver.building import compile_imported
+from meshloom.driver.importing import distribute, import_model
+from meshloom.driver.options import CompileOptions
 from meshloom.tools.meshloom import main
 
 ROOT = Path(__file__).parents[2]
@@ -47,8 +48,8 @@ class Watch(ml.Instrument):
 )
 def test_a_named_pipeline_is_what_compile_runs(opt, target, precision, flags, context):
     with ml.PassContext(instruments=[watch := Watch()], **context):
-        imported = import_model(MLP, None, None, None, None)
-        compile_imported(imported, Options.to_save(target, precision, None), None)
+        imported = distribute(import_model(MLP), CompileOptions())
+        compile_imported(imported, CompileOptions(target=target, precision=precision).code(), None)
     named = "-p", f"compile-{target}{{precision={precision}}}", *flags.split()
     assert opt(MLP, *named).strip() == str(watch.module)
     listed = opt(*named, "--print-pipeline").strip()

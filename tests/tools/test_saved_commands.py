@@ -15,6 +15,7 @@ from torch import nn
 
 import meshloom as ml
 from meshloom.core.gpus import GPUS
+from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
 from meshloom.runtime.saved.compiled import read_program
 from meshloom.tools.meshloom import main
@@ -173,16 +174,18 @@ def test_a_language_models_key(llama, tmp_path, monkeypatch):
         if stage == "importing":
             raise Exported
 
-    def is_cached(context=16, **options):
+    def is_cached(context=16, sampling=False, **options):
         try:
-            LanguageModel(str(folder), stop).compile(context, target="cpu", **options).step.close()
+            LanguageModel(str(folder), stop).compile(
+                context, CompileOptions(target="cpu", **options), sampling
+            ).step.close()
         except Exported:
             return False
         return True
 
     monkeypatch.setenv("MESHLOOM_CACHE_DIR", str(tmp_path / "cache"))
     folder = shutil.copytree(llama, tmp_path / "model")
-    LanguageModel(str(folder)).compile(16, target="cpu").step.close()
+    LanguageModel(str(folder)).compile(16, CompileOptions(target="cpu")).step.close()
     assert is_cached() and is_cached(precision="f32")
     assert not any([is_cached(17), is_cached(precision="f16"), is_cached(sampling=True)])
     config = (folder / "config.json").read_text()
@@ -216,7 +219,9 @@ def test_a_language_model_with_quantised_weights(llama, capsys):
 def test_overrides_reach_a_language_model_that_is_cached(llama, monkeypatch, tmp_path):
     def weight_bytes(**overrides):
         precision = ml.Precision("bf16", overrides=overrides)
-        with LanguageModel(str(llama)).compile(32, precision=precision, target="cpu") as generator:
+        with LanguageModel(str(llama)).compile(
+            32, CompileOptions(precision=precision, target="cpu")
+        ) as generator:
             return generator.program.report.weight_bytes[0]
 
     monkeypatch.setenv("MESHLOOM_CACHE_DIR", str(tmp_path / "cache"))

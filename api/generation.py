@@ -1,0 +1,62 @@
+"""`compile_generator`."""
+
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Literal
+
+from meshloom.core.errors import ModelError
+from meshloom.core.mesh import Mesh
+from meshloom.core.precision import Precision
+from meshloom.core.targets import TargetName
+from meshloom.driver.options import CompileOptions, Progress, silent
+from meshloom.llm.generator import Generator
+from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.saved_model import open_model
+from meshloom.runtime.session.options import SessionChoice
+
+
+def compile_generator(
+    model: str | PathLike[str],
+    *,
+    context: int | None = None,
+    slots: int | None = None,
+    sampling: bool | None = None,
+    mesh: Mesh | None = None,
+    shard: Literal["auto"] | None = None,
+    precision: Precision | str | None = None,
+    target: TargetName | None = None,
+    session: SessionChoice = None,
+    memory_limit: int | str | None = None,
+    stages: Mapping[str, int] | None = None,
+    tune: bool = False,
+    progress: Progress | None = None,
+) -> Generator:
+    """Compiles a causal language model with a KV cache, and loads it on the workers.
+
+    model: a name on the Hugging Face Hub, a local folder, or a saved program.
+    context: the tokens that a slot holds. The default is 4096, up to the model's limit.
+    slots: how many sequences the cache holds at a time. The default is 1.
+    sampling: with False, a step draws no noise, and `stream` is only greedy.
+    shard: "auto" has the compiler choose. The default is transformers' plan, if it has one.
+
+    The rest are as in `compile`. A saved program has its own settings, and refuses others.
+    """
+    if not isinstance(model, str | PathLike):
+        raise ModelError(
+            f"expected a model's name or folder, not a {type(model).__name__}; "
+            "write a model and its tokenizer to a folder with save_pretrained"
+        )
+    options = CompileOptions(
+        mesh=mesh,
+        shard=shard,
+        memory_limit=memory_limit,
+        stages=stages,
+        precision=precision,
+        target=target,
+        tune=tune,
+        session=session,
+    )
+    opened = open_model(fspath(model), progress or silent)
+    context = opened.usual_context if context is None else context
+    sampling = isinstance(opened, LanguageModel) if sampling is None else sampling
+    return opened.compile(context, options, sampling, slots)

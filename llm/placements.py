@@ -1,0 +1,45 @@
+"""How a language model's step lies on the workers. Checking the options imports no compiler."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from meshloom.core.errors import ShardingError
+from meshloom.core.memory import parse_limit
+from meshloom.core.mesh import Mesh
+from meshloom.driver.options import CompileOptions
+from meshloom.frontends import huggingface
+
+if TYPE_CHECKING:
+    from meshloom.frontends.huggingface import CausalModel
+    from meshloom.frontends.imported import Imported
+
+
+def placement_key(options: CompileOptions) -> tuple[object, ...]:
+    """All that `place_step` reads of the options, for the cache."""
+    limit = None if options.memory_limit is None else parse_limit(options.memory_limit)
+    stages = sorted((options.stages or {}).items())
+    return options.mesh or Mesh(), _is_automatic(options), limit, stages, options.microbatches
+
+
+def _is_automatic(options: CompileOptions) -> bool:
+    if options.shard not in (None, "auto"):
+        raise ShardingError(f'shard: a language model takes only "auto", not {options.shard!r}')
+    return options.shard is not None or options.memory_limit is not None
+
+
+def place_step(
+    model: CausalModel, step: Imported, options: CompileOptions, slots: int = 1
+) -> Imported:
+    """A copy of the model's step, with its placements and stages."""
+    from meshloom.driver.annotate import note_examples
+    from meshloom.driver.importing import distribute, import_model
+
+    mesh = options.mesh or Mesh()
+    shard = huggingface.default_plan(model, mesh, _is_automatic(options))
+    imported = replace(import_model(step.module), modules=step.modules)
+    distribute(imported, replace(options, mesh=mesh, shard=shard, stages=options.stages or None))
+    # Most steps decode, so that is what a plan must make fast.
+    note_examples(imported.module, [(slots, 1)])
+    return replace(imported, aliases=step.aliases)
