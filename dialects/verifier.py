@@ -19,8 +19,7 @@ from xdsl.irdl import IRDLOperation
 from xdsl.utils.exceptions import DiagnosticException, VerifyException
 
 from meshloom.core.errors import CompileError, suggestion
-from meshloom.dialects import plugins
-from meshloom.dialects import stages as pipeline
+from meshloom.dialects import plugins, stages
 from meshloom.dialects.arena import ARENA, OFFSETS, offsets_of
 from meshloom.dialects.dist import (
     AUTO,
@@ -38,7 +37,8 @@ from meshloom.dialects.relax.function import BOUND, CHECK, REQUIRES, ROLES
 from meshloom.dialects.relax.types import SizesAttr, TensorLike, spec_of
 from meshloom.dialects.syntax import require
 from meshloom.dialects.text.diagnostics import Source, locate
-from meshloom.dialects.tir.ops import KernelOp, SubscriptAttr
+from meshloom.dialects.tir.ops import FuncOp, KernelOp, SubscriptAttr
+from meshloom.dialects.tir.reader import read_kernel
 
 _Attributes: TypeAlias = Mapping[str, type[Attribute]]
 
@@ -83,6 +83,8 @@ def verify(
     for op in (*(op for top in tops for op in top.walk(region_first=True)), module):
         with _blaming(op, where):
             op.verify(verify_nested_ops=False)
+            if isinstance(op, FuncOp):
+                read_kernel(op)  # Reading checks the whole body.
             _verify_in_context(op, module)
 
 
@@ -98,8 +100,8 @@ def _verify_in_context(op: Operation, module: ModuleOp) -> None:
     """The rules that span dialects: what may stand where, and the attributes of xDSL's ops."""
     parent = op.parent_op()
     if op is module:
-        _verify_attributes(op.attributes, {**_MODULE_ATTRIBUTES, **pipeline.ON_MODULE})
-        pipeline.verify_pipeline(module)
+        _verify_attributes(op.attributes, {**_MODULE_ATTRIBUTES, **stages.ON_MODULE})
+        stages.verify_pipeline(module)
     elif parent is module:
         require(isinstance(op, func.FuncOp | KernelOp), "a module holds only functions and kernels")
         if isinstance(op, func.FuncOp):
@@ -117,7 +119,7 @@ def _verify_in_context(op: Operation, module: ModuleOp) -> None:
 def _verify_function(function: func.FuncOp, module: ModuleOp) -> None:
     require(len(function.body.blocks) == 1, "a function needs a body of one block")
     require(function.body.block.last_op, "a function must end with func.return")
-    _verify_attributes(function.attributes, {**_FUNCTION_ATTRIBUTES, **pipeline.ON_FUNCTION})
+    _verify_attributes(function.attributes, {**_FUNCTION_ATTRIBUTES, **stages.ON_FUNCTION})
     for types, given, known in (
         (function.function_type.inputs, function.arg_attrs, _ARGUMENT_ATTRIBUTES),
         (function.function_type.outputs, function.res_attrs, _RESULT_ATTRIBUTES),
@@ -125,7 +127,7 @@ def _verify_function(function: func.FuncOp, module: ModuleOp) -> None:
         ports = [dict(port.data) for port in given] if given else [{}] * len(types)
         require(len(ports) == len(types), "each argument and result has one set of attributes")
         for kind, attributes in zip(types, ports, strict=True):
-            _verify_attributes(attributes, {**known, **pipeline.ON_PORT})
+            _verify_attributes(attributes, {**known, **stages.ON_PORT})
             _verify_port(kind, attributes, module)
 
 

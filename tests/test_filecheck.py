@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from meshloom.dialects.text.module import parse
-from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.inspection.intermediate_ir import run_module
 from meshloom.tools.opt import main
 

@@ -3,6 +3,9 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -25,18 +28,51 @@ MAY_IMPORT = {
 }
 
 
+MOST_FILES = 22
+
+
+@cache
+def imports_of(file):
+    """Each imported name as a path, also from inside functions and `if TYPE_CHECKING`."""
+    found = []
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{file} has a relative import"
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            found += ((prefix + alias.name).split(".") for alias in node.names)
+    return found
+
+
 def imports(folder):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((prefix + alias.name).split(".") for alias in node.names)
+    return (path for file in (ROOT / folder).rglob("*.py") for path in imports_of(file))
+
+
+def module_of(file):
+    parts = file.relative_to(ROOT).with_suffix("").parts
+    return ("meshloom", *(part for part in parts if part not in ("api", "__init__")))
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_folders_import_only_what_is_below_them(folder):
     own = ([*path, ""][1] for path in imports(folder) if path[0] == "meshloom")
     assert {name if name in MAY_IMPORT else "api" for name in own} <= {folder, *MAY_IMPORT[folder]}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    files = {module_of(f): f for folder in MAY_IMPORT for f in (ROOT / folder).rglob("*.py")}
+
+    def defining(path):
+        return tuple(path) if tuple(path) in files else tuple(path[:-1])
+
+    graph = {name: set(map(defining, imports_of(file))) for name, file in files.items()}
+    assert ("meshloom", "core", "errors") in graph["meshloom", "core", "mesh"]
+    TopologicalSorter(graph).prepare()
+
+
+def test_no_folder_holds_too_many_files():
+    files = (file for folder in (*MAY_IMPORT, "tests") for file in (ROOT / folder).rglob("*.py"))
+    counts = Counter(file.parent for file in files if file.name != "__init__.py")
+    assert {folder: count for folder, count in counts.items() if count > MOST_FILES} == {}
 
 
 def test_core_is_plain_python():

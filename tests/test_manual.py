@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.tools import meshloom, opt
 
 ROOT = Path(__file__).parents[1]

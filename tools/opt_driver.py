@@ -24,10 +24,11 @@ from meshloom.dialects.relax.function import graph_functions
 from meshloom.dialects.text.diagnostics import blaming
 from meshloom.dialects.text.generic import standardised
 from meshloom.dialects.text.module import IRSyntaxError, load_dialects, parse, read, read_text
-from meshloom.driver.pass_manager.context import LEVELS, Instrument, PassContext
+from meshloom.driver.pass_manager.context import Instrument, PassContext
+from meshloom.driver.pass_manager.levels import LEVELS
 from meshloom.driver.pass_manager.named_pipelines import PIPELINES, NamedPipeline
 from meshloom.driver.pass_manager.names import find_pass, pass_names
-from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.driver.pass_manager.runner import check_named, chosen, run_passes
 from meshloom.driver.pass_manager.typed_options import from_spec, option_types
 from meshloom.inspection.intermediate_ir import numpy_source, run_module, triton_source

@@ -6,7 +6,8 @@ import argparse
 from collections.abc import Sequence
 from typing import TextIO
 
-from meshloom.driver.pass_manager.context import MAX_LEVEL, Instrument, PassContext
+from meshloom.driver.pass_manager.context import Instrument, PassContext
+from meshloom.driver.pass_manager.levels import MAX_LEVEL
 
 _FLAGS = (
     "opt_level require_pass disable_pass pass_config time_passes print_before print_after "

@@ -254,13 +254,6 @@ class FuncOp(KernelOp):
 
     name = "tir.func"
 
-    def verify_(self) -> None:
-        # Reading checks the whole body. The reader imports this module.
-        from meshloom.dialects.tir.reader import read_kernel
-
-        super().verify_()
-        read_kernel(self)
-
 
 @irdl_op_definition
 class AllocOp(IRDLOperation):

@@ -16,9 +16,9 @@ from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.options import Options
 from meshloom.dialects.text.module import load_dialects
 from meshloom.dialects.tir.scalars import FLOAT_OPS, INTEGER_OPS
-from meshloom.driver.pass_manager.context import LEVELS
+from meshloom.driver.pass_manager.levels import LEVELS
 from meshloom.driver.pass_manager.named_pipelines import PIPELINES
-from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.inspection.explain.explanation import Explanation
 
 FOLDER = Path(__file__).resolve().parent

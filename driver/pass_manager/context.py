@@ -14,28 +14,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from meshloom.core.errors import CompileError
+from meshloom.driver.pass_manager.levels import LEVELS, MAX_LEVEL
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
     from xdsl.passes import ModulePass
-
-MAX_LEVEL = 3
-
-LEVELS = {
-    "to-mixed-precision": 0,
-    "canonicalize": 1,
-    "fold-constants": 1,
-    "cse": 1,
-    "dce": 1,
-    "lift-weight-transforms": 1,
-    "alias-views": 1,
-    "plan-memory": 1,
-    "fuse-kernels": 2,
-    "compact-buffers": 2,
-    "merge-collectives": 3,
-    "chain-launches": 3,
-}
-"""The lowest level at which each optional pass runs. A right program needs Meshloom's others."""
 
 
 class Instrument:

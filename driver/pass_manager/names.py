@@ -8,8 +8,8 @@ from xdsl.passes import ModulePass
 
 from meshloom.core.errors import CompileError, suggestion
 from meshloom.dialects import plugins
-from meshloom.driver.pass_manager.context import LEVELS
-from meshloom.driver.pass_manager.pipeline import PASSES, anchor_of
+from meshloom.driver.pass_manager.levels import LEVELS
+from meshloom.driver.pass_manager.registry import PASSES, anchor_of
 from meshloom.driver.pass_manager.typed_options import typed_options, with_options
 
 

@@ -11,8 +11,9 @@ from meshloom.core.errors import CompileError
 from meshloom.dialects.text.module import load_dialects
 from meshloom.dialects.verifier import verify
 from meshloom.driver.options import Progress
-from meshloom.driver.pass_manager.context import LEVELS, PassContext
-from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.driver.pass_manager.context import PassContext
+from meshloom.driver.pass_manager.levels import LEVELS
+from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.driver.pass_manager.reproducer import History
 from meshloom.driver.pass_manager.typed_options import with_options
 from meshloom.lowering.triton.convert_tir_to_tile import ConvertTIRToTile

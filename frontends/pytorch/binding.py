@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
@@ -12,12 +12,22 @@ from torch.fx import Node
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Expr
+from meshloom.dialects.relax.defined import Definition
 from meshloom.dialects.relax.types import spec_of
 from meshloom.frontends.builder.arithmetic import number_from, own_type
-from meshloom.frontends.builder.operators import Op
 from meshloom.frontends.graph import Value
 from meshloom.frontends.pytorch import aten  # noqa: F401  (fills the table)
 from meshloom.frontends.pytorch.table import Call, Rule, add_rule, given_arguments, rule_for
+
+
+class Bindable(Protocol):
+    """What binding reads of the builder's `Op`."""
+
+    definition: Definition
+    operands: list[str]
+    options: list[str]
+
+    def number_type(self, position: int, usual: DType) -> DType: ...
 
 
 def _overload(target: object) -> OpOverload:
@@ -51,7 +61,7 @@ class _Binding:
     so are numbers that are named like operands. Any other must be left at its default.
     """
 
-    op: Op
+    op: Bindable
     target: OpOverload
 
     def arguments(self, node: Node) -> dict[str, Any]:
@@ -94,7 +104,7 @@ class _Binding:
         )
 
 
-def bind(op: Op, target: object) -> None:
+def bind(op: Bindable, target: object) -> None:
     overload = _overload(target)
     if isinstance(rule_for(overload), Rule):
         raise ModelError(f"{overload} is built in, and cannot be bound")

@@ -12,7 +12,7 @@ from transformer_graphs import Transformer
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.driver.pass_manager.context import LEVELS
+from meshloom.driver.pass_manager.levels import LEVELS
 
 SEEDS = int(os.environ.get("MESHLOOM_SEEDS", 150)) // 5
 CONTEXTS = {

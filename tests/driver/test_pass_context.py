@@ -18,8 +18,8 @@ from meshloom.core.errors import InternalError
 from meshloom.dialects.relax.function import entry_function, return_op
 from meshloom.dialects.relax.operator import build
 from meshloom.dialects.text.module import parse
-from meshloom.driver.pass_manager.context import LEVELS
-from meshloom.driver.pass_manager.pipeline import PASSES
+from meshloom.driver.pass_manager.levels import LEVELS
+from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
 from meshloom.tools.opt import main as opt
 

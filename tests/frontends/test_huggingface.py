@@ -15,6 +15,7 @@ from meshloom.core.errors import ModelError, ShardingError
 from meshloom.core.mesh import Mesh
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.verifier import verify
 from meshloom.frontends.huggingface import (
     CausalModel,
     Tokenizer,
@@ -42,7 +43,7 @@ def read(folder):
 
 def test_the_decoder_has_the_checkpoints_weights_and_a_cache(llama):
     imported = import_decoder(read(llama), 32, DType.BF16)
-    imported.module.verify()
+    verify(imported.module)
     specs = {role: {} for role in ("input", "weight", "state")}
     for parameter in parameters(entry_function(imported.module)):
         specs[parameter.role][parameter.name] = str(spec_of(parameter.value))

@@ -13,6 +13,7 @@ from torch import nn
 import meshloom as ml
 from meshloom.core.errors import ModelError
 from meshloom.dialects.relax.function import entry_function, parameters
+from meshloom.dialects.verifier import verify
 from meshloom.frontends.pytorch import import_torch, table
 
 BATCH = {"x": {0: "n"}}
@@ -46,7 +47,7 @@ class Tied(nn.Module):
 
 def test_arguments_have_the_models_names_and_tied_weights_are_one():
     imported = import_torch(Tied(), (torch.tensor([1]), np.ones(2, np.float32)))
-    imported.module.verify()
+    verify(imported.module)
     weights = {"embed.weight", "unused", "gain", "shift"}
     assert roles(imported)[:2] == [("input", "ids"), ("input", "spare")]
     assert sorted(roles(imported)[2:]) == sorted(("weight", name) for name in weights)

@@ -15,7 +15,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.executable import Launch
 from meshloom.inspection.profile import Entry, Profile
 from meshloom.runtime.session.session import ProgramSession
-from meshloom.runtime.targets import peak_rates as limits
+from meshloom.runtime.targets import peak_rates
 from meshloom.runtime.targets.peak_rates import Limits, measure_limits
 
 LIMITS = Limits(copy_rate=1000, multiply_rate=100)
@@ -83,9 +83,9 @@ def test_the_trace_lays_the_steps_end_to_end(tmp_path):
 
 
 def test_a_copy_counts_both_ways_and_a_product_both_operations(monkeypatch):
-    monkeypatch.setattr(limits, "_HOST_BYTES", 1000)
-    monkeypatch.setattr(limits, "_HOST_SIDE", 20)
-    monkeypatch.setattr(limits, "perf_counter", itertools.count(step=4).__next__)
+    monkeypatch.setattr(peak_rates, "_HOST_BYTES", 1000)
+    monkeypatch.setattr(peak_rates, "_HOST_SIDE", 20)
+    monkeypatch.setattr(peak_rates, "perf_counter", itertools.count(step=4).__next__)
     assert measure_limits("cpu", DType.BF16) == Limits(2 * 1000 / 4, 2 * 20**3 / 4)
 
 
