@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import keyword
+import math
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -78,6 +79,21 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
+def order_in_memory(tensor: Any, preferred: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Its dimensions from the outermost, unless it has gaps or overlaps. A dimension of size 1 can
+    stand anywhere, so several orders may be right.
+    """
+    is_torch = hasattr(tensor, "stride")
+    strides = tensor.stride() if is_torch else [n // tensor.itemsize for n in tensor.strides]
+    for order in preferred, tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim])):
+        sizes = [tensor.shape[dim] for dim in order]
+        dense = (math.prod(sizes[n + 1 :]) for n in range(len(sizes)))
+        fits = (n == 1 or strides[d] == s for d, n, s in zip(order, sizes, dense, strict=True))
+        if 0 in sizes or all(fits):
+            return order
+    return None
+
+
 def listed_calls(calls: object, argument: str) -> tuple[Any, ...]:
     """The inputs of several calls. A bare tensor would be taken apart by rows, so it is refused."""
     if is_tensor(calls) or isinstance(calls, str | Mapping) or not isinstance(calls, Iterable):
@@ -111,6 +127,9 @@ class Convention:
 
     `inputs` are those that the program takes, in its order. `fixed` are the others, whose values
     were compiled in. `results` is nothing if plain data cannot describe them.
+
+    A model may depend on how an input lies in memory. `orders` then has its dimensions, from the
+    outermost, and it is `anchored` if it must also start where its storage does.
     """
 
     parameters: tuple[Parameter, ...]
@@ -118,6 +137,8 @@ class Convention:
     results: Tree | None
     fixed: Mapping[str, Constant] = field(default_factory=dict)
     from_torch: bool = False
+    orders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    anchored: tuple[str, ...] = ()
 
     def flatten(
         self,
@@ -160,7 +181,20 @@ class Convention:
             if self.from_torch and not is_tensor(leaves[name]):
                 found = type(leaves[name]).__name__
                 raise ExecutionError(f'the input "{name}" must be a tensor, not {found}')
+        for name, order in self.orders.items():
+            self._check_layout(name, leaves[name], order)
         return [leaves[name] for name in self.inputs]
+
+    def _check_layout(self, name: str, tensor: Any, order: tuple[int, ...]) -> None:
+        is_shifted = name in self.anchored and getattr(tensor, "storage_offset", int)()
+        if len(tensor.shape) == len(order) and (
+            is_shifted or order_in_memory(tensor, order) != order
+        ):
+            is_plain = list(order) == sorted(order)
+            copy = "a contiguous copy" if is_plain else "a copy with the example's strides"
+            raise ExecutionError(
+                f'the model depends on how the input "{name}" lies in memory; pass {copy}'
+            )
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         assert self.results is not None
@@ -218,6 +252,8 @@ class Convention:
     @cached_property
     def _plain_count(self) -> int | None:
         """How many positional tensors make a call that needs no further check, if any do."""
+        if self.orders:
+            return None
         marks = [_Mark() for _ in self.inputs]
         try:
             leaves = dict(self._bind(marks, {}, plain_parts))

@@ -43,6 +43,17 @@ def call_of(inputs: Any, signature: inspect.Signature) -> tuple[Sequence[Any], M
     return (inputs,), {}
 
 
+def by_full_names(named: Mapping[str, Any], signature: inspect.Signature) -> Mapping[str, Any]:
+    """What `**kwargs` takes as `mask` is the input `kwargs.mask`, and users may write either."""
+    rest = [p.name for p in signature.parameters.values() if p.kind is p.VAR_KEYWORD]
+    if not rest or not isinstance(named, Mapping):
+        return named
+    return {
+        name if str(name).partition(".")[0] in signature.parameters else f"{rest[0]}.{name}": value
+        for name, value in named.items()
+    }
+
+
 def _binds(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     try:
         signature.bind(*args, **kwargs)

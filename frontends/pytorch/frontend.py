@@ -1,26 +1,30 @@
 """The steps from a PyTorch model to an `Imported`."""
 
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
+from meshloom.core.convention import order_in_memory
 from meshloom.core.errors import ModelError
 from meshloom.dialects.verifier import verify
 from meshloom.frontends.dynamic import Dynamic, named_dimensions
 from meshloom.frontends.failures import reported
 from meshloom.frontends.imported import Imported
-from meshloom.frontends.pytorch.aten.strides import check_layouts
+from meshloom.frontends.pytorch.aliasing import layout_dependence
 from meshloom.frontends.pytorch.calling import (
     Outputs,
+    by_full_names,
     call_of,
     convention_of,
     default_leaves,
@@ -28,10 +32,12 @@ from meshloom.frontends.pytorch.calling import (
     torch_parts,
 )
 from meshloom.frontends.pytorch.decomposing import decomposed
-from meshloom.frontends.pytorch.exporting import export
+from meshloom.frontends.pytorch.effects.repeating import Call, check_repeatable
+from meshloom.frontends.pytorch.effects.watching import Effects
+from meshloom.frontends.pytorch.exporting import Example
 from meshloom.frontends.pytorch.guards import given_guards, recorded_decisions, shape_guards
 from meshloom.frontends.pytorch.importer import import_graph
-from meshloom.frontends.pytorch.symbols import Symbols
+from meshloom.frontends.pytorch.symbols import Symbols, input_nodes
 from meshloom.frontends.pytorch.weights import Weights
 
 _TRACING = threading.RLock()
@@ -83,23 +89,69 @@ def import_torch(
     signature = signature_of(model)
     args, kwargs = call_of(inputs, signature)
     if isinstance(model, ExportedProgram):
-        program, decisions = model, given_guards(model)
         if inputs is None:
             args, kwargs = model.example_inputs or ((), {})
-    else:
-        with _adapted(model), recorded_decisions() as decisions:
-            program = export(model, args, kwargs, dynamic or {})
-    weights = Weights.of(program, rename)
-    check_layouts(program, pytree.tree_leaves((args, kwargs)))
-    program = decomposed(program)
+        given = _Trace(model, given_guards(model), Effects())
+        return _imported(given, signature, (args, kwargs), dynamic or {}, rename)
+    example, orders = Example(model, args, kwargs, dynamic or {}), dict[str, Sequence[int]]()
+
+    def traced() -> _Trace:
+        with recorded_decisions() as decisions:
+            program = example.export(orders, partial((effects := Effects()).record, model))
+        return _Trace(program, decisions, effects)
+
+    def for_strides(wanted: Mapping[str, Sequence[int]]) -> _Trace:
+        orders.update(wanted)
+        return traced()
+
+    with _adapted(model):
+        trace = traced()
+        imported = _imported(trace, signature, (args, kwargs), dynamic or {}, rename, for_strides)
+        check_repeatable(model, trace.effects, partial(example.export, orders), example.resized)
+    paths = [rename(path) for path, _ in model.named_modules(remove_duplicate=False)]
+    return replace(imported, modules=paths)
+
+
+class _Trace(NamedTuple):
+    program: ExportedProgram
+    decisions: Sequence[sympy.Basic]
+    effects: Effects
+
+
+def _imported(
+    trace: _Trace,
+    signature: inspect.Signature,
+    call: Call,
+    dynamic: Dynamic,
+    rename: Callable[[str], str],
+    for_strides: Callable[[Mapping[str, Sequence[int]]], _Trace] | None = None,
+) -> Imported:
+    """`for_strides` traces again, where the examples' order in memory turns out to matter."""
+    program, decisions, effects = trace
     convention, defaults = convention_of(program, signature), default_leaves(signature)
+    names = convention.inputs
+    examples = dict(zip(names, convention.flatten(*call, torch_parts, defaults), strict=True))
+    dependence = layout_dependence(program, effects.inspected)
+    traced = [node.meta["val"] for node in input_nodes(program)]
+    orders = {names[n]: _order(traced[n].stride()) for n in sorted(dependence.ordered)}
+    wanted = {name: order_in_memory(examples[name], orders[name]) for name in orders}
+    if for_strides and wanted != orders and None not in wanted.values():
+        return _imported(for_strides(cast(Any, wanted)), signature, call, dynamic, rename)
+    anchored = tuple(names[n] for n in sorted(dependence.anchored))
+    convention = replace(convention, orders=orders, anchored=anchored)
     flatten = partial(convention.flatten, parts=torch_parts, defaults=defaults)
-    examples, names = flatten(args, kwargs), convention.inputs
-    dimensions = named_dimensions(dynamic or {}, dict(zip(names, examples, strict=True)))
-    symbols = Symbols(program, names, dimensions, [*decisions, *shape_guards(program)])
+    flatten(*call)
+    weights, program = Weights.of(program, rename), decomposed(program)
+    dimensions = named_dimensions(by_full_names(dynamic, signature), examples)
+    conditions = [*decisions, *dependence.conditions, *shape_guards(program)]
+    symbols = Symbols(program, names, dimensions, conditions)
     module = import_graph(program, symbols, names, weights.names, rename)
     verify(module)
-    unflatten, unsaved = Outputs.of(program).unflatten, weights.unsaved
-    named = model.named_modules(remove_duplicate=False) if isinstance(model, nn.Module) else ()
-    paths, calling = [rename(path) for path, _ in named], (convention, flatten, unflatten, defaults)
-    return Imported(module, weights.values, weights.aliases, examples, *calling, paths, unsaved)
+    calling = convention, flatten, Outputs.of(program).unflatten, defaults
+    given = weights.values, weights.aliases, list(examples.values())
+    return Imported(module, *given, *calling, unsaved=weights.unsaved)
+
+
+def _order(strides: Sequence[Any]) -> tuple[int, ...]:
+    example = [each if isinstance(each, int) else each.node.hint for each in strides]
+    return tuple(sorted(range(len(strides)), key=lambda dim: -example[dim]))

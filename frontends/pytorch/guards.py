@@ -4,12 +4,16 @@ While it traces, PyTorch asks whether sizes are 1 to find out whether a tensor i
 records "not 1" as a guard. Meshloom has no strides, and such a guard would refuse a batch of one
 for nothing. But the model's own `if n == 1` gives the very same guard, so its decisions are
 recorded as it makes them.
+
+PyTorch's symbols are also positive, so that `n == 0` is false before anything can record it. Where
+the model's comparison is settled in that way, its sizes are required not to be 0.
 """
 
 import inspect
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import product
 from unittest.mock import patch
 
 import sympy  # type: ignore[import-untyped]
@@ -18,6 +22,20 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
 from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.symbols import expression
+
+_COMPARISONS = {
+    **{"__eq__": sympy.Eq, "__ne__": sympy.Ne, "__lt__": sympy.Lt, "__le__": sympy.Le},
+    **{"__gt__": sympy.Gt, "__ge__": sympy.Ge, "__sym_max__": sympy.Max, "__sym_min__": sympy.Min},
+}
+_NUMBER = int | float | torch.SymInt | torch.SymFloat
+# Export puts a function of its own in place of `min` and `max`, which passes through its modes.
+_RELAYS = (
+    "_tensor_min_max",
+    "_tensor_min_max.<locals>.<lambda>",
+    "torch_function",
+    "torch_function__",
+)
 
 
 @contextmanager
@@ -43,17 +61,41 @@ def recorded_decisions() -> Iterator[list[sympy.Basic]]:
 
         return patch.object(torch.SymBool, name, record)
 
-    with recording("__bool__"), recording("__int__"):
+    def comparing(kind: type, name: str) -> AbstractContextManager[object]:
+        compare, through = getattr(kind, name), _RELAYS if name.startswith("__sym") else ()
+
+        def record(left: object, right: object) -> object:
+            if isinstance(right, _NUMBER) and _is_asked_by_model(through):
+                decisions.extend(_taken_for_positive(name, expression(left), expression(right)))
+            return compare(left, right)
+
+        return patch.object(kind, name, record)
+
+    with recording("__bool__"), recording("__int__"), ExitStack() as undo:
+        for kind, name in product((torch.SymInt, torch.SymFloat), _COMPARISONS):
+            undo.enter_context(comparing(kind, name))
         yield decisions
 
 
-def _is_asked_by_model() -> bool:
+def _taken_for_positive(name: str, left: sympy.Expr, right: sympy.Expr) -> list[sympy.Basic]:
+    """That its symbols are not 0, if the outcome of the comparison rests on that."""
+    compare, symbols = _COMPARISONS[name], (left - right).free_symbols
+    sizes = {each: sympy.Dummy(integer=True, nonnegative=True) for each in symbols}
+    general = compare(left.xreplace(sizes), right.xreplace(sizes))
+    if isinstance(compare(left, right), compare) or not isinstance(general, compare):
+        return []
+    return [sympy.Ge(each, 1, evaluate=False) for each in sorted(symbols, key=str)]
+
+
+def _is_asked_by_model(through: tuple[str, ...] = ()) -> bool:
     """PyTorch's layers and functions count as part of the model, and the rest of it does not."""
     frames = traceback.walk_stack(inspect.currentframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    own = (frame for frame, _ in frames if not frame.f_code.co_qualname.endswith(through))
+    modules = (frame.f_globals.get("__name__", "") for frame in own)
     # The truth of a `SymInt` is asked for by way of the module `torch` itself.
     asker = next(name for name in modules if name not in (__name__, "torch"))
-    return not asker.startswith("torch.") or asker.startswith(("torch.nn.", "torch.functional"))
+    is_ours = asker.startswith(("torch.", "meshloom.frontends.pytorch."))
+    return not is_ours or asker.startswith(("torch.nn.", "torch.functional"))
 
 
 def _guards(program: ExportedProgram) -> list[sympy.Basic]:

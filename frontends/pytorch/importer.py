@@ -12,6 +12,7 @@ from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import Error, ModelError
@@ -100,6 +101,7 @@ class _Importer:
         self._symbols = symbols
         self._writes = writes
         self._held: dict[str, Value] = {}
+        self._updated: set[SSAValue] = set()
 
     def declare(
         self, program: ExportedProgram, inputs: Sequence[str], weights: Mapping[str, str]
@@ -136,6 +138,9 @@ class _Importer:
 
     def run(self, node: Node) -> None:
         expected = node.meta.get("val")
+        for operand in node.all_input_nodes:
+            if operand in self._writes.overwritten and operand in self.values:
+                self._updated.add(self.values[operand].ssa)
         if node.target in _ASSERTIONS:
             if node.target is _ASSERT_SIZES and node.all_input_nodes[0] in self.values:
                 self._symbols.require(self.values[node.all_input_nodes[0]])
@@ -190,8 +195,12 @@ class _Importer:
             raise ModelError("a comparison of dynamic sizes cannot be its argument")
         made = rule.function(Call(self.graph, specs, node, self._symbols), **arguments)
         if isinstance(made, Value):
-            return _checked(made, specs[0])
-        return [_checked(value, spec) for value, spec in zip(made, specs, strict=False)]
+            return self._detached(_checked(made, specs[0]))
+        return [self._detached(_checked(*pair)) for pair in zip(made, specs, strict=False)]
+
+    def _detached(self, value: Value) -> Value:
+        """An op that changes nothing gives its operand. If that is state, it may yet be updated."""
+        return copied(value) if value.ssa in self._updated else value
 
 
 def _unsupported(node: Node) -> ModelError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -42,7 +43,7 @@ def _chain(last: Node) -> list[Node]:
     return nodes
 
 
-def _writes(node: Node) -> bool:
+def is_write(node: Node) -> bool:
     is_mutable = isinstance(node.target, OpOverload) and node.target._schema.is_mutable
     return is_mutable and node.target is not torch.ops.aten.detach_.default
 
@@ -50,7 +51,7 @@ def _writes(node: Node) -> bool:
 def has_hidden_writes(program: ExportedProgram) -> bool:
     """Whether a write may show through a name other than its own result, so that it is not SSA."""
     buffers = program.graph_signature.inputs_to_buffers
-    for node in filter(_writes, program.graph.nodes):
+    for node in filter(is_write, program.graph.nodes):
         _, *older = _chain(node)
         if not older or older[-1].name not in buffers or any(len(n.users) > 1 for n in older):
             return True
@@ -82,7 +83,7 @@ class Writes:
         """Refuses a write to anything but a buffer."""
         signature = program.graph_signature
         buffers, replacements = signature.inputs_to_buffers, {}
-        finals = list(filter(_writes, program.graph.nodes))
+        finals = list(filter(is_write, program.graph.nodes))
         results = program.graph.output_node().args[0]
         assert isinstance(results, tuple | list)
         for spec, node in zip(signature.output_specs, results, strict=True):
@@ -114,6 +115,11 @@ class Writes:
             if path in replacements if held[path].is_meta else held[path].any():
                 preset.add(path)
         return Writes(updates, replacements, preset)
+
+    @cached_property
+    def overwritten(self) -> set[Node]:
+        """The values of buffers that `updates` destroy."""
+        return {node.all_input_nodes[0] for node in self.updates}
 
     @property
     def paths(self) -> set[str]:

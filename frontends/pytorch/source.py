@@ -2,6 +2,7 @@
 
 import re
 import sysconfig
+import traceback
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -50,3 +51,9 @@ def place(node: Node) -> str:
     """A phrase to follow the name of the node's op in a message."""
     frame, path = frame_of(node), _module_path(node)
     return f' in "{path}"' * bool(path) + (" at {}:{}: {}".format(*frame) if frame else "")
+
+
+def place_here() -> str:
+    """A line for a message, with the user's innermost frame of the running call."""
+    frames = [each for each in traceback.extract_stack() if is_users(each.filename)]
+    return "".join(f"\n  at {each.filename}:{each.lineno}: {each.line}" for each in frames[-1:])

@@ -59,7 +59,7 @@ class Symbols:
         }
         self._names: dict[sympy.Symbol, Expr] = {}
         for (name, axis), wanted in named.items():
-            expr = _expression(sizes[name, axis])
+            expr = expression(sizes[name, axis])
             if expr.is_number:
                 raise ModelError(
                     f"dynamic: {wanted} cannot vary, because the model fixes dimension {axis} "
@@ -71,13 +71,13 @@ class Symbols:
         symbolic = [size for size in sizes.values() if isinstance(size, torch.SymInt)]
         namer = Namer(map(str, named.values()))
         for size in symbolic:
-            for free in sorted(_expression(size).free_symbols - self._names.keys(), key=str):
+            for free in sorted(expression(size).free_symbols - self._names.keys(), key=str):
                 self._names[free] = symbol(namer("n"))
         self._sizes: dict[sympy.Expr, Size] = {}
-        solved = bind_symbols((self._translate(_expression(n)), n.node.hint) for n in symbolic)
+        solved = bind_symbols((self._translate(expression(n)), n.node.hint) for n in symbolic)
         example = {name: evaluate(value, {}) for name, value in solved.items()}
         # A guard keeps the symbols that export has since found equal to others.
-        guards = [symbolic[0].node.shape_env.replace(g) for g in guards] if symbolic else []
+        guards = [_replaced(g, symbolic[0].node.shape_env) for g in guards] if symbolic else []
         self.assumptions = Assumptions(example, self._facts(program, guards))
         first: dict[Expr, Size] = {}
         for dimension, wanted in named.items():
@@ -87,7 +87,7 @@ class Symbols:
     def size(self, size: int | torch.SymInt) -> Size:
         if isinstance(size, int):
             return size
-        expr = _expression(size)
+        expr = expression(size)
         if expr not in self._sizes:
             self._sizes[expr] = self.assumptions.simplify(self._translate(expr))
         return self._sizes[expr]
@@ -96,7 +96,7 @@ class Symbols:
         return Spec(tuple(map(self.size, tensor.shape)), element_type(tensor.dtype, subject))
 
     def require(self, condition: bool | torch.SymBool) -> None:
-        self.assumptions.require(self._margin(_expression(condition)))
+        self.assumptions.require(self._margin(expression(condition)))
 
     def _facts(self, program: ExportedProgram, guards: Sequence[sympy.Basic]) -> Iterator[Size]:
         """Sizes that export took to be non-negative: from ranges, guards and every shape."""
@@ -108,7 +108,7 @@ class Symbols:
         yield from map(self._margin, filter(self._is_known, guards))
         values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
         sizes = (n for value in values if isinstance(value, torch.Tensor) for n in value.shape)
-        exprs = dict.fromkeys(_expression(n) for n in sizes if isinstance(n, torch.SymInt))
+        exprs = dict.fromkeys(expression(n) for n in sizes if isinstance(n, torch.SymInt))
         yield from map(self._translate, filter(self._is_known, exprs))
 
     def _is_known(self, expr: sympy.Basic) -> bool:
@@ -166,5 +166,12 @@ class Symbols:
         )
 
 
-def _expression(value: Any) -> sympy.Basic:
-    return sympy.sympify(value) if isinstance(value, int) else value.node.expr
+def expression(value: Any) -> sympy.Basic:
+    return sympy.sympify(value) if isinstance(value, int | float) else value.node.expr
+
+
+def _replaced(guard: sympy.Basic, shape_env: Any) -> sympy.Basic:
+    """SymPy would take `n >= 1` for true, so each side is replaced on its own."""
+    if isinstance(guard, sympy.Rel):
+        return guard.func(*map(shape_env.replace, guard.args), evaluate=False)
+    return shape_env.replace(guard)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
@@ -30,6 +31,11 @@ class Weights:
                 continue
             if spec.target is None or not isinstance(tensor := held[spec.target], torch.Tensor):
                 raise ModelError(f'the model holds "{spec.arg.name}", which is not a tensor')
+            if is_functorch_wrapped_tensor(tensor):
+                raise ModelError(
+                    "the model takes a gradient with torch.func, which cannot be traced; "
+                    "write the gradient out in tensor ops"
+                )
             if tensor.layout is not torch.strided:
                 raise ModelError(f'the weight "{spec.target}" is not dense: {tensor.layout}')
             own = rename(spec.target)

@@ -1,17 +1,14 @@
 """Ops that see a tensor as memory. Meshloom has no strides, so it follows those of the trace."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Shape, Size, product, total
 from meshloom.frontends.composites import indexing, padding, scattering
 from meshloom.frontends.graph import Graph, Value
-from meshloom.frontends.pytorch.source import place
 from meshloom.frontends.pytorch.table import Call, rule
 
 
@@ -79,16 +76,3 @@ def resize(call: Call, x: Value) -> Value:
     if call.node.kwargs.get("memory_format") not in (None, torch.contiguous_format):
         raise ModelError('its argument "memory_format" is not supported')
     return padding.padded(flat, {0: (0, product(call.shape) - flat.shape[0])}).reshape(call.shape)
-
-
-def check_layouts(program: ExportedProgram, examples: Sequence[Any]) -> None:
-    """Inputs are traced as contiguous, which matters only to a model that reads them as memory."""
-    tensors = [each for each in examples if isinstance(each, torch.Tensor)]
-    if all(each.is_contiguous() and not each.storage_offset() for each in tensors):
-        return
-    for node in program.graph.nodes:
-        if str(node.target).startswith(("aten.as_strided", "aten.resize")):
-            raise ModelError(
-                f"{node.target}{place(node)}\n"
-                "  it depends on how the inputs lie in memory; pass contiguous copies of them"
-            )
