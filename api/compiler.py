@@ -56,6 +56,7 @@ def compile(
     microbatches: int | None = None,
     devices: Sequence[int] | None = None,
     timeout: float | None = None,
+    threads: int | None = None,
 ) -> Program:
     """Compiles a model for a mesh, and loads it on the workers. The model is not changed.
 
@@ -80,6 +81,8 @@ def compile(
     microbatches: into how many parts the batch is divided, so that stages work at the same time.
     devices: the GPUs, which workers take in turn. The default is all, from the current one.
     timeout: the seconds after which a worker that has not answered counts as stuck.
+    threads: how many run the native code of all workers on this host. The default is
+        OMP_NUM_THREADS, or else the cores that the process may use.
     """
     check_arguments(session=session)
     options = CompileOptions(
@@ -91,7 +94,7 @@ def compile(
         precision=precision,
         target=target,
         tune=tune,
-        session=choose_session(session, devices, timeout),
+        session=choose_session(session, devices, timeout, threads),
     )
     compilation = GraphCompilation(
         model, options, progress, inputs=inputs, dynamic=dynamic, weights=weights

@@ -9,6 +9,7 @@ from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
 from meshloom.core.targets import TargetName
 from meshloom.driver.options import CompileOptions, Progress, silent
+from meshloom.driver.session_choice import choose_session
 from meshloom.llm.generator import Generator
 from meshloom.llm.language_model import LanguageModel
 from meshloom.llm.saved_model import open_model
@@ -30,6 +31,7 @@ def compile_generator(
     stages: Mapping[str, int] | None = None,
     tune: bool = False,
     progress: Progress | None = None,
+    threads: int | None = None,
 ) -> Generator:
     """Compiles a causal language model with a KV cache, and loads it on the workers.
 
@@ -54,7 +56,7 @@ def compile_generator(
         precision=precision,
         target=target,
         tune=tune,
-        session=session,
+        session=choose_session(session, None, None, threads),
     )
     opened = open_model(fspath(model), progress or silent)
     context = opened.usual_context if context is None else context

@@ -19,11 +19,12 @@ def load(
     session: SessionChoice | Session = None,
     devices: Sequence[int] | None = None,
     timeout: float | None = None,
+    threads: int | None = None,
     progress: Progress | None = None,
 ) -> Program:
     """Loads what `Program.save` or `meshloom compile` wrote. It holds code: load only what you
     trust. The other arguments are `compile`'s.
     """
     check_arguments(progress, session=session)
-    chosen = choose_session(session, devices, timeout)
+    chosen = choose_session(session, devices, timeout, threads)
     return start(*read_program(folder_at(path)), chosen, progress)

@@ -251,6 +251,8 @@ class Executable:
         return self._places[worker][1]
 
     def holds(self, worker: int, *tensors: int) -> bool:
+        if not self.is_pipeline:
+            return True
         stage = self._places[worker][0]
         return all(stage in (self.tensors[tensor].stages or (stage,)) for tensor in tensors)
 

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -14,11 +13,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from meshloom.driver.pass_manager.context import PassContext
+from meshloom.runtime.cache_folder import cache_folder, warn_unusable
 from meshloom.runtime.saved.folder import Chunks, Part, read_folder, write_folder
 
 T = TypeVar("T")
 
-VARIABLE = "MESHLOOM_CACHE_DIR"
 MAX_BYTES = 1 << 30
 
 _PACKAGES = (
@@ -35,15 +34,6 @@ _PACKAGES = (
 _LIBRARIES = ("xdsl", "numpy", "ml_dtypes", "triton", "torch", "transformers", "tokenizers")
 
 
-def cache_root() -> Path | None:
-    """The folder, made private to the user if it is new, or nothing if there is none to use."""
-    given = os.environ.get(VARIABLE, "")
-    if given.strip().lower() == "off":
-        return None
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return _private(Path(os.path.expanduser(given or f"{home}/meshloom")))
-
-
 def cached(
     subject: tuple[object, ...],
     make: Callable[[], T],
@@ -55,9 +45,7 @@ def cached(
     """
     if (steering := PassContext.current().key) is None:
         return make()
-    root = cache_root()
-    entries = root and _private(root / "programs")
-    if entries is None:
+    if (entries := cache_folder("programs")) is None:
         return make()
     circumstances = _circumstances()
     entry = entries / key_of((subject, steering))
@@ -80,11 +68,6 @@ def cached(
 
 def key_of(subject: tuple[object, ...]) -> str:
     return hashlib.sha256(ascii((subject, _circumstances())).encode()).hexdigest()
-
-
-def warn_unusable(folder: Path, reason: str | None) -> None:
-    message = f"cannot use the cache in {folder}: {reason}; set {VARIABLE} to a folder, or to off"
-    warnings.warn(message, stacklevel=2)
 
 
 def _circumstances() -> dict[str, object]:
@@ -117,20 +100,6 @@ def _version(library: str) -> str | None:
         return metadata.version(library)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _private(folder: Path) -> Path | None:
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except OSError as error:
-        warn_unusable(folder, error.strerror)
-        return None
-    # The cache holds code, which another user must not be able to put there.
-    if os.name == "posix" and (status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o002):
-        warn_unusable(folder, "other users can write to it")
-        return None
-    return folder
 
 
 def _evict(entries: Path) -> None:

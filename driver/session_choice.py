@@ -8,12 +8,15 @@ from meshloom.runtime.session.session import Session
 
 
 def choose_session(
-    session: SessionChoice | Session, devices: Sequence[int] | None, timeout: float | None
+    session: SessionChoice | Session,
+    devices: Sequence[int] | None,
+    timeout: float | None,
+    threads: int | None,
 ) -> SessionOptions | Session:
     if not isinstance(session, Session):
-        return SessionOptions.of(session, devices, timeout)
-    if devices is not None or timeout is not None:
-        raise ExecutionError("`devices` and `timeout` cannot change a session that is open")
+        return SessionOptions.of(session, devices, timeout, threads=threads)
+    if any(each is not None for each in (devices, timeout, threads)):
+        raise ExecutionError("`devices`, `timeout` and `threads` cannot change an open session")
     return session
 
 

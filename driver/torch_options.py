@@ -35,6 +35,7 @@ class TorchOptions:
     session: SessionChoice | Session = None
     devices: list[int] | None = None
     timeout: float | None = None
+    threads: int | None = None
     tune: bool = False
     frozen: bool = False
 
@@ -60,7 +61,7 @@ class TorchOptions:
         """All graphs with the same options share them."""
         if isinstance(self.session, Session):
             return self.session
-        chosen = SessionOptions.of(self.session, self.devices, self.timeout)
+        chosen = SessionOptions.of(self.session, self.devices, self.timeout, threads=self.threads)
         key = self.mesh, parse_target(self.target), chosen
         with _STARTING:
             if (session := _SESSIONS.get(key)) is None or session.is_closed:

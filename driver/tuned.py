@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from meshloom.core.targets import Target
-from meshloom.driver.cache import cache_root, key_of, warn_unusable
+from meshloom.driver.cache import key_of
 from meshloom.runtime.atomic import write_file
+from meshloom.runtime.cache_folder import cache_root, warn_unusable
 
 Picks: TypeAlias = tuple[tuple[str, int], ...]
 """For each choice of a schedule, by its name, the position of a tiling in its list."""

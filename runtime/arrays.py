@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy.typing as npt
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError
+from meshloom.core.executable import ALIGNMENT
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +38,17 @@ def dtype_of(dtype: np.dtype[Any]) -> DType:
     if found is None or numpy_dtype(found) != dtype:
         raise _unsupported(dtype)
     return found
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def aligned(nbytes: int, make: Callable[..., Array] = np.zeros) -> Array:
+    """Bytes that start at a multiple of `ALIGNMENT`. From 4 MiB, NumPy asks for huge pages."""
+    memory = make(nbytes + ALIGNMENT, np.uint8)
+    start = -address_of(memory) % ALIGNMENT
+    return memory[start : start + nbytes]
 
 
 def to_numpy(value: torch.Tensor | npt.ArrayLike) -> Array:

@@ -11,19 +11,26 @@ DRAFT = re.compile(r"\.meshloom-[0-9a-f]{16}\.partial")
 
 
 def write_chunks(
-    folder: Path, chunks: Iterable[bytes | memoryview], name: Callable[[], str]
+    folder: Path,
+    chunks: Iterable[bytes | memoryview],
+    name: Callable[[], str],
+    durable: bool = True,
 ) -> None:
-    """`name` is asked once all chunks are written. Raises `OSError`."""
+    """`name` is asked once all chunks are written. Raises `OSError`.
+
+    Unless it is `durable`, a power cut may leave the file damaged.
+    """
     draft = folder / f".meshloom-{secrets.token_hex(8)}.partial"
     try:
         with draft.open("xb") as file:
             file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(folder / name())
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_file(path: Path, data: bytes) -> None:
-    write_chunks(path.parent, [data], lambda: path.name)
+def write_file(path: Path, data: bytes, durable: bool = True) -> None:
+    write_chunks(path.parent, [data], lambda: path.name, durable)

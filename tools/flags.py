@@ -110,7 +110,7 @@ def _gpus(text: str) -> list[int]:
 
 
 def add_session_flag(parser: argparse.ArgumentParser) -> None:
-    """The command finds all three in `flags.session`."""
+    """The command finds all four in `flags.session`."""
     add = parser.add_argument
     add(
         "--session",
@@ -123,6 +123,12 @@ def add_session_flag(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="SECONDS",
         help="after which a worker counts as stuck (default: 600, and none for threads)",
+    )
+    add(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="for all CPU workers together (default: OMP_NUM_THREADS, else the usable cores)",
     )
 
 

@@ -20,7 +20,9 @@ def in_session(flags: argparse.Namespace) -> Iterator[None]:
     from meshloom.runtime.job import place_in_job
     from meshloom.runtime.session.options import SessionOptions
 
-    flags.session = SessionOptions.of(flags.session, flags.devices, flags.timeout)
+    flags.session = SessionOptions.of(
+        flags.session, flags.devices, flags.timeout, threads=flags.threads
+    )
     flags.rank = place_in_job().rank if flags.session.kind == "torchrun" else 0
     if flags.rank == 0:
         yield

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.core.mesh import Mesh
+from meshloom.runtime.cores import ThreadGroups
 from meshloom.runtime.session.options import DEFAULT_TIMEOUT
 from meshloom.runtime.targets.device import Device
 
@@ -32,7 +33,7 @@ class Membership:
 
     `kind` is the session's. The processes of a process session meet at `rendezvous`, a free path in
     a private folder. Under torchrun, `torch.distributed` is initialised. A collective should give
-    up after `timeout` seconds.
+    up after `timeout` seconds. `threads` are those that run its workers' native code.
     """
 
     mesh: Mesh
@@ -40,6 +41,7 @@ class Membership:
     rendezvous: Path | None = None
     timeout: float = DEFAULT_TIMEOUT
     kind: str = "thread"
+    threads: ThreadGroups = ()
 
     def groups(self, axis: str | None) -> list[tuple[int, ...]]:
         return groups_along(self.mesh, axis)

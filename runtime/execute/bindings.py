@@ -1,5 +1,6 @@
 """A worker's tensors under one binding of the symbols."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
@@ -7,57 +8,65 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.core.executable import Executable, Launch
+from meshloom.core.executable import ALIGNMENT, Executable, Launch
 from meshloom.core.sizes import Size
-from meshloom.runtime.arrays import Array, numpy_dtype
+from meshloom.runtime.arrays import Array, address_of, numpy_dtype
+from meshloom.runtime.execute.port_memory import PortMemory
 from meshloom.runtime.targets.device import Action, Device
+from meshloom.runtime.targets.native.commands import Command, Recording, Span
 
 
 class Binding:
     """`buffers` has each tensor by position, or None for one that only other stages hold.
 
     Inputs and results are `loose`: the arena has no place for them. They lie in memory that the
-    worker keeps for all its bindings, which `spare` gives for a tensor and a number of bytes. Where
-    the device computes on the caller's own arrays, they get memory anew for each call.
+    worker keeps for all its bindings. Where the device computes on the caller's own arrays, they
+    move: they get memory anew for each call.
     """
 
     def __init__(
         self,
         executable: Executable,
+        worker: int,
         device: Device[Any],
         value: Callable[[Size], int],
-        spare: Callable[[int, int], Any],
+        memory: PortMemory,
     ) -> None:
-        self.device, self.value = device, value
+        self.worker, self.device, self.value = worker, device, value
         self.buffers: list[Any] = [None] * len(executable.tensors)
         self.loose: list[int] = []
-        self._executable, self._spare = executable, spare
+        self._executable, self._memory = executable, memory
         self._shape = cache(lambda shape: tuple(map(value, shape)))
         self._views: dict[int, list[int]] = defaultdict(list)
         self._moving: set[int] = set()
+        self._forms: dict[int, tuple[tuple[int, ...], np.dtype[Any], int]] = {}
+        self._spans: dict[int, Span] = {}
+        self._addresses = (ctypes.c_int64 * len(executable.tensors))()
+        """Where each moving tensor is now. Native code reads it at the start of a call."""
 
-    def lay_out(self, worker: int, arena: Any, resident: dict[int, Any]) -> None:
+    def lay_out(self, arena: Any, resident: dict[int, Any]) -> None:
         """`resident` has the weights and the states."""
-        held = [n for n in range(len(self.buffers)) if self._executable.holds(worker, n)]
+        tensors = self._executable.tensors
+        held = [n for n in range(len(tensors)) if self._executable.holds(self.worker, n)]
         for position in held:
-            if (base := self._executable.tensors[position].base) is not None:
+            if (base := tensors[position].base) is not None:
                 self._views[base].append(position)
         view = cache(partial(self.device.view, arena))
         for position in held:
-            tensor = self._executable.tensors[position]
-            shape = self._shape(tensor.shape)
+            tensor = tensors[position]
             if tensor.base is not None:
                 continue
             if position in resident:
                 self._attach(position, resident[position])
-            elif 0 in shape:
+            elif 0 in (shape := self._shape(tensor.shape)):
                 self._attach(position, view(0, shape, tensor.dtype))
             elif tensor.offset is not None:
                 self._attach(position, view(self.value(tensor.offset), shape, tensor.dtype))
             else:
                 self.loose.append(position)
+                self._forms[position] = shape, numpy_dtype(tensor.dtype), self.nbytes(position)
         if self.device.shares_host_memory:
-            self._moving = {n for base in self.loose for n in (base, *self._views[base])}
+            self._moving = {n for base in self.loose for n in (base, *self._views.get(base, ()))}
         else:
             for position in self.loose:
                 self.keep(position)
@@ -71,53 +80,83 @@ class Binding:
 
     def keep(self, tensor: int) -> None:
         """Puts a loose tensor in the worker's own memory."""
-        self._place(tensor, self._spare(tensor, self.nbytes(tensor)))
+        shape, _, nbytes = self._forms[tensor]
+        memory = self._memory.kept(tensor, nbytes)
+        buffer = self.device.view(memory, 0, shape, self._executable.tensors[tensor].dtype)
+        if tensor in self._moving:
+            self._addresses[tensor] = address_of(buffer)
+        self._attach(tensor, buffer)
 
     def renew(self, tensor: int) -> None:
         """Gives a moving tensor new memory, which the caller can keep after the call."""
-        self._place(tensor, self.device.allocate(self.nbytes(tensor)))
+        shape, dtype, nbytes = self._forms[tensor]
+        memory = self._memory.fresh(tensor, nbytes)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._addresses[tensor] = start + (skipped := -start % ALIGNMENT)
+        self._attach(tensor, np.ndarray(shape, dtype, memory, skipped))
 
     def borrow(self, tensor: int, array: Array) -> bool:
         """Makes the array itself a moving tensor, if it is laid out as one."""
-        declared = self._executable.tensors[tensor]
-        form = self._shape(declared.shape), numpy_dtype(declared.dtype)
-        is_dense = array.flags.c_contiguous and array.flags.aligned
-        if fits := self.moves(tensor) and is_dense and (array.shape, array.dtype) == form:
-            self._attach(tensor, np.asarray(array))
-        return fits
+        if tensor not in self._moving:
+            return False
+        (shape, dtype, _), flags = self._forms[tensor], array.flags
+        if not (
+            flags.c_contiguous and flags.aligned and (array.shape, array.dtype) == (shape, dtype)
+        ):
+            return False
+        self._addresses[tensor] = address_of(array)
+        self._attach(tensor, np.asarray(array))
+        return True
 
     def release(self) -> None:
         """Lets go of what the caller holds."""
         for tensor in self._moving:
             self.buffers[tensor] = None
 
-    def bind(self, launch: Launch) -> Action | None:
+    def span(self, position: int) -> Span:
+        """Where native code finds a tensor."""
+        if position not in self._spans:
+            tensor, origin = self._executable.tensors[position], 0
+            if position in self._moving:
+                origin = ctypes.addressof(self._addresses) + 8 * self._executable.owner(position)
+                offset = self._start_of(position)
+            else:
+                offset = address_of(self.buffers[position])
+            self._spans[position] = Span(origin, offset, self._shape(tensor.shape), tensor.dtype)
+        return self._spans[position]
+
+    def bind(self, launch: Launch) -> Action | Recording | None:
         """The launch with its arguments, or None if this worker skips it."""
-        kernel = launch.kernel
-        programs = self.value(kernel.programs)
-        if programs <= 0 or any(self.value(condition) < 0 for condition in kernel.conditions):
+        kernel, value = launch.kernel, self.value
+        programs = value(kernel.programs)
+        if programs <= 0 or min(map(value, kernel.conditions), default=0) < 0:
             return None
-        sizes = list(map(self.value, kernel.sizes))
+        sizes = list(map(value, kernel.sizes))
+        if kernel.language == "llvm":
+            spans, work = (
+                [*map(self.span, launch.tensors)],
+                value(kernel.bytes) + value(kernel.flops),
+            )
+            scratch = value(kernel.scratch)
+            command = Command(kernel.name, kernel.source, spans, sizes, programs, scratch, work)
+            return Recording((self.worker,), (command,))
 
         def bound() -> Action:
             buffers = [self.buffers[tensor] for tensor in launch.tensors]
-            if kernel.language == "llvm":
-                native: Any = self.device
-                scratch = self.value(kernel.scratch)
-                return native.bind_native(kernel, buffers, sizes, programs, scratch)
             return self.device.bind(kernel, buffers, sizes, programs)
 
         action = bound()
         return (lambda: bound()()) if self.moves(*launch.tensors) else action
 
-    def _place(self, position: int, memory: Any) -> None:
+    def _start_of(self, position: int) -> int:
+        """In bytes, within the tensor that it is a view of."""
         tensor = self._executable.tensors[position]
-        self._attach(position, self.device.view(memory, 0, self._shape(tensor.shape), tensor.dtype))
+        is_inside = tensor.base is not None and 0 not in self._shape(tensor.shape)
+        return self.value(tensor.offset or 0) if is_inside else 0
 
     def _attach(self, position: int, buffer: Any) -> None:
         self.buffers[position] = buffer
         for each in self._views.get(position, ()):
             view, memory = self._executable.tensors[each], self.device.bytes_of(buffer)
             shape = self._shape(view.shape)
-            start = 0 if 0 in shape else self.value(view.offset or 0)
-            self.buffers[each] = self.device.view(memory, start, shape, view.dtype)
+            self.buffers[each] = self.device.view(memory, self._start_of(each), shape, view.dtype)

@@ -30,7 +30,10 @@ class Host:
         self.held: dict[int, Any] = {}
         self._checking = is_checking()
         gpus = membership.gpus
-        opened = {gpu: open_device(target, gpu, self._checking) for gpu in {*gpus.values()}}
+        opened = {
+            gpu: open_device(target, gpu, self._checking, membership.threads)
+            for gpu in {*gpus.values()}
+        }
         self.devices = {worker: opened[gpu] for worker, gpu in gpus.items()}
 
     def answer(self, request: Request) -> Replies:
@@ -61,7 +64,13 @@ class Host:
             with blame(worker, "in work that it had started"):
                 device.synchronize()
 
+    def abandon(self) -> None:
+        """Cuts short the native call that another thread may be in, and refuses later ones."""
+        for device in self.devices.values():
+            device.close()
+
     def close(self) -> None:
+        self.abandon()
         # NCCL waits for the graphs that use it to be freed.
         self.drop(list(self.held))
         # After a fault, a GPU refuses even to be waited for.

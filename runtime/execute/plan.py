@@ -8,7 +8,8 @@ from meshloom.runtime.arrays import Array
 from meshloom.runtime.collectives.backend import Backend
 from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.execute.loop import Feeds
-from meshloom.runtime.execute.tasks import checked, feed_tasks, segments_of, step_tasks
+from meshloom.runtime.execute.segments import segments_of
+from meshloom.runtime.execute.tasks import checked, feed_tasks, step_tasks
 from meshloom.runtime.faults import blame, fault
 from meshloom.runtime.shard_map import is_replica
 

@@ -1,29 +1,33 @@
 """An executable's steps as calls with their arguments, in the order that one thread makes them.
 
-One thread drives all the workers of a process: each runs up to the next collective, then the
-collective runs. Nothing waits on another thread, so nothing can deadlock. Nor can processes:
-each takes its own steps, sends among them, in the one order that the executable gives to all.
+In that order, each worker of a process runs up to the next collective, then the collective runs.
+Native code keeps the order only among the tasks of each worker, and so runs workers side by side.
+Nothing can deadlock, nor can processes: each takes its own steps, sends among them, in the one
+order that the executable gives to all.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from meshloom.core.executable import Collective, Executable, Launch
 from meshloom.core.mesh import STAGE_AXIS
 from meshloom.runtime.collectives.backend import Backend, Exchange
+from meshloom.runtime.collectives.local import LocalBackend
 from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.execute.checking import Checker
 from meshloom.runtime.execute.loop import Feeds
-from meshloom.runtime.faults import blame, fault
+from meshloom.runtime.faults import blame
 from meshloom.runtime.targets.device import Action, Device
+from meshloom.runtime.targets.native.commands import Recording
+
+_Find: TypeAlias = Callable[[Binding, int], Any]
 
 
 class Task(NamedTuple):
     """`device` is None if the action spans several. `step` is its position in the executable."""
 
-    action: Action
+    action: Action | Recording
     device: Device[Any] | None
     worker: int
     name: str
@@ -49,22 +53,6 @@ def checked(
     found += [Task(checker.end, None, w, name, last) for w, checker in checkers.items()]
     found += [task for task in tasks if task.step == last]
     return sorted(found, key=lambda task: task.step)
-
-
-def segments_of(tasks: Sequence[Task]) -> list[Action]:
-    segments = []
-    for device, group in groupby(tasks, lambda task: task.device):
-        work = partial(_run, list(group))
-        segments.append(work if device is None else device.schedule(work))
-    return segments
-
-
-def _run(tasks: Sequence[Task]) -> None:
-    for task in tasks:
-        try:
-            task.action()
-        except Exception as error:
-            raise fault(task.worker, f"in {task.name}", error) from None
 
 
 def step_tasks(
@@ -118,16 +106,37 @@ def _collective_tasks(
 
 def _exchange(
     backend: Backend, step: Collective, sources: Sequence[Binding], targets: Sequence[Binding]
-) -> Action:
-    def bound() -> Action:
-        given = [binding.buffers[step.source] for binding in sources]
-        taken = [binding.buffers[step.target] for binding in targets]
-        device, peers = (*sources, *targets)[0].device, (step.root, step.receiver)
+) -> Action | Recording:
+    def bound(device: Any, find: _Find) -> Action:
+        given = [find(binding, step.source) for binding in sources]
+        taken = [find(binding, step.target) for binding in targets]
+        peers = step.root, step.receiver
         exchange = Exchange(step.axis, step.reduction or "sum", device, given, taken, *peers)
         return partial(getattr(backend, step.kind), exchange)
 
-    moves = any(binding.moves(step.source, step.target) for binding in (*sources, *targets))
-    return (lambda: bound()()) if moves else bound()
+    # Any other back end, even a subclass, may do more with the buffers than a recording can hold.
+    can_record = type(backend) is LocalBackend
+    return _resolved(bound, [*sources, *targets], (step.source, step.target), can_record)
+
+
+def _resolved(
+    bound: Callable[[Any, _Find], Action],
+    bindings: Sequence[Binding],
+    tensors: Sequence[int],
+    can_record: bool = True,
+) -> Action | Recording:
+    """`bound` gives an action on a device, from the way to find these tensors' buffers on it."""
+    device = bindings[0].device
+    if device.is_native and can_record:
+        workers = sorted({binding.worker for binding in bindings})
+        return device.record(workers, lambda recorder: bound(recorder, Binding.span)())
+    if any(binding.moves(*tensors) for binding in bindings):
+        return lambda: bound(device, _buffer)()
+    return bound(device, _buffer)
+
+
+def _buffer(binding: Binding, tensor: int) -> Any:
+    return binding.buffers[tensor]
 
 
 def _zeroing_tasks(
@@ -141,17 +150,21 @@ def _zeroing_tasks(
     for worker, binding in bindings.items():
         is_left_out = executable.mesh.coordinates(worker)[axis] != written
         if is_left_out and executable.holds(worker, step.target) and binding.nbytes(step.target):
-            yield Task(
-                partial(_zero, binding, step.target), binding.device, worker, step.kind, position
-            )
+            yield Task(_zero(binding, step.target), binding.device, worker, step.kind, position)
 
 
-def _zero(binding: Binding, tensor: int) -> None:
-    binding.device.fill(binding.buffers[tensor], 0)
+def _zero(binding: Binding, tensor: int) -> Action | Recording:
+    def bound(device: Any, find: _Find) -> Action:
+        return partial(device.fill, find(binding, tensor), 0)
+
+    return _resolved(bound, [binding], [tensor])
 
 
-def _copy(binding: Binding, target: int, source: int) -> None:
-    binding.device.copy(binding.buffers[target], binding.buffers[source])
+def _copy(binding: Binding, target: int, source: int) -> Action | Recording:
+    def bound(device: Any, find: _Find) -> Action:
+        return partial(device.copy, find(binding, target), find(binding, source))
+
+    return _resolved(bound, [binding], [target, source])
 
 
 def feed_tasks(
@@ -162,7 +175,7 @@ def feed_tasks(
     for port, source in ((executable.inputs[i], executable.outputs[o].tensor) for i, o in feeds):
         for worker, binding in bindings.items():
             if executable.holds(worker, port.tensor, source):
-                copy = partial(_copy, binding, port.tensor, source)
+                copy = _copy(binding, port.tensor, source)
                 yield Task(copy, binding.device, worker, f"feeding {port.name}", last)
         givers, takers = (executable.tensors[tensor].stages for tensor in (source, port.tensor))
         for taker in sorted({*takers} - {*givers}):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from statistics import median
 from typing import TypeAlias
 
 from meshloom.core.executable import Executable, Launch
 from meshloom.runtime.execute.plan import Plan
-from meshloom.runtime.execute.tasks import Task, segments_of
+from meshloom.runtime.execute.segments import segments_of, timed_segments
+from meshloom.runtime.execute.tasks import Task
 from meshloom.runtime.targets.device import Activity
 
 Times: TypeAlias = list[float | None]
@@ -19,8 +20,14 @@ _WARM_RUNS = 2
 
 
 def time_by_marks(executable: Executable, plan: Plan, worker: int, runs: int) -> Times:
-    """The worker's median seconds for each step, by reading a clock between tasks."""
+    """The worker's median seconds for each step, by reading a clock between tasks.
+
+    Native code reads it itself, inside the call.
+    """
     device, clock = plan.bindings[worker].device, plan.bindings[worker].device.clock()
+    if device.is_native:
+        laps = islice(timed_segments(plan.tasks), _WARM_RUNS, _WARM_RUNS + runs)
+        return _medians(executable, worker, plan.tasks, list(laps))
     marks = [
         Task(partial(clock.mark, n), device, worker, "reading the clock", -1)
         for n in range(len(plan.tasks) + 1)

@@ -3,30 +3,18 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from meshloom.core.executable import Executable, Weight
+from meshloom.core.executable import ALIGNMENT, Executable, Weight
 from meshloom.core.sizes import Expr, evaluate, evaluate_shape
 from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.execute.bindings import Binding
+from meshloom.runtime.execute.port_memory import PortMemory
 from meshloom.runtime.targets.device import Device
 from meshloom.runtime.weights.loader import Parcel, follow
-
-
-class _Spares:
-    """Memory for each input and result, which all of a worker's bindings share. It only grows."""
-
-    def __init__(self, device: Device[Any]) -> None:
-        self._device = device
-        self._memory: dict[int, Any] = {}
-
-    def take(self, tensor: int, nbytes: int) -> Any:
-        if tensor not in self._memory or self._memory[tensor].nbytes < nbytes:
-            self._memory.pop(tensor, None)
-            self._memory[tensor] = self._device.allocate(nbytes)
-        return self._memory[tensor]
 
 
 class Worker:
@@ -36,15 +24,16 @@ class Worker:
         self._executable = executable
         self._ranks = executable.mesh.rank_values(number)
         self._arena = device.allocate(0)
-        self._spares = _Spares(device)
+        self._ports = PortMemory(device)
         self._states = [p.tensor for p in executable.states if executable.holds(number, p.tensor)]
-        self._resident = {tensor: self._keep(tensor) for tensor in self._states}
+        self._resident = {n: self._view(n, self._allocate(self._nbytes(n))) for n in self._states}
+        self._rooms: dict[int, Any] = {}
 
     def load(self, weight: Weight, parcel: Parcel) -> int:
         """Returns the bytes that the weight occupies."""
         # Plans keep the address of a weight that is loaded again.
         is_new = weight.tensor not in self._resident
-        buffer = self._keep(weight.tensor) if is_new else self._resident[weight.tensor]
+        buffer = self._room_for(weight.tensor) if is_new else self._resident[weight.tensor]
         declared = tuple(buffer.shape), self._executable.tensors[weight.tensor].dtype
         if (given := (parcel.shape, parcel.dtype)) != declared:
             raise ValueError(f"a recipe gives {given} in place of {declared}")
@@ -82,15 +71,38 @@ class Worker:
             return
         # Freed first, so that the old and the new never have to fit together.
         self._arena = None
-        self._arena = self.device.allocate(nbytes)
+        self._arena = self._allocate(nbytes)
 
     def binding(self, symbols: Mapping[Expr, int]) -> Binding:
         # Evaluation is slow, and a model has few distinct sizes and arena slots.
         value = cache(partial(evaluate, values={**symbols, **self._ranks}))
-        binding = Binding(self._executable, self.device, value, self._spares.take)
-        binding.lay_out(self.number, self._arena, self._resident)
+        binding = Binding(self._executable, self.number, self.device, value, self._ports)
+        binding.lay_out(self._arena, self._resident)
         return binding
 
-    def _keep(self, position: int) -> Any:
+    def _room_for(self, weight: int) -> Any:
+        """On the host, all weights lie in one block, which can have huge pages."""
+        if not self.device.shares_host_memory:
+            return self._view(weight, self._allocate(self._nbytes(weight)))
+        if not self._rooms:
+            tensors = (each.tensor for each in self._executable.weights)
+            held = [n for n in tensors if self._executable.holds(self.number, n)]
+            sizes = (-(-self._nbytes(n) // ALIGNMENT) * ALIGNMENT for n in held)
+            *starts, end = accumulate(sizes, initial=0)
+            block = self._allocate(end)
+            self._rooms = {n: self._view(n, block, s) for n, s in zip(held, starts, strict=True)}
+        return self._rooms[weight]
+
+    def _allocate(self, nbytes: int) -> Any:
+        memory = self.device.allocate(nbytes)
+        self.device.place_near(self.number, memory)
+        return memory
+
+    def _nbytes(self, position: int) -> int:
+        return evaluate(self._executable.tensors[position].nbytes, self._ranks)
+
+    def _view(self, position: int, memory: Any, offset: int = 0) -> Any:
         tensor = self._executable.tensors[position]
-        return self.device.zeros(evaluate_shape(tensor.shape, self._ranks), tensor.dtype)
+        return self.device.view(
+            memory, offset, evaluate_shape(tensor.shape, self._ranks), tensor.dtype
+        )

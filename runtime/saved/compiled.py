@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ from meshloom.runtime.saved.shards import Shards, shard_chunks
 from meshloom.runtime.saved.weights import Resident, as_held, checkpoint_chunks
 from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
 from meshloom.runtime.weights.safetensors_file import array_chunks, read_arrays
+
+_SOURCES: dict[str, Part] = {"python": "kernels.py", "llvm": "kernels.ll"}
+"""The part that holds the kernels of each language."""
 
 
 @dataclass(frozen=True)
@@ -76,15 +80,16 @@ class Compiled:
         kernels: dict[KernelCode, int] = {}
         encoding = Encoding({KernelCode: lambda kernel: kernels.setdefault(kernel, len(kernels))})
         data = encoding.fields(self.description)
-        lines, data["kernels"] = list[str](), []
+        sources, data["kernels"] = dict[Part, list[str]](), []
         for kernel in kernels:
+            lines = sources.setdefault(_SOURCES[kernel.language], [])
             first = len(lines) + 1
             lines += kernel.source.split("\n")
             data["kernels"].append(encoding.fields(kernel) | {"source": [first, len(lines)]})
         return {
             "program.json": [json.dumps(data).encode()],
             "module.mlir": [self.module.encode()],
-            "kernels.py": ["\n".join(lines).encode()],
+            **{part: ["\n".join(lines).encode()] for part, lines in sources.items()},
             **({} if self.tokenizer is None else {"tokenizer.json": [self.tokenizer]}),
             **self._default_parts(),
         }
@@ -99,12 +104,18 @@ class Compiled:
     @staticmethod
     def read(files: Mapping[str, Path]) -> "Compiled":
         """From the file of each part."""
-        lines = files["kernels.py"].read_bytes().decode().split("\n")
         data = json.loads(files["program.json"].read_bytes())
         table = data.pop("kernels")
 
+        @cache
+        def lines_of(part: str) -> list[str]:
+            if part not in files:
+                raise ValueError(f"it needs {part}, which {MANIFEST} does not list")
+            return files[part].read_bytes().decode().split("\n")
+
         def kernel(position: int) -> KernelCode:
             first, last = table[position]["source"]
+            lines = lines_of(_SOURCES[table[position].get("language", "python")])
             fields = table[position] | {"source": "\n".join(lines[first - 1 : last])}
             return decoding.build(fields, KernelCode)
 
@@ -149,7 +160,6 @@ def read_program(folder: Path) -> tuple[Compiled, Weights]:
     for part in (
         "program.json",
         "module.mlir",
-        "kernels.py",
         *["weights.safetensors"] * (not shards),
     ):
         if part not in files:

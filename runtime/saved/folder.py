@@ -18,13 +18,15 @@ from typing import Any, Literal, TypeAlias, get_args
 from meshloom.core.errors import ModelError
 from meshloom.runtime.atomic import DRAFT, write_chunks, write_file
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added kernels in LLVM IR. It reads all of format 1 as that was written."""
 MANIFEST = "manifest.json"
 
 Part: TypeAlias = Literal[
     "program.json",
     "module.mlir",
     "kernels.py",
+    "kernels.ll",
     "weights.safetensors",
     "defaults.safetensors",
     "tokenizer.json",
@@ -126,7 +128,8 @@ def checksums_in(folder: Path) -> dict[str, str]:
             f"{folder} is in format {number}, and this Meshloom reads up to format {FORMAT}; "
             f"it was saved by Meshloom {manifest['meshloom']}, so upgrade to that"
         )
-    if number != FORMAT or not isinstance(files, dict) or not all(map(_FILE.fullmatch, files)):
+    is_known = number in range(1, FORMAT + 1)
+    if not is_known or not isinstance(files, dict) or not all(map(_FILE.fullmatch, files)):
         raise ModelError(f"{folder / MANIFEST} is damaged: it needs a format, and files beside it")
     return files
 

@@ -42,7 +42,7 @@ class Controller:
         self._released: deque[int] = deque()
         self._process = os.getpid()
         _warn_if_shared(self.gpus)
-        self.workers = start_workers(self.kind, mesh, target, self.gpus, options.timeout)
+        self.workers = start_workers(self.kind, mesh, target, self.gpus, options)
         self._finalizer = weakref.finalize(self, _close, self.workers, self._process)
         if options.backend is not None:
             try:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from meshloom.core.errors import ExecutionError
+from meshloom.runtime.cores import MAX_THREADS
 
 KINDS = ("thread", "process", "torchrun")
 
@@ -27,6 +28,7 @@ class SessionOptions:
     devices: tuple[int, ...] | None = None
     timeout: float | None = None
     backend: str | None = None
+    threads: int | None = None
 
     @staticmethod
     def of(
@@ -34,6 +36,7 @@ class SessionOptions:
         devices: Sequence[int] | None = None,
         timeout: float | None = None,
         backend: str | None = None,
+        threads: int | None = None,
     ) -> "SessionOptions":
         """From a user's arguments, which it checks."""
         if not isinstance(session, SessionOptions):
@@ -44,6 +47,7 @@ class SessionOptions:
             session.devices if devices is None else _gpus(devices),
             session.timeout if timeout is None else _seconds(timeout),
             session.backend if backend is None else backend,
+            session.threads if threads is None else _threads(threads),
         )
 
 
@@ -64,6 +68,12 @@ def _gpus(devices: object) -> tuple[int, ...]:
     if not (isinstance(devices, list | tuple | range) and devices and all(map(is_count, devices))):
         raise ExecutionError(f"devices: give GPUs by number, such as [2, 3], not {devices!r}")
     return tuple(map(int, devices))
+
+
+def _threads(threads: Any) -> int:
+    if not (is_count(threads) and 0 < threads <= MAX_THREADS):
+        raise ExecutionError(f"threads: give a number from 1 to {MAX_THREADS}, not {threads!r}")
+    return int(threads)
 
 
 def _seconds(timeout: object) -> float:

@@ -31,6 +31,8 @@ class Session(Operations):
     devices: the GPUs, which workers take in turn.
     timeout: the seconds after which a worker that has not answered counts as stuck.
     backend: the name of a collective back end.
+    threads: how many run the native code of all workers on this host. The default is
+        OMP_NUM_THREADS, or else the cores that the process may use.
     """
 
     def __init__(
@@ -42,10 +44,11 @@ class Session(Operations):
         devices: Sequence[int] | None = None,
         timeout: float | None = None,
         backend: str | None = None,
+        threads: int | None = None,
     ) -> None:
         if not isinstance(mesh, Mesh | None):
             raise ExecutionError(f"mesh: expected one such as ml.Mesh(tp=2), not {mesh!r}")
-        options = SessionOptions.of(kind, devices, timeout, backend)
+        options = SessionOptions.of(kind, devices, timeout, backend, threads)
         super().__init__(Controller(mesh or Mesh(), parse_target(target), options))
 
     @property

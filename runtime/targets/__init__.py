@@ -2,17 +2,24 @@
 
 from typing import Any
 
-from meshloom.core.targets import TRITON_TARGETS, TargetName
+from meshloom.core.targets import TargetName
+from meshloom.runtime.cores import ThreadGroups
 from meshloom.runtime.targets.device import Device
 
 
-def open_device(target: TargetName, gpu: int | None, checking: bool = False) -> Device[Any]:
+def open_device(
+    target: TargetName, gpu: int | None, checking: bool = False, threads: ThreadGroups = ()
+) -> Device[Any]:
     """With `checking`, its kernels' accesses are held against their tensors, except on a GPU."""
-    if target not in TRITON_TARGETS and not checking:
+    if target == "cpu" and checking:
+        from meshloom.runtime.targets.native.checked import CheckedNativeDevice
+
+        return CheckedNativeDevice(threads)
+    if target == "cpu":
         from meshloom.runtime.targets.native.device import NativeDevice
 
-        return NativeDevice()
-    if target not in TRITON_TARGETS:
+        return NativeDevice(threads)
+    if target == "numpy":
         from meshloom.runtime.targets.checked_numpy import CheckedCpuDevice
         from meshloom.runtime.targets.numpy_device import CpuDevice
 

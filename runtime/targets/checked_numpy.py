@@ -1,4 +1,4 @@
-"""The `cpu` target in the checking mode. NumPy would clamp a slice, and wrap a negative index."""
+"""The `numpy` target in the checking mode. NumPy would clamp a slice, and wrap a negative index."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -8,7 +8,7 @@ from typing import Any
 import triton
 
 from meshloom.runtime.collector import collector_paused
-from meshloom.runtime.targets.devices import core_count
+from meshloom.runtime.cores import core_count
 from meshloom.runtime.targets.launching import TRITON_LOCK, BoundLaunch
 
 

@@ -54,7 +54,7 @@ class CudaDevice(TensorDevice):
     ) -> Action:
         return bind_launch(kernel, buffers, sizes, programs, interpret=False)
 
-    def prepare(self, actions: Sequence[Action]) -> None:
+    def prepare(self, actions: Sequence[object]) -> None:
         with torch.cuda.device(self.place):
             compile_together([action for action in actions if isinstance(action, BoundLaunch)])
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from meshloom.core.dtypes import DType
 from meshloom.core.executable import KernelCode
 from meshloom.runtime.arrays import Array
+from meshloom.runtime.targets.native.commands import Recording
 
 Buffer = TypeVar("Buffer")
 """A dense tensor in a device's memory. It has `shape` and `nbytes`, and indexing gives views."""
@@ -46,6 +47,9 @@ class Device(Protocol[Buffer]):
     shares_host_memory: bool = False
     """Whether its buffers are NumPy arrays, and each call may bind its kernels to other ones."""
 
+    is_native: bool = False
+    """Whether it has `record` and `replay`."""
+
     def allocate(self, nbytes: int) -> Buffer:
         """Aligned bytes, all zero."""
 
@@ -55,6 +59,10 @@ class Device(Protocol[Buffer]):
     def zeros(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
         """A tensor in memory of its own."""
         return self.view(self.allocate(math.prod(shape) * dtype.itemsize), 0, shape, dtype)
+
+    def place_near(self, worker: int, memory: Buffer) -> None:
+        """Puts memory that has just been allocated where this worker reads it fastest."""
+        return
 
     def bytes_of(self, buffer: Buffer) -> Buffer:
         """The memory that a tensor lies in."""
@@ -84,12 +92,24 @@ class Device(Protocol[Buffer]):
     ) -> Action:
         """A launch with all of its arguments."""
 
-    def prepare(self, actions: Sequence[Action]) -> None:
+    def prepare(self, actions: Sequence[Action | Recording]) -> None:
         """Gets ready for the first run of these, among which are all the launches of a plan."""
         return
 
     def schedule(self, work: Action) -> Action:
         """Prepares to repeat `work`, which touches only this device and never waits for it."""
+
+    def record(self, workers: Sequence[int], work: Callable[[Any], object]) -> Recording:
+        """Gives `work` a stand-in for the device, with `copy`, `fill` and `reduce` on spans."""
+        raise NotImplementedError
+
+    def replay(self, recordings: Sequence[Recording]) -> Action:
+        """Prepares to repeat them in one native call."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Any thread may call it. A native call that is running ends with an error."""
+        return
 
     def selected(self) -> AbstractContextManager[object]:
         """Makes it the device that libraries use when none is named."""

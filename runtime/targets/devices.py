@@ -1,6 +1,5 @@
 """What this machine can run, and which GPU each worker gets."""
 
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,10 +16,6 @@ from meshloom.core.targets import TARGET_NAMES, TRITON_TARGETS, Target, TargetNa
 from meshloom.runtime.job import place_in_job
 from meshloom.runtime.session.options import SessionOptions
 from meshloom.runtime.targets.native.processor import host_cpu
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def gpu_count() -> int:
@@ -126,7 +121,7 @@ def place_workers(mesh: Mesh, target: TargetName, options: SessionOptions) -> di
     """Each worker's GPU, or None for the host. Under torchrun, only this rank's."""
     check_devices(target, chosen := options.devices)
     if options.kind == "torchrun":
-        rank, local_rank = place_in_job()
+        rank, local_rank, _ = place_in_job()
         if target != "cuda":
             return {rank: None}
         if local_rank is None and chosen is None:

@@ -1,4 +1,4 @@
-"""The `cpu` target: NumPy kernels on NumPy arrays."""
+"""The `numpy` target: NumPy kernels on NumPy arrays."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -6,8 +6,8 @@ from functools import cache, partial
 import numpy as np
 
 from meshloom.core.dtypes import DType
-from meshloom.core.executable import ALIGNMENT, KernelCode
-from meshloom.runtime.arrays import Array, numpy_dtype
+from meshloom.core.executable import KernelCode
+from meshloom.runtime.arrays import Array, aligned, numpy_dtype
 from meshloom.runtime.reductions import reduce_arrays
 from meshloom.runtime.targets.device import Action, Device
 from meshloom.runtime.targets.source import define
@@ -19,9 +19,7 @@ class CpuDevice(Device[Array]):
     shares_host_memory = True
 
     def allocate(self, nbytes: int) -> Array:
-        memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % ALIGNMENT
-        return memory[start : start + nbytes]
+        return aligned(nbytes)
 
     def view(self, memory: Array, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.ndarray(shape, numpy_dtype(dtype), memory, offset)

@@ -17,15 +17,23 @@ from meshloom.runtime.session.requests import Replies, Request, Workers
 
 
 class Inline(Workers):
-    """The caller's own thread drives them, so none can wait for another."""
+    """The caller's own thread drives them."""
 
     def __init__(self, target: TargetName, membership: Membership) -> None:
         self.host = Host(target, membership)
         self.served = membership.gpus.keys()
         self.pids = [os.getpid()] * len(self.served)
+        self._is_busy = False
 
     def ask(self, request: Request) -> Replies:
-        return self.host.answer(request)
+        # A signal's handler may run in the middle of a call, while native code uses its memory.
+        if self._is_busy:
+            raise ExecutionError("a session cannot be used from inside one of its own calls")
+        try:
+            self._is_busy = True
+            return self.host.answer(request)
+        finally:
+            self._is_busy = False
 
     def drop(self, handles: Sequence[int]) -> None:
         self.host.drop(handles)
@@ -35,7 +43,7 @@ class Inline(Workers):
 
 
 class Watched(Workers):
-    """With a timeout, another thread drives them. It cannot be stopped, only left behind."""
+    """With a timeout, another thread drives them. Outside native code it cannot be stopped."""
 
     def __init__(self, target: TargetName, membership: Membership) -> None:
         self._inline = Inline(target, membership)
@@ -51,13 +59,19 @@ class Watched(Workers):
         seconds = self._timeout + START_SECONDS * request.slow
         # An interrupt leaves the thread at work too.
         self.failure = "a call was interrupted"
-        if wait([reply], seconds).done:
-            self.failure = None
-            return reply.result()
+        try:
+            if wait([reply], seconds).done:
+                self.failure = None
+                return reply.result()
+        except BaseException:
+            if self.failure is not None:
+                self._inline.host.abandon()
+            raise
         self.failure = f"the workers did not answer within the timeout of {seconds:g} s"
         self._jobs.put(None)
         frame = sys._current_frames().get(self._thread.ident or 0)
         stack = "".join(traceback.format_stack(frame)).rstrip() if frame else ""
+        self._inline.host.abandon()
         raise ExecutionError(f"{self.failure}; their thread is at:\n{stack}")
 
     def drop(self, handles: Sequence[int]) -> None:

@@ -19,10 +19,10 @@ from pathlib import Path
 from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives.backend import Membership
+from meshloom.runtime.cores import group_of
 from meshloom.runtime.faults import headline
 from meshloom.runtime.session.options import START_SECONDS
 from meshloom.runtime.session.requests import Replies, Request, Workers
-from meshloom.runtime.targets.devices import core_count
 from meshloom.runtime.workers.messages import decode, encode
 from meshloom.runtime.workers.stacks import describe_silence
 
@@ -52,11 +52,13 @@ class Processes(Workers):
         # The controller keeps the time, so the back end must not give up before it does.
         patience = self._timeout + 2 * START_SECONDS
         shared = replace(membership, rendezvous=self._folder / "rendezvous", timeout=patience)
+        threads = {worker: group_of(membership.threads, worker) for worker in gpus}
         with self._all_or_none():
             for worker in gpus:
-                self._spawn(worker, _environment(worker, gpus))
+                self._spawn(worker, _environment(worker, gpus, threads[worker].threads))
             self.pids = [child.pid for child in self._children]
-            self._send([encode((target, replace(shared, gpus={w: gpus[w]}))) for w in gpus])
+            own = (replace(shared, gpus={w: gpus[w]}, threads=(threads[w],)) for w in gpus)
+            self._send([encode((target, each)) for each in own])
             self._receive(collective=True, slow=True)
 
     def ask(self, request: Request) -> Replies:
@@ -206,11 +208,11 @@ def _death(worker: int, status: int) -> ExecutionError:
     return ExecutionError(f"worker {worker} died of signal {-status} ({signal.strsignal(-status)})")
 
 
-def _environment(worker: int, gpus: Mapping[int, int | None]) -> dict[str, str]:
+def _environment(worker: int, gpus: Mapping[int, int | None], threads: int) -> dict[str, str]:
     loopback = "lo" if sys.platform == "linux" else "lo0"
     environment = {
         # OpenBLAS, MKL and torch all fall back on this one. A user's own setting wins.
-        "OMP_NUM_THREADS": str(max(1, core_count() // len(gpus))),
+        "OMP_NUM_THREADS": str(threads),
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "GLOO_SOCKET_IFNAME": loopback,

@@ -295,7 +295,7 @@ def test_a_damaged_file_is_named(saved, part, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=7, files=None), "in format 7, .* up to format 1"),
+        (lambda m: m.update(format=7, files=None), "in format 7, .* up to format 2"),
         (lambda m: m.pop("format"), "manifest.json is damaged"),
         (lambda m: m["files"].update({"../secret": "0"}), "manifest.json is damaged"),
         (lambda m: m["files"].popitem(), "lists no weights.safetensors"),

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
 import meshloom as ml
 from meshloom.core.targets import Target
 from meshloom.driver import cache
+from meshloom.runtime.cache_folder import cache_root
 from meshloom.runtime.targets import devices
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -146,4 +147,4 @@ def test_where_it_is(tmp_path, monkeypatch):
     monkeypatch.setenv("MESHLOOM_CACHE_DIR", "off")
     assert compiles() and compiles() and not list(tmp_path.iterdir())
     monkeypatch.delenv("MESHLOOM_CACHE_DIR")
-    assert cache.cache_root() == tmp_path / "meshloom"
+    assert cache_root() == tmp_path / "meshloom"

@@ -1,5 +1,6 @@
 """Hand-built executables for the runtime's tests."""
 
+import native_kernels
 import pytest
 
 from meshloom.core.dtypes import DType
@@ -105,7 +106,11 @@ class Builder:
 
     def _pointwise(self, name, numpy_source, triton_source, *tensors, **options):
         count = product(self.tensors[tensors[-1]].shape)
-        source = numpy_source if self.target in ("cpu", "numpy") else triton_source
+        if self.target == "cpu":
+            source = getattr(native_kernels, name)(self.tensors[tensors[-1]].dtype)
+            self.launch(name, source, *tensors, programs=count, language="llvm", **options)
+            return
+        source = numpy_source if self.target == "numpy" else triton_source
         self.launch(name, source, *tensors, sizes=(count,), programs=ceildiv(count, 16), **options)
 
     def collective(self, kind, axis, source, target, reduction=None, **peers):

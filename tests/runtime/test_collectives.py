@@ -9,6 +9,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.mesh import Mesh
 from meshloom.core.sizes import symbol
 from meshloom.runtime.arrays import numpy_dtype
+from meshloom.runtime.session.options import SessionOptions
 
 N = symbol("n")
 REDUCE = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -66,8 +67,9 @@ def expected(x, kind, reduction, along, rank):
 @pytest.mark.parametrize(
     ("target", "kind", "mesh"),
     [
+        ("cpu", "thread", "dp=2,tp=3"),
         ("numpy", "thread", "dp=2,tp=3"),
-        ("numpy", "process", "dp=2,tp=2"),
+        ("cpu", "process", "dp=2,tp=2"),
         ("interpret", "thread", "tp=3"),
         ("interpret", "process", "tp=2"),
         pytest.param("cuda", "thread", "dp=2,tp=2", marks=pytest.mark.gpu),
@@ -100,12 +102,31 @@ def test_every_kind_reduction_and_type(build, target, kind, mesh):
             )
 
 
-@pytest.mark.parametrize("target", ["numpy", "interpret"])
+@pytest.mark.parametrize("target", ["cpu", "numpy", "interpret"])
 def test_narrow_sums_accumulate_in_f32(build, target):
     b = build(target, tp=3)
     exchange(b, "all_reduce", "tp", "sum", DType.F16)
     x = np.array([[60000, 2048], [60000, 1], [-60000, 1]], np.float16)
     assert b.open().call([x])[0].tolist() == [[60000, 2050]] * 3
+
+
+@pytest.mark.parametrize("dtype", DType)
+@np.errstate(invalid="ignore")
+def test_native_reductions_give_numpys_bits(build, dtype):
+    """On random bits, over several programs, each with a vector loop and a remainder."""
+    x = np.random.default_rng(0).integers(0, 256, (3, 70_003 * dtype.itemsize), np.uint8)
+    x = (x & 1 if dtype is DType.BOOL else x).view(numpy_dtype(dtype))
+    results = []
+    for target in ("cpu", "numpy"):
+        b = build(target, tp=3)
+        for reduction in REDUCE:
+            exchange(b, "all_reduce", "tp", reduction, dtype)
+        results.append(b.open(SessionOptions("thread", threads=2)).call([x] * len(REDUCE)))
+    for found, wanted in zip(*results, strict=True):
+        np.testing.assert_array_equal(found != found, is_nan := wanted != wanted)
+        # Which of two zeros is the least differs between NumPy's own loops.
+        is_plain = ~is_nan & (x != 0).all(0) if dtype.is_float else ~is_nan
+        assert found[is_plain].tobytes() == wanted[is_plain].tobytes()
 
 
 def test_large_sums_between_processes_agree_to_the_bit(build):

@@ -36,7 +36,7 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from meshloom.runtime.weights.checkpoint import ArrayWeights
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session.session import open_session
 from meshloom.runtime.targets.source import define
 
 executable, x, expected = pickle.load(sys.stdin.buffer)

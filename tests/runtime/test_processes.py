@@ -36,7 +36,7 @@ def stall(rank):
 CONTROLLER = """
 import pickle, sys
 from meshloom.runtime.weights.checkpoint import ArrayWeights
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session.session import open_session
 session = open_session(pickle.load(sys.stdin.buffer), ArrayWeights({}), "process")
 print(*session.pids, flush=True)
 session.call([])

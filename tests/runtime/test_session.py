@@ -191,7 +191,7 @@ import pickle, sys
 import numpy as np
 from meshloom.runtime.arrays import to_numpy
 from meshloom.runtime.weights.checkpoint import ArrayWeights
-from meshloom.runtime.session import open_session
+from meshloom.runtime.session.session import open_session
 session = open_session(pickle.load(sys.stdin.buffer), ArrayWeights({}), None)
 session.call([to_numpy(np.ones((3, 2), np.float32))])
 assert not {"torch", "triton", "xdsl"} & set(sys.modules)

@@ -9,6 +9,7 @@ from meshloom.core.cpus import CPUS, Cpu
 from meshloom.core.errors import CompileError
 
 VARIABLE = "MESHLOOM_CPU"
+ARM_MACHINES = ("arm64", "aarch64")
 
 
 class Processor(NamedTuple):
@@ -31,6 +32,6 @@ def host_cpu() -> Cpu:
         if name not in CPUS:
             raise CompileError(f'{VARIABLE} must be one of {", ".join(CPUS)}, not "{name}"')
         return CPUS[name]
-    if platform.machine().lower() in ("arm64", "aarch64"):
+    if platform.machine().lower() in ARM_MACHINES:
         return CPUS["neon"]
     return CPUS["avx512" if "+avx512bw" in host_processor().features.split(",") else "avx2"]
