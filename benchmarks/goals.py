@@ -20,11 +20,10 @@ class Target:
     least: float = 0
     most: float = math.inf
     subject: str = "meshloom"
-    on_gpu: bool = True
     on_cpu: bool = False
 
     def verdict(self, value: float, settings: Settings) -> str:
-        applies, precision = (self.on_gpu, "bf16") if ON_GPU else (self.on_cpu, "f32")
+        applies, precision = (True, "bf16") if ON_GPU else (self.on_cpu, "f32")
         if (
             not applies
             or settings.precision != precision
@@ -50,7 +49,6 @@ TARGETS = (
     *(Target(f"generate-{name}", "share of step", 0.9) for name in ("135m", "1b")),
     Target("layers", "growth", most=12, subject="80 layers", on_cpu=True),
     Target("layers", "s", most=10, subject="80 layers", on_cpu=True),
-    Target("smollm2", "over transformers", 1.5, on_gpu=False, on_cpu=True),
 )
 
 

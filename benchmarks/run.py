@@ -25,7 +25,6 @@ from starting import measure_compilation, measure_generate_start, measure_start
 from steps import limits, measure_step
 from workloads import decode, encode, prefill
 
-_DOWNLOADS = "smollm2"
 _FIT_A_CPU = ("*-135m", "layers")
 
 
@@ -33,12 +32,6 @@ def _generate(name: str, settings: Settings) -> Figures:
     from generating import measure_generate
 
     return measure_generate(name, _measure(f"decode-{name}", settings)["meshloom"]["ms"], settings)
-
-
-def _smollm2(settings: Settings) -> Figures:
-    from pretrained import measure_pretrained
-
-    return measure_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", settings)
 
 
 ROWS: dict[str, Callable[[Settings], Figures]] = {
@@ -55,7 +48,6 @@ ROWS: dict[str, Callable[[Settings], Figures]] = {
     "start-8b": lambda s: measure_start("8b", s),
     "start-generate-135m": lambda s: measure_generate_start("135m", s),
     "layers": lambda s: measure_compilation("8b", 8, 80, s),
-    _DOWNLOADS: _smollm2,
 }
 
 
@@ -68,7 +60,7 @@ def _measure(row: str, settings: Settings) -> Figures:
 def _parse(argv: Sequence[str] | None) -> tuple[list[str], Settings, bool]:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"rows: {', '.join(ROWS)}")
     add = parser.add_argument
-    add("rows", nargs="*", help="names or globs (default: all that fit and need no download)")
+    add("rows", nargs="*", help="names or globs (default: all that fit)")
     add("--mesh", metavar="tp=N", help="Meshloom's workers; the peers have one device")
     add("--precision", choices=["bf16", "f16", "f32"], help="(default: bf16 on a GPU, else f32)")
     add("--runs", type=int, default=30, metavar="N", help="calls in a median (default: 30)")
@@ -82,7 +74,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[list[str], Settings, bool]:
             parser.error(f'no row matches "{pattern}"; there are {", ".join(ROWS)}')
     if flags.runs < 1:
         parser.error("--runs must be 1 or more")
-    default = ROWS.keys() - {_DOWNLOADS} if ON_GPU or flags.tiny else _FIT_A_CPU
+    default = ROWS if ON_GPU or flags.tiny else _FIT_A_CPU
     rows = [row for row in ROWS if any(fnmatch.fnmatch(row, p) for p in flags.rows or default)]
     settings = Settings(
         flags.precision or ("bf16" if ON_GPU else "f32"),

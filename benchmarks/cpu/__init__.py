@@ -1,0 +1,1 @@
+"""The rows of `run_cpu.py`, and how they are measured."""
