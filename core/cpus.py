@@ -17,6 +17,11 @@ class Cpu:
     registers: int
 
     @property
+    def rows(self) -> int:
+        """The rows of a matmul's register tile, whose sums take three quarters of the registers."""
+        return 3 * self.registers // 8
+
+    @property
     def panel(self) -> int:
         """The columns of a packed weight that lie side by side in memory: two vectors."""
         return 2 * self.lanes

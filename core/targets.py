@@ -14,8 +14,6 @@ TARGET_NAMES: tuple[TargetName, ...] = get_args(TargetName)
 TRITON_TARGETS: tuple[TargetName, ...] = ("cuda", "interpret")
 """Their kernels are Triton's, and their buffers are PyTorch tensors. The others need neither."""
 
-_CPU_GENERATOR: CodeGenerator = "numpy"
-
 
 @dataclass(frozen=True)
 class Target:
@@ -40,7 +38,7 @@ class Target:
         """What the kernels are printed as, which also decides how they are scheduled."""
         if self.name in TRITON_TARGETS:
             return "triton"
-        return "numpy" if self.hardware is None else _CPU_GENERATOR
+        return "numpy" if self.hardware is None else "llvm"
 
     @property
     def arch(self) -> str | None:

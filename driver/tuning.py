@@ -61,7 +61,7 @@ class _Search:
         """The executable, and for each of its steps the position of the op that it runs."""
         module, target = self.fused.clone(), self.options.target
         run_passes(kernel_passes(target, {**dict(self.options.tuned), **picks}), module)
-        return assemble(module, target), step_origins(module)
+        return assemble(module, target), step_origins(module, target.name)
 
     def sites(self) -> dict[str, _Site]:
         """The choices that the trial meets, and that no earlier search has settled."""

@@ -12,21 +12,24 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError, suggestion
 from meshloom.core.executable import reads
 from meshloom.core.sizes import evaluate_shape
-from meshloom.core.targets import Target
+from meshloom.core.targets import CodeGenerator, Target, TargetName
 from meshloom.dialects import tile
 from meshloom.dialects.dist import LOCAL_VIEW, MESH, has_global_view
 from meshloom.dialects.rewriting import rewrite_graphs
 from meshloom.dialects.stages import stage_functions
+from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.ops import FuncOp
 from meshloom.dialects.tir.reader import read_kernel
 from meshloom.driver.pass_manager.context import PassContext
 from meshloom.driver.pass_manager.runner import run_passes
 from meshloom.lowering.assemble import assemble
 from meshloom.lowering.legalize_ops import LegalizeOps
+from meshloom.lowering.llvm.printer import llvm_namer, print_llvm
 from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.lowering.triton.convert_tir_to_tile import ConvertTIRToTile
 from meshloom.lowering.triton.printer import print_triton, triton_library
 from meshloom.passes.buffers.compact_buffers import CompactBuffers
+from meshloom.passes.schedule.cpu.vectorize import VectorizeBlocks
 from meshloom.passes.schedule.schedule_kernels import ScheduleKernels
 from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView
 from meshloom.passes.sharding.propagation.propagate_sharding import (
@@ -61,6 +64,8 @@ def _completed(module: ModuleOp, target: Target) -> ModuleOp:
         passes += [ScheduleKernels.of(target, {}), CompactBuffers()]
     if target.generator == "triton":
         passes.append(ConvertTIRToTile())
+    if target.generator == "llvm":
+        passes.append(VectorizeBlocks(target.cpu.arch))
     # These are no passes that the user asked for, to steer or to watch.
     with PassContext():
         run_passes(passes, module)
@@ -71,26 +76,28 @@ def _has_tiles(module: ModuleOp) -> bool:
     return any(isinstance(op, tile.KernelOp) for op in module.ops)
 
 
-def numpy_source(module: ModuleOp) -> str:
+def _tir_kernels(module: ModuleOp, target: TargetName) -> dict[str, Kernel]:
+    functions = (
+        op for op in _completed(module, Target.named(target)).ops if isinstance(op, FuncOp)
+    )
+    return {op.sym_name.data: read_kernel(op) for op in functions}
+
+
+def kernel_source(module: ModuleOp, generator: CodeGenerator) -> str:
+    """One Python module, or an LLVM module for each launch."""
+    if generator == "triton":
+        library, name = triton_library(), triton_library().namer()
+        ops = _completed(module, Target.named("cuda")).ops
+        tiled = (op for op in ops if isinstance(op, tile.KernelOp))
+        return library.module(launch.source for op in tiled for launch in print_triton(op, name))
     if _has_tiles(module):
-        raise CompileError("NumPy is printed from tir; leave out convert-tir-to-tile")
-    library, name = numpy_library(), numpy_library().namer()
-    kernels = {
-        op.sym_name.data: op
-        for op in _completed(module, Target.named("numpy")).ops
-        if isinstance(op, FuncOp)
-    }
-    return library.module(
-        print_numpy(read_kernel(op), name(n), n).source for n, op in kernels.items()
-    )
-
-
-def triton_source(module: ModuleOp) -> str:
-    library, name = triton_library(), triton_library().namer()
-    kernels = (
-        op for op in _completed(module, Target.named("cuda")).ops if isinstance(op, tile.KernelOp)
-    )
-    return library.module(launch.source for op in kernels for launch in print_triton(op, name))
+        language = "NumPy" if generator == "numpy" else "LLVM"
+        raise CompileError(f"{language} is printed from tir; leave out convert-tir-to-tile")
+    if generator == "llvm":
+        name, kernels = llvm_namer(), _tir_kernels(module, "cpu").items()
+        return "\n".join(each.source for n, k in kernels for each in print_llvm(k, name, n))
+    name, kernels = numpy_library().namer(), _tir_kernels(module, "numpy").items()
+    return numpy_library().module(print_numpy(k, name(n), n).source for n, k in kernels)
 
 
 def seeded(name: str, shape: tuple[int, ...], dtype: DType, seed: int) -> Array:
@@ -111,15 +118,18 @@ def seeded(name: str, shape: tuple[int, ...], dtype: DType, seed: int) -> Array:
 
 
 def run_module(
-    module: ModuleOp, triton: bool = False, seed: int = 0, sizes: Mapping[str, int] | None = None
+    module: ModuleOp,
+    on: TargetName = "numpy",
+    seed: int = 0,
+    sizes: Mapping[str, int] | None = None,
 ) -> list[Array]:
     """The results on seeded inputs and weights. Tile kernels run under Triton's interpreter."""
-    target = Target.named("interpret" if triton or _has_tiles(module) else "numpy")
+    target = Target.named("interpret" if _has_tiles(module) else on)
     executable = assemble(_completed(module, target), target)
     declared = executable.symbols
     names = [symbol.leaf.name for symbol in declared]
-    for name in (sizes or {}).keys() - names:
-        raise CompileError(f'no input has the size "{name}"{suggestion(name, names)}')
+    for size in (sizes or {}).keys() - names:
+        raise CompileError(f'no input has the size "{size}"{suggestion(size, names)}')
     values = {symbol: (sizes or {}).get(symbol.leaf.name, DEFAULT_SIZE) for symbol in declared}
     weights = {
         name: seeded(name, evaluate_shape(shape, {}), (read.quantized or read).dtype, seed)

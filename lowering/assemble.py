@@ -15,7 +15,7 @@ from meshloom.core.errors import CompileError
 from meshloom.core.gpus import Gpu
 from meshloom.core.mesh import STAGE_AXIS
 from meshloom.core.sizes import Size, leaves, maximum, minimum, rank, substitute, total
-from meshloom.core.targets import Target
+from meshloom.core.targets import Target, TargetName
 from meshloom.dialects import ccl, tile
 from meshloom.dialects.arena import ARENA, Lifetimes, ViewOp, offsets_of
 from meshloom.dialects.dist import mesh_of
@@ -36,7 +36,8 @@ from meshloom.dialects.stages import LINK, PORT, entry_functions, number, pipeli
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.text import diagnostics
 from meshloom.dialects.tir.kernel import Kernel, Loop
-from meshloom.dialects.tir.ops import parameter_spec
+from meshloom.dialects.tir.ops import AllocOp, parameter_spec
+from meshloom.lowering.llvm.printer import llvm_namer, print_llvm
 from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.lowering.step_order import Transfer, ordered
 from meshloom.lowering.triton.printer import print_triton, triton_library
@@ -52,9 +53,9 @@ class _Sources:
     """The functions that a call launches. Each distinct kernel is printed once."""
 
     def __init__(self, kernels: Kernels, target: Target) -> None:
-        self.kernels = kernels
+        self.kernels, self.is_native = kernels, target.generator == "llvm"
         self.library = triton_library() if target.generator == "triton" else numpy_library()
-        self.name = self.library.namer()
+        self.name = llvm_namer() if self.is_native else self.library.namer()
         self.printed: dict[Kernel | tuple[str, tuple[Spec, ...]], list[ex.KernelCode]] = {}
 
     def of(self, call: CallTIROp) -> list[ex.KernelCode]:
@@ -64,6 +65,9 @@ class _Sources:
             if isinstance(op, tile.KernelOp)
             else self.kernels.of(call)
         )
+        if key not in self.printed and self.is_native:
+            assert isinstance(key, Kernel)
+            self.printed[key] = print_llvm(key, self.name, call.kernel_name)
         if key not in self.printed:
             if isinstance(key, Kernel):
                 name = call.kernel_name
@@ -143,13 +147,15 @@ def entry_ops(module: ModuleOp) -> list[Operation]:
     return [op for function in entry_functions(module) for op in function.body.block.ops]
 
 
-def step_origins(module: ModuleOp) -> list[int]:
+def step_origins(module: ModuleOp, target: TargetName) -> list[int]:
     """For each of the executable's steps, the position among `entry_ops` of the op that it runs."""
     written, origins = Kernels(module).written, []
     positions = {op: position for position, op in enumerate(entry_ops(module))}
     for op in ordered(entry_functions(module)):
         kernel = written[op.kernel_name] if isinstance(op, CallTIROp) else None
-        count = len(kernel.body.ops) if isinstance(kernel, tile.KernelOp) else 1
+        # One NumPy function runs all of a kernel's grids. Other targets launch each.
+        launches = kernel.body.ops if kernel and target != "numpy" else [op]
+        count = sum(not isinstance(each, AllocOp) for each in launches)
         count *= not isinstance(op, ViewOp)
         origins += [positions[op.send if isinstance(op, Transfer) else op]] * count
     return origins

@@ -40,7 +40,7 @@ def _target(text: str) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="meshloom-opt",
-        usage="%(prog)s [FILE] [-p PASSES] [-t mlir|triton|numpy] [--run] [flags]",
+        usage="%(prog)s [FILE] [-p PASSES] [-t mlir|triton|llvm|numpy] [--run] [flags]",
         description="Run passes on Meshloom's textual IR, and print or run the result.",
     )
     add_version_flag(parser)
@@ -85,7 +85,7 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
         "-t",
         "--target",
         type=_target,
-        choices=["mlir", "triton", "numpy"],
+        choices=["mlir", "triton", "llvm", "numpy"],
         default="mlir",
         help="print the IR, which is the default, or the source of its kernels",
     )
@@ -98,8 +98,9 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
             "--print-no-properties": "with properties as attributes",
             "--syntax-highlight": "in colour",
             "--print-between-passes": "also print the IR between passes",
-            "--run": "run the result on seeded inputs and print its outputs: as NumPy, or under "
-            "Triton's interpreter if it has tile kernels or -t triton is given",
+            "--run": "run the result on seeded inputs and print its outputs: as NumPy, as native "
+            "code with -t llvm, or under Triton's interpreter if it has tile kernels "
+            "or -t triton is given",
         },
     )
     add("--seed", type=_count, default=0, metavar="N", help="the seed for --run (default: 0)")

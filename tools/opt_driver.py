@@ -19,6 +19,7 @@ from xdsl.utils.arg_spec import parse_pipeline
 from xdsl.utils.exceptions import ArgSpecParseError, ParseError
 
 from meshloom.core.errors import CompileError, Error, InternalError
+from meshloom.core.targets import TargetName
 from meshloom.dialects.comparison import first_difference
 from meshloom.dialects.relax.function import graph_functions
 from meshloom.dialects.text.diagnostics import blaming
@@ -31,13 +32,15 @@ from meshloom.driver.pass_manager.names import find_pass, pass_names
 from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.driver.pass_manager.runner import check_named, chosen, run_passes
 from meshloom.driver.pass_manager.typed_options import from_spec, option_types
-from meshloom.inspection.intermediate_ir import numpy_source, run_module, triton_source
+from meshloom.inspection.intermediate_ir import kernel_source, run_module
 from meshloom.runtime.arrays import Array, dtype_of
 from meshloom.tools.expectations import check_errors, is_for_filecheck
 from meshloom.tools.pass_flags import pass_context_in
 
 _Item: TypeAlias = ModulePass | NamedPipeline
 _SPLIT = "// -----"
+
+_RUNS_ON: dict[str, TargetName] = {"triton": "interpret", "llvm": "cpu"}
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -160,10 +163,12 @@ def _output(flags: argparse.Namespace, module: ModuleOp, wanted: ModuleOp | None
     if wanted is not None and (difference := first_difference(module, wanted)):
         raise CompileError(f"the result differs from {flags.compare} at {difference}")
     if flags.run:
-        results = run_module(module, flags.target == "triton", flags.seed, dict(flags.size))
+        results = run_module(
+            module, _RUNS_ON.get(flags.target, "numpy"), flags.seed, dict(flags.size)
+        )
         return "".join(_format(position, result) for position, result in enumerate(results))
     if flags.target != "mlir":
-        return triton_source(module) if flags.target == "triton" else numpy_source(module)
+        return kernel_source(module, flags.target)
     printer = MLIRTarget(
         flags.print_op_generic,
         flags.print_no_properties,

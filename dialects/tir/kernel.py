@@ -24,12 +24,18 @@ from meshloom.dialects.tir.terms import (
     transform,
 )
 
+Counts: TypeAlias = tuple[tuple[Expr, int], ...]
+"""A number for some of a block's axes."""
+
 
 @dataclass(frozen=True, eq=False)
 class Block(metaclass=Interned):
     """At each point of the spatial axes, stores `value` combined over the reduction axes.
 
     A store outside its buffer is dropped. With `accumulate`, what the buffer held joins in.
+
+    For native code, `vectorize` gives the lanes of at most one axis, and `unroll` says how many
+    values or vectors of an axis one iteration takes. The axes are its loops, outermost first.
     """
 
     spatial: Ranges
@@ -38,6 +44,8 @@ class Block(metaclass=Interned):
     reduce: Ranges = ()
     combiner: str | None = None
     accumulate: bool = False
+    vectorize: Counts = ()
+    unroll: Counts = ()
 
     @property
     def axes(self) -> Ranges:
@@ -244,11 +252,15 @@ class Kernel(metaclass=Interned):
         def axes(old: Ranges) -> Ranges:
             return tuple(Axis(variable(axis.var), resize(axis.extent)) for axis in old)
 
+        def counts(old: Counts) -> Counts:
+            return tuple((variable(name), count) for name, count in old)
+
         def term(old: Term) -> Term:
             return map_sizes(new[old.buffer][old.index] if isinstance(old, Load) else old, resize)
 
         def statement(s: Statement) -> Statement:
             if isinstance(s, Block):
+                s = replace(s, vectorize=counts(s.vectorize), unroll=counts(s.unroll))
                 return replace(s.map_terms(term), spatial=axes(s.spatial), reduce=axes(s.reduce))
             if isinstance(s, Bind):
                 return Bind(variable(s.var), resize(s.limit), new[s.source])

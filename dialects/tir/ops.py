@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Attribute, Data, Region, SSAValue
@@ -270,30 +270,43 @@ class AllocOp(IRDLOperation):
 class BlockOp(IRDLOperation):
     """`tir.block spatial(i: m) reduce(k: 64) { ... }`: scalar ops, then one `tir.store`, at every
     point of the axes, in any order. An extent of zero or less has no points.
+
+    For native code, `vectorize(i: 8) unroll(i: 2, k: 4)` after the axes gives one axis that many
+    lanes, and has an iteration take that many values or vectors of each axis that it names.
     """
 
     name = "tir.block"
     spatial = prop_def(AxesAttr)
     reduce = prop_def(AxesAttr)
+    vectorize = opt_prop_def(AxesAttr)
+    unroll = opt_prop_def(AxesAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
-    def __init__(self, spatial: Ranges, reduce: Ranges, body: Region) -> None:
-        properties = {"spatial": AxesAttr(spatial), "reduce": AxesAttr(reduce)}
-        super().__init__(properties=properties, regions=[body])
+    LISTS: ClassVar = ("spatial", "reduce", "vectorize", "unroll")
+
+    def __init__(self, lists: Sequence[Ranges], body: Region) -> None:
+        named = zip(self.LISTS, lists, strict=True)
+        given = {word: AxesAttr(axes) for word, axes in named if axes or word in self.LISTS[:2]}
+        super().__init__(properties=given, regions=[body])
+
+    @property
+    def lists(self) -> list[Ranges]:
+        given = (self.spatial, self.reduce, self.vectorize, self.unroll)
+        return [() if each is None else each.data for each in given]
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        spatial, reduce = (
+        lists = [
             parse_tuple(parser, lambda: parse_axis(parser))
             if parser.parse_optional_keyword(word)
             else ()
-            for word in ("spatial", "reduce")
-        )
-        return cls(spatial, reduce, parser.parse_region(()))
+            for word in cls.LISTS
+        ]
+        return cls(lists, parser.parse_region(()))
 
     def print(self, printer: Printer) -> None:
-        for word, axes in (("spatial", self.spatial.data), ("reduce", self.reduce.data)):
+        for word, axes in zip(self.LISTS, self.lists, strict=True):
             printer.print_string(f" {word}{format_axes(axes)}" if axes else "")
         print_body(printer, self.body)
 

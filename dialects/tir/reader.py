@@ -1,5 +1,7 @@
 """From a `tir.func` to a `Kernel`, checking everything that makes a kernel well formed."""
 
+import math
+
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr
 from xdsl.ir import Operation, Region, SSAValue
@@ -11,7 +13,7 @@ from meshloom.core.naming import Namer
 from meshloom.core.sizes import Expr, Size, leaves, substitute, var
 from meshloom.dialects.syntax import dtype_of, require
 from meshloom.dialects.tir import ops, scalars
-from meshloom.dialects.tir.kernel import Bind, Block, Grid, Kernel, Loop, Statement
+from meshloom.dialects.tir.kernel import Bind, Block, Counts, Grid, Kernel, Loop, Statement
 from meshloom.dialects.tir.terms import (
     COMBINERS,
     Buffer,
@@ -36,6 +38,8 @@ _PREDICATES = {
     for table in (scalars.FLOAT_PREDICATES, scalars.INTEGER_PREDICATES)
     for name, predicate in table.items()
 }
+
+_MOST_UNROLLED = 256
 
 
 def read_kernel(func: ops.KernelOp) -> Kernel:
@@ -141,6 +145,7 @@ class _Reader:
             reduce,
             store.combiner.data if store.combiner else None,
             store.accumulate is not None,
+            *(_counts(given, axes, scope) for given in op.lists[2:]),
         )
         _check_block(block)
         return block
@@ -197,7 +202,22 @@ class _Reader:
         return apply(name, *args)
 
 
+def _counts(given: Ranges, axes: Ranges, scope: Scope) -> Counts:
+    counts = {}
+    for name, count in given:
+        own = scope.get(name)
+        require(own in dict(axes) and own not in counts, f"{name} must name an axis of the block")
+        if not (isinstance(own, Expr) and isinstance(count, int) and count > 0):
+            raise VerifyException(f"the count for {name} must be a positive number")
+        counts[own] = count
+    return tuple(counts.items())
+
+
 def _check_block(block: Block) -> None:
+    lanes = [count for _, count in block.vectorize]
+    require(lanes in ([], [2], [4], [8], [16]), "one axis can have 2, 4, 8 or 16 lanes")
+    points = math.prod(count for _, count in block.unroll)
+    require(points <= _MOST_UNROLLED, f"a block can be unrolled {_MOST_UNROLLED} times in all")
     name, target = f"%{block.buffer.name}", block.target
     require(
         block.value.dtype is target.dtype, f"{name} holds {target.dtype}, not {block.value.dtype}"

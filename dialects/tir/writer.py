@@ -79,7 +79,8 @@ def _write_block(block: Block, values: Values) -> ops.BlockOp:
     entries = _entries(block.target.index, values)
     value, buffer = values[block.value], values[block.buffer]
     body.add_op(ops.StoreOp(value, buffer, entries, block.combiner, block.accumulate))
-    return ops.BlockOp(block.spatial, block.reduce, ir.Region(body))
+    counts = (tuple(Axis(*pair) for pair in each) for each in (block.vectorize, block.unroll))
+    return ops.BlockOp((block.spatial, block.reduce, *counts), ir.Region(body))
 
 
 def _entries(index: Subscript, values: Values) -> ops.Entries:

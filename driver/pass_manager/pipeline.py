@@ -23,6 +23,7 @@ from meshloom.passes.fusion.fuse_kernels import FuseKernels
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.precision.to_mixed_precision import ConvertMarked
 from meshloom.passes.schedule.chain_launches import ChainLaunches
+from meshloom.passes.schedule.cpu.vectorize import VectorizeBlocks
 from meshloom.passes.schedule.schedule_kernels import ScheduleKernels
 from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView
 from meshloom.passes.sharding.merge_collectives import MergeCollectives
@@ -55,9 +56,12 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
 
 def kernel_passes(target: Target, tuned: Mapping[str, int] | None = None) -> list[ModulePass]:
     """From there to a module that `assemble` takes. `tuned` picks tilings by their names."""
+    is_native = target.generator == "llvm"
     schedule = ScheduleKernels.of(target, tuned or {})
-    passes: list[ModulePass] = [PackWeights(), AliasViews(), schedule]
-    passes += [CompactBuffers(), PlanMemory()]
+    passes: list[ModulePass] = [PackWeights(target.cpu.panel if is_native else 0)]
+    passes += [AliasViews(), schedule, CompactBuffers(), PlanMemory()]
+    if is_native:
+        passes.append(VectorizeBlocks(target.cpu.arch))
     if target.generator == "triton":
         passes += [ConvertTIRToTile(), *[ChainLaunches()] * target.gpu.has_dependent_launch]
     return _with_added(passes)

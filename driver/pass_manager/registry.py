@@ -24,6 +24,7 @@ from meshloom.passes.fusion.fuse_kernels import FuseKernels
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.precision.to_mixed_precision import ToMixedPrecision
 from meshloom.passes.schedule.chain_launches import ChainLaunches
+from meshloom.passes.schedule.cpu.vectorize import VectorizeBlocks
 from meshloom.passes.schedule.schedule_kernels import ScheduleKernels
 from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView
 from meshloom.passes.sharding.merge_collectives import MergeCollectives
@@ -75,6 +76,7 @@ PASSES: dict[str, type[ModulePass]] = {
         ScheduleKernels,
         CompactBuffers,
         PlanMemory,
+        VectorizeBlocks,
         ConvertTIRToTile,
         ChainLaunches,
     )

@@ -129,7 +129,7 @@ class Listing:
     modules: tuple[Name, ...]
     tir: str
     triton: tuple[str, ...]
-    numpy: tuple[str, ...]
+    host: tuple[str, ...]
 
 
 @dataclass(frozen=True)

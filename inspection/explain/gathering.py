@@ -86,7 +86,7 @@ def _collectives(
         causes = [(Cause(OpLocation("", Name(step.cause)), ""),) for _, step in steps]
     else:
         finder = Causes(entry_function(record.placed) if record.placed else None)
-        ops, origins = entry_ops(record.module), step_origins(record.module)
+        ops, origins = entry_ops(record.module), step_origins(record.module, executable.target)
         causes = [finder.of(step, ops[origins[n]]) for n, step in steps]
     pairs = zip(report.collectives, causes, strict=True)
     return [CollectiveFact(each.kind, each.axis, each.bytes, found) for each, found in pairs]

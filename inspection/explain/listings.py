@@ -31,7 +31,9 @@ def _sources(
     """By the kernel's name in `fused`. Tiling renames kernels, but keeps each call in its place."""
     names = dict(zip(_calls(lowered), (op.kernel_name for op in _calls(fused)), strict=True))
     ops, found = entry_ops(lowered), defaultdict[str, dict[str, None]](dict)
-    for step, position in zip(executable.steps, step_origins(lowered), strict=True):
+    for step, position in zip(
+        executable.steps, step_origins(lowered, executable.target), strict=True
+    ):
         if isinstance(step, Launch) and isinstance(op := ops[position], CallTIROp):
             found[names[op]][step.kernel.source] = None
     return {name: tuple(map(_function, each)) for name, each in found.items()}
@@ -41,12 +43,12 @@ def listings(fused: ModuleOp, lowered: ModuleOp, executable: Executable) -> list
     """Where the target is not a Triton one, the same kernels are also tiled for the default GPU."""
     if len(_calls(fused)) != len(_calls(lowered)):
         return saved_listings(executable)  # A user's pass has changed the calls since.
-    triton, numpy = _sources(fused, lowered, executable), dict[str, tuple[str, ...]]()
+    triton, host = _sources(fused, lowered, executable), dict[str, tuple[str, ...]]()
     if executable.target not in TRITON_TARGETS:
         tiled, cuda = fused.clone(), Target.named("cuda")
         with PassContext():
             run_passes(kernel_passes(cuda), tiled)
-        triton, numpy = _sources(fused, tiled, assemble(tiled, cuda)), triton
+        triton, host = _sources(fused, tiled, assemble(tiled, cuda)), triton
     calls, written = defaultdict[str, list[CallTIROp]](list), Kernels(fused).written
     for op in _calls(fused):
         calls[op.kernel_name].append(op)
@@ -57,7 +59,7 @@ def listings(fused: ModuleOp, lowered: ModuleOp, executable: Executable) -> list
             tuple(dict.fromkeys(Name(path) for op in ops for path in module_paths(op))),
             str(written[name]),
             triton.get(name, ()),
-            numpy.get(name, ()),
+            host.get(name, ()),
         )
         for name, ops in calls.items()
     ]
@@ -73,6 +75,6 @@ def saved_listings(executable: Executable) -> list[Listing]:
     for name, steps in launches.items():
         modules = tuple(dict.fromkeys(Name(path) for step in steps for path in step.modules))
         source = (_function(steps[0].kernel.source),)
-        triton, numpy = (source, ()) if executable.target in TRITON_TARGETS else ((), source)
-        found.append(Listing(name, len(steps), modules, "", triton, numpy))
+        triton, host = (source, ()) if executable.target in TRITON_TARGETS else ((), source)
+        found.append(Listing(name, len(steps), modules, "", triton, host))
     return found

@@ -157,7 +157,7 @@ def _code(title: str, sources: Sequence[str]) -> Element | None:
     return tag("div", tag("h4", title), code) if any(sources) else None
 
 
-def _kernel(listing: Listing, is_first: bool) -> Element:
+def _kernel(listing: Listing, host_language: str, is_first: bool) -> Element:
     modules = ", ".join(fold.item for fold in folded(listing.modules))
     summary = tag("code", listing.name), tag("small", _count(listing.calls, "call"))
     columns = _code("TIR", [listing.tir]), _code("Triton", listing.triton)
@@ -165,16 +165,17 @@ def _kernel(listing: Listing, is_first: bool) -> Element:
         "details",
         tag("summary", summary, tag("small", modules)),
         tag("div", columns, class_="beside"),
-        _code("NumPy", listing.numpy),
+        _code(host_language, listing.host),
         class_="panel",
         open="" if is_first else None,
     )
 
 
 def _kernels(facts: Facts, listings: Sequence[Listing]) -> Iterator[Content]:
+    language = "LLVM IR" if facts.target == "cpu" else "NumPy"
     if facts.target not in TRITON_TARGETS and any(each.triton for each in listings):
-        yield tag("p", "This program runs the NumPy. The Triton is what a GPU would get.")
-    yield (_kernel(each, n == 0) for n, each in enumerate(listings))
+        yield tag("p", f"This program runs the {language}. The Triton is what a GPU would get.")
+    yield (_kernel(each, language, n == 0) for n, each in enumerate(listings))
 
 
 def format_page(facts: Facts, listings: Sequence[Listing], title: str) -> str:

@@ -238,8 +238,11 @@ class Builder:
         step: int,
         body: LoopBody,
         carried: Sequence[Value] = (),
+        stop: Value | None = None,
     ) -> list[Value]:
-        """Runs `body` for `start`, `start + step` and so on below `end`. Gives the carried values."""
+        """Runs `body` for `start`, `start + step` and so on below `end`, and gives the carried
+        values. It ends early once another thread has set the i32 at `stop`.
+        """
         trips = None
         if start.number is not None and end.number is not None:
             trips = len(range(int(start.number), int(end.number), step))
@@ -252,6 +255,9 @@ class Builder:
         results = list(body(counter, current[1:]))
         following = self.binary("add nsw", counter, step)
         more = self.compare("slt", following, end)
+        if stop:
+            flag = self.emit(f"load atomic i32, {stop} monotonic, align 4", "i32", 1, self.depth)
+            more = self.binary("and", more, self.compare("eq", flag, 0))
         self._scopes.pop()
         done = f"{head}.end"
         enters = constant(1, "i1") if trips else self.compare("slt", start, end)

@@ -27,7 +27,7 @@ class Launches:
     def __init__(self, kernel: Kernel, target: Target, choose: Choose) -> None:
         self.target = target
         self.name = Namer(buffer.name for buffer in kernel.buffers)
-        self.tiler = Tiler(self.name)
+        self.tiler = Tiler(self.name, tile_sized=target.generator == "llvm")
         self.workspace: list[Buffer] = []
         self._choose = choose
 

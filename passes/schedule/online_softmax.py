@@ -20,22 +20,31 @@ from meshloom.dialects.tir.terms import (
 )
 from meshloom.passes.analysis.structure import Attention, used_by
 from meshloom.passes.schedule.launches import Conditions, Launches
-from meshloom.passes.schedule.tiler import Tiler, Tiles
+from meshloom.passes.schedule.tiler import Tiler
 from meshloom.passes.schedule.tiling import Tiling
 from meshloom.passes.schedule.work import attention_costs
 
 
-def _prepare(tiler: Tiler, match: Attention, tiles: Tiles) -> None:
+def _prepare(tiler: Tiler, match: Attention, tiling: Tiling) -> None:
     """Computes once what is the same for every key: the query, and a key that is being added."""
+    tiles, query = tiling.tiles, match.query if tiling.staging else unwidened(match.query)
     for reduction in match.before:
         tiler.reduce_all(reduction, tiles, lanes=False)
     depth, key = match.scores.term.axes, match.keys.var
     operands = match.scores.right, *(each.value for each in match.sums if each.value)
     varying = (term for term in walk(*operands) if key in term.leaves)
     fixed = (t for term in varying for t in term.operands if key not in t.leaves and loads(t))
-    for term in dict.fromkeys((unwidened(match.query), *fixed)):
+    for term in dict.fromkeys((query, *fixed)):
         with tiler.loop(used_by(term, depth), tiles):
-            tiler.hold("query" if term is unwidened(match.query) else "fixed", term)
+            tiler.hold("query" if term is query else "fixed", term)
+
+
+def _stage(tiler: Tiler, match: Attention, tiling: Tiling) -> None:
+    """Native code runs its lanes across the keys for the scores, and then across the values."""
+    with tiler.loop(match.scores.term.axes, tiling.tiles):
+        tiler.hold("keys", match.scores.right, last=match.keys.var)
+    for value in (each.value for each in match.sums if each.value and tiling.staging == "both"):
+        tiler.hold("values", value, last=match.widths[0].var)
 
 
 def _runs(tiler: Tiler, match: Attention, tiling: Tiling) -> list[tuple[Size, Size, Term]]:
@@ -64,7 +73,7 @@ def _accumulate(
 ) -> tuple[Load, list[Load]]:
     """The greatest score, and each sum relative to it, over this program's keys."""
     dtype, key, tiles = match.top.dtype, match.keys.var, tiling.tiles
-    _prepare(tiler, match, tiles)
+    _prepare(tiler, match, tiling)
     top = tiler.allocate("top", match.top)
     # Not minus infinity: the difference of two of those is NaN.
     tiler.emit(top, const(dtype.limits[0], dtype))
@@ -80,6 +89,8 @@ def _accumulate(
             for read in loads(*filter(None, values)) if tiling.early_values else ():
                 if key in read.leaves:
                     tiler.hold("values", read)
+            if tiling.staging:
+                _stage(tiler, match, tiling)
             tiler.reduce_all(score, tiles, lanes=False)
             score = tiler.hold("score", score)
             risen = tiler.allocate("risen", top)
@@ -90,7 +101,8 @@ def _accumulate(
             for value, element in zip(values, sums, strict=True):
                 term: Term = weight
                 if value:
-                    term = cast(cast(weight, unwidened(value).dtype), dtype) * value
+                    operand = dtype if tiling.staging else unwidened(value).dtype
+                    term = cast(cast(weight, operand), dtype) * value
                 tiler.emit(element, element * fade)
                 tiler.emit(element, term, "sum", (keys,), accumulate=True)
             tiler.emit(top, risen)

@@ -1,12 +1,12 @@
 """Changing the axes of a nest, and not what it computes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from meshloom.core.bounds import Axis, Ranges
-from meshloom.core.sizes import Expr, Size, minimum, product, var
+from meshloom.core.sizes import Call, Expr, Size, atoms, minimum, product, var
 from meshloom.dialects.tir.kernel import Block
-from meshloom.dialects.tir.terms import Load, substitute_term
+from meshloom.dialects.tir.terms import Load, Term, loads, sizes_in, substitute_term
 
 
 def reindexed(nest: Block, spatial: Ranges, values: Mapping[Expr, Size]) -> Block:
@@ -24,16 +24,32 @@ def split_axis(nest: Block, axis: Axis, factor: int) -> Block:
     return reindexed(nest, spatial, {axis.var: outer.var * factor + inner.var})
 
 
-def merge_axes(nest: Block, axes: Ranges) -> Block:
-    """One axis in place of several, so that a tile can be full where each of them is short."""
-    if len(axes) < 2:
-        return nest
+def groupings(nest: Block, term: Term) -> Iterator[Block]:
+    """For each `axis // size` at which the term loads, the nest with an axis for those groups."""
+    entries = (entry for read in loads(term) for entry in sizes_in(read.index))
+    for atom in dict.fromkeys(atom for entry in entries for atom in atoms(entry)):
+        if isinstance(atom, Call) and atom.function == "floordiv" and isinstance(atom.right, int):
+            for axis in nest.spatial:
+                if axis.var == atom.left and axis.extent % atom.right == 0:
+                    yield split_axis(nest, axis, atom.right)
+
+
+def merged_axis(axes: Ranges) -> tuple[Axis, dict[Expr, Size]]:
+    """One axis in place of several, and each of those in terms of it."""
     extents = [axis.extent for axis in axes]
     merged = Axis(axes[-1].var, product(extents))
     values: dict[Expr, Size] = {}
     for position, axis in enumerate(axes):
         quotient = merged.var // (product(extents[position + 1 :]) or 1)
         values[axis.var] = quotient % (axis.extent or 1) if position else quotient
+    return merged, values
+
+
+def merge_axes(nest: Block, axes: Ranges) -> Block:
+    """One axis in place of several, so that a tile can be full where each of them is short."""
+    if len(axes) < 2:
+        return nest
+    merged, values = merged_axis(axes)
     spatial = tuple(merged if a == axes[-1] else a for a in nest.spatial if a not in axes[:-1])
     return reindexed(nest, spatial, values)
 

@@ -1,8 +1,9 @@
 """The launches of a nest without products: pointwise work, and reductions of rows."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from meshloom.core.bounds import Axis, upper_bound
+from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import ceildiv, power_of_two, var
 from meshloom.dialects.tir.kernel import Block
@@ -28,7 +29,7 @@ _PIECE, _MOST_PIECES = 2048, 512
 
 def launch_rows(out: Launches, nest: Block) -> None:
     split = out.target.generator == "triton" and _would_idle(nest, out.target.gpu)
-    nest = _after_pieces(out, nest) if split else nest
+    nest = after_pieces(out, nest, lambda each: out.write_each([each], ())) if split else nest
     out.write(nest, out.choose(out.row_tilings(nest), ()), (), spread=split)
 
 
@@ -39,11 +40,18 @@ def _would_idle(nest: Block, gpu: Gpu) -> bool:
     return long and has_at_most(grid_axes(nest), gpu.processors // 4)
 
 
-def _after_pieces(out: Launches, nest: Block) -> Block:
-    """Each reduction gets a launch over pieces of the rows. What reads it combines the pieces."""
+def after_pieces(
+    out: Launches,
+    nest: Block,
+    launch: Callable[[Block], None],
+    cut: Callable[[Ranges], Ranges] = widest,
+) -> Block:
+    """Each reduction gets a launch over pieces of the rows. What reads it combines the pieces.
+    `cut` picks the axis to divide.
+    """
     combined: dict[Term, Term] = {}
     for term in reductions(nest.value):
-        (axis,) = widest(term.axes)
+        (axis,) = cut(term.axes)
         length = upper_bound(axis.extent) or 1
         size = power_of_two(length // min((most_points(term.axes) or 0) // _PIECE, _MOST_PIECES))
         piece = Axis(var("piece.number"), ceildiv(length, size))
@@ -53,7 +61,7 @@ def _after_pieces(out: Launches, nest: Block) -> Block:
         inside = is_less(at, axis.extent, (piece, *inner))
         body = select(inside, body, identity(term.combiner, term.dtype))
         saved = out.new_workspace("pieces", term, axes)
-        out.write_each([Block(axes, saved, Reduce(term.dtype, term.combiner, inner, body))], ())
+        launch(Block(axes, saved, Reduce(term.dtype, term.combiner, inner, body)))
         over = Axis(var(f"{axis.var.leaf.name}.piece"), piece.extent)
         each = substitute_term(saved, {piece.var: over.var})
         combined[term] = Reduce(term.dtype, term.combiner, (over,), each)

@@ -9,6 +9,7 @@ from meshloom.passes.fusion.multi_output import MultiOutput, multi_output
 from meshloom.passes.fusion.stencils import chain, recomputed
 from meshloom.passes.schedule import numpy_tiles
 from meshloom.passes.schedule.attention_launches import launch_attention
+from meshloom.passes.schedule.cpu.kernels import launch_kernel
 from meshloom.passes.schedule.launches import Choose, Launches
 from meshloom.passes.schedule.matmul_launches import launch_matmuls
 from meshloom.passes.schedule.row_launches import launch_rows
@@ -44,7 +45,9 @@ def schedule(kernel: Kernel, target: Target, choose: Choose) -> Kernel:
     """The result has its workspace as further outputs."""
     out = Launches(kernel, target, choose)
     kernel = recomputed(kernel) if target.generator == "triton" else kernel
-    if target.generator == "numpy" and (stages := chain(kernel)):
+    if target.generator == "llvm":
+        launch_kernel(out, kernel)
+    elif target.generator == "numpy" and (stages := chain(kernel)):
         launch_chain(out, stages)
     elif kernel.is_flat:
         found, fused = nests(kernel), multi_output(kernel)

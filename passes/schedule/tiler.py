@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from meshloom.core.bounds import Axis, Ranges, is_nonnegative, upper_bound
+from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import Expr, Size, ceildiv, has_variables, minimum, var
+from meshloom.core.sizes import Expr, Shape, Size, ceildiv, has_variables, minimum, var
 from meshloom.dialects.tir.kernel import Bind, Block, Grid, Loop, Statement
 from meshloom.dialects.tir.terms import (
     Buffer,
@@ -20,6 +21,7 @@ from meshloom.dialects.tir.terms import (
     reductions,
     replace_terms,
     substitute_term,
+    walk,
 )
 from meshloom.passes.fusion.inlining import height
 
@@ -41,10 +43,11 @@ class Tiler:
     """Terms are given in the nest's own axes. Each block that is emitted covers the current tile.
 
     Scratch buffers span their whole axes, like the tensors that they stand for; `compact-buffers`
-    then shrinks each to a tile.
+    then shrinks each to a tile. With `tile_sized`, they are that small from the start.
     """
 
     name: Namer
+    tile_sized: bool = False
     body: list[Statement] = field(default_factory=list)
     scratch: list[Buffer] = field(default_factory=list)
     computed: dict[Term, Term] = field(default_factory=dict)
@@ -70,8 +73,8 @@ class Tiler:
     def _open(self, axis: Axis, tile: int, turn: Axis | None) -> Axis | None:
         name, extent = axis
         self._spans[name] = axis
-        if has_variables(extent):
-            # No buffer can have this length, so scratch holds the tile from the start.
+        # No buffer can have a length that depends on a loop.
+        if self.tile_sized or has_variables(extent):
             self._spans[name] = Axis(_derived(name, "lane"), tile)
         self._at[_derived(name, "lane")] = name if tile > 1 else 0
         if tile == 1:
@@ -89,16 +92,42 @@ class Tiler:
         self._within[name] = Axis(name, tile if full else minimum(tile, extent - number * tile))
         return step
 
-    def open_axes(self, term: Term) -> Ranges:
-        """The open axes along which a term varies."""
-        spans = self._spans.items()
+    @contextmanager
+    def extended(self, name: Expr, extent: Size) -> Iterator[None]:
+        """Lets the last tile of an open axis run on to `extent`, for work that stays in scratch."""
+        before, tile = self._within[name], self._spans[name].extent
+        start = self._at.get(name, name) - name
+        self._within[name] = Axis(
+            name, tile if extent % tile == 0 else minimum(tile, extent - start)
+        )
+        yield
+        self._within[name] = before
+
+    def open_axes(self, term: Term, last: Expr | None = None) -> Ranges:
+        """The open axes along which a term varies, in the order of their loops but for `last`."""
+        spans = sorted(self._spans.items(), key=lambda item: item[0] == last)
         return tuple(span for name, span in spans if {name, span.var} & term.leaves)
 
-    def allocate(self, name: str, like: Term, extra: Ranges = ()) -> Load:
-        """An element of new scratch, for a value that varies as `like` does, and along `extra`."""
-        axes = self.open_axes(like) + extra
-        buffer = Buffer(self.name(name), tuple(axis.extent for axis in axes), like.dtype)
-        self.scratch.append(buffer)
+    def unknown(self, root: Term) -> list[Term]:
+        """The parts of a term that are still to be computed, operands first."""
+        seen, stack = set[Term](), [root]
+        while stack:
+            if (term := stack.pop()) not in seen and term not in self.computed:
+                seen.add(term)
+                stack += term.operands
+        return [term for term in walk(root) if term in seen]
+
+    def new_scratch(self, name: str, shape: Shape, dtype: DType) -> Buffer:
+        self.scratch.append(Buffer(self.name(name), shape, dtype))
+        return self.scratch[-1]
+
+    def allocate(self, name: str, like: Term, whole: Ranges = (), last: Expr | None = None) -> Load:
+        """An element of new scratch, for a value that varies as `like` does, and along all of the
+        axes `whole`.
+        """
+        covered = {_derived(axis.var, "lane") for axis in whole}
+        axes = (*(a for a in self.open_axes(like, last) if a.var not in covered), *whole)
+        buffer = self.new_scratch(name, tuple(axis.extent for axis in axes), like.dtype)
         return buffer[tuple(axis.var for axis in axes)]
 
     def emit(
@@ -117,17 +146,16 @@ class Tiler:
         combines = combiner if reduce or accumulate else None
         self.body.append(Block(spatial, placed, value, reduce, combines, accumulate))
 
-    def hold(self, name: str, term: Term) -> Load:
+    def hold(self, name: str, term: Term, last: Expr | None = None) -> Load:
         """Computes a term once, for the blocks that follow."""
-        element = self.allocate(name, term)
+        element = self.allocate(name, term, last=last)
         self.emit(element, term)
         self.computed[term] = element
         return element
 
     def bind(self, name: str, combiner: str, term: Term, limit: Size) -> Expr:
         """A variable for the least or the greatest value of an integer term in the current tile."""
-        buffer = Buffer(self.name(name), (), term.dtype)
-        self.scratch.append(buffer)
+        buffer = self.new_scratch(name, (), term.dtype)
         over = tuple(axis for axis in self._within.values() if axis.var in term.leaves)
         self.emit(buffer[()], term, combiner, over)
         self.body.append(Bind(var(f"{name}.count"), limit, buffer))

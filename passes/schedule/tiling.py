@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.sizes import Expr, leaves, power_of_two
@@ -15,6 +16,7 @@ class Tiling:
     """`lanes` is explained at `Tiler.reduce_all`, and `splits` at `write_attention`. With
     `apart`, attention has one loop for the keys that need a mask and one for those that do not.
     With `early_values`, it asks for a tile of values before it works on that tile's keys.
+    `staging` says what it first widens into scratch, of which the keys are also transposed.
     """
 
     tiles: dict[Expr, int] = field(default_factory=dict)
@@ -23,6 +25,7 @@ class Tiling:
     splits: int = 1
     apart: bool = False
     early_values: bool = False
+    staging: Literal["keys", "both"] | None = None
 
 
 def cover(axis: Axis, limit: int) -> int:

@@ -1,0 +1,1 @@
+"""Schedules for native code: cache tiles, staged operands, and then vectors and register tiles."""

@@ -1,0 +1,226 @@
+"""Matmuls and convolutions: GEMV for one row, and cache-blocked GEMM for more.
+
+Vector lanes run across the columns, and every element sums its depth in one fixed order. So the
+bits of a row do not depend on the other rows, on the tiles or on the threads.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from meshloom.core.bounds import Axis, Ranges, is_within, typical, upper_bound
+from meshloom.core.cpus import Cpu
+from meshloom.core.sizes import Size, ceildiv, product
+from meshloom.dialects.tir.kernel import Block, Grid
+from meshloom.dialects.tir.terms import (
+    Apply,
+    Load,
+    Reduce,
+    Term,
+    loads,
+    reductions,
+    replace_terms,
+)
+from meshloom.passes.analysis.structure import Matmul, matmuls, most_points
+from meshloom.passes.schedule.cpu.accesses import (
+    even_tile,
+    in_memory_order,
+    is_contiguous,
+    is_windowed,
+    merge_while,
+    strides,
+)
+from meshloom.passes.schedule.cpu.rows import launch_rows, reduce_all
+from meshloom.passes.schedule.cpu.staging import staged
+from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
+from meshloom.passes.schedule.launches import Conditions, Launches
+from meshloom.passes.schedule.reindex import capped
+from meshloom.passes.schedule.tiler import Tiler
+from meshloom.passes.schedule.tiling import Tiling
+from meshloom.passes.schedule.work import bytes_moved, flops
+
+_DEPTH = 256
+"""A panel of this depth stays in the first cache while all the rows of a tile pass it."""
+
+_FEW_ROWS = 24
+"""Up to here the weights stream from memory past the rows, and are widened where they are used."""
+
+_GEMV_PANELS = (2, 4, 1)
+_GEMM_TILES = ((264, 2), (132, 4), (264, 4), (528, 1), (96, 8))
+"""The rows and the panels of one program. The default is first."""
+
+_COPY, _GATHER = 16, 64
+"""What staging or transposing one element costs, in multiplications of one lane."""
+
+_NEAR = 32
+"""Rows whose elements are at most this far apart are read where they are."""
+
+
+class _Sides(NamedTuple):
+    """A nest whose matmuls have their columns along the lanes, and their rows broadcast.
+
+    Of each side's axes, the last one is tiled, and a program takes one value of the others.
+    """
+
+    nest: Block
+    rows: Ranges
+    columns: Ranges
+
+    def operands(self) -> list[tuple[Reduce, Term, Term]]:
+        """Each matmul, with its factor of the rows and its factor of the columns."""
+        found = []
+        for term in reductions(self.nest.value):
+            if Matmul.match(term, self.nest.spatial) and isinstance(term.body, Apply):
+                left, right = term.body.args
+                is_swapped = self.columns[-1].var in left.leaves
+                found.append((term, right, left) if is_swapped else (term, left, right))
+        return found
+
+
+def _depth(term: Reduce) -> Ranges:
+    """The first axis goes innermost, since a convolution has more channels than taps."""
+    return (*term.axes[1:], term.axes[0])
+
+
+def _merged(nest: Block, rows: Ranges, columns: Ranges, lanes: int) -> _Sides:
+    """Each side as one long axis, as far as that keeps contiguous what is contiguous."""
+
+    def rights(nest: Block) -> list[Term]:
+        return [right for *_, right in _Sides(nest, rows, columns).operands()]
+
+    def keeps_columns(merged: Block, axis: Axis) -> bool:
+        was = all(is_contiguous(right, columns[-1], lanes) for right in rights(nest))
+        return not was or all(is_contiguous(right, axis, lanes) for right in rights(merged))
+
+    def keeps_target(merged: Block, axis: Axis) -> bool:
+        was = strides([nest.target], rows[-1], lanes) == {1}
+        return not was or strides([merged.target], axis, lanes) == {1}
+
+    nest, columns = merge_while(nest, columns, keeps_columns)
+    nest, rows = merge_while(nest, rows, keeps_target)
+    return _Sides(nest, rows, columns)
+
+
+def _is_direct(left: Term, ranges: Ranges, depth: Axis) -> bool:
+    """Whether the rows can be broadcast from where they lie."""
+    if not isinstance(left, Load) or left.operands or left.dtype.is_narrow:
+        return False
+    pairs = zip(left.index, left.buffer.shape, strict=True)
+    inside = all(not isinstance(at, Term) and is_within(at, n, ranges) for at, n in pairs)
+    return inside and all(isinstance(n, int) and abs(n) <= _NEAR for n in strides([left], depth, 1))
+
+
+def _cost(sides: _Sides, cpu: Cpu) -> float:
+    """The time of one multiplication, where that of a perfect matmul is 1."""
+    (term, left, right), *_ = sides.operands()
+    column, depth = sides.columns[-1], _depth(term)
+    rows = max(typical(sides.rows[-1].extent), 1) if sides.rows else 1
+    columns, deep = (max(typical(product(a.extent for a in x)), 1) for x in ((column,), depth))
+    cost = -(columns // -cpu.panel) * cpu.panel / columns * max(cpu.rows / rows, 1)
+    if not _is_direct(left, sides.nest.spatial + depth, depth[-1]):
+        cost += _COPY / columns
+    has_padding = is_windowed(right, sides.columns, depth)
+    if has_padding or not is_contiguous(right, column, cpu.lanes):
+        is_transposed = not has_padding and is_contiguous(right, depth[-1], cpu.lanes)
+        cost += (_COPY if is_transposed else _GATHER) / min(rows, _GEMM_TILES[0][0])
+    if strides([sides.nest.target], column, cpu.lanes) != {1}:
+        cost += _COPY / deep
+    return cost
+
+
+def launch_matmuls(out: Launches, nest: Block) -> None:
+    cpu, nest = out.target.cpu, replace(nest, spatial=in_memory_order(nest))
+    match = matmuls(nest)[0]
+    pairs = ((match.rows, match.columns), (match.columns, match.rows))
+    options = [_merged(nest, rows, columns, cpu.lanes) for rows, columns in pairs if columns]
+    windowed = [m for m in matmuls(nest) if is_windowed(m.right, m.columns, m.term.axes)]
+    if windowed and (most_points(match.rows) or cpu.panel) < cpu.panel // 2:
+        launch_rows(out, _with_padded_windows(out, nest, windowed))
+        return
+    best = min(options, key=partial(_cost, cpu=cpu))
+    rows, columns = pairs[options.index(best)]
+    sides = _merged(_after_staging(out, _Sides(nest, rows, columns)), rows, columns, cpu.lanes)
+    count = sides.rows[-1].extent if sides.rows else 1
+    if (most := upper_bound(count)) is not None:
+        _launch(out, sides, most, ())
+        return
+    for least, limit in ((1, 1), (2, _FEW_ROWS)):
+        few = capped(sides.nest, sides.rows[-1:], limit)
+        row = next(axis for axis in few.spatial if axis.var == sides.rows[-1].var)
+        conditions = ((least, count), (count, limit))
+        _launch(out, _Sides(few, (*sides.rows[:-1], row), sides.columns), limit, conditions)
+    _launch(out, sides, None, ((_FEW_ROWS + 1, count),))
+
+
+def _with_padded_windows(out: Launches, nest: Block, found: list[Matmul]) -> Block:
+    """Too few filters share an input to fill the lanes, as in a depthwise convolution. The lanes
+    then run along the input, which needs no masks once it is held with its padding.
+    """
+    padded = {
+        match.right: staged(out, match.right, nest.spatial, match.term.axes, depth_last=False)
+        for match in found
+        if not _is_direct(match.right, nest.spatial + match.term.axes, match.term.axes[-1])
+    }
+    return replace(nest, value=replace_terms(nest.value, padded))
+
+
+def _after_staging(out: Launches, sides: _Sides) -> Block:
+    """Every tile of columns would compute the rows again, so they get a launch of their own."""
+    nest, held = sides.nest, dict[Term, Term]()
+    for term, left, right in sides.operands():
+        depth = _depth(term)
+        if left not in held and not _is_direct(left, nest.spatial + depth, depth[-1]):
+            held[left] = staged(out, left, nest.spatial, depth, depth_last=True)
+        if right not in held and reductions(right):
+            held[right] = staged(out, right, nest.spatial, depth, depth_last=False)
+    return replace(nest, value=replace_terms(nest.value, held))
+
+
+def _tilings(sides: _Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
+    is_few = most_rows is not None and most_rows <= _FEW_ROWS
+    padded = ceildiv(sides.columns[-1].extent, cpu.panel) * cpu.panel
+    found = []
+    for rows, panels in [(_FEW_ROWS, n) for n in _GEMV_PANELS] if is_few else _GEMM_TILES:
+        tiles = {sides.columns[-1].var: even_tile(padded, panels * cpu.panel, cpu.panel)}
+        tiles[sides.columns[-1].var] = max(tiles[sides.columns[-1].var], cpu.panel)
+        tiles |= {axis.var: even_tile(axis.extent, rows, cpu.rows) for axis in sides.rows[-1:]}
+        found.append(Tiling(tiles, Grid(streaming=is_few)))
+    return found
+
+
+def _launch(out: Launches, sides: _Sides, most_rows: int | None, conditions: Conditions) -> None:
+    cpu, tiler, nest, column = out.target.cpu, out.tiler, sides.nest, sides.columns[-1]
+    tiling = out.choose(_tilings(sides, cpu, most_rows), conditions)
+    cost = bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)
+    tiled = (*sides.rows[-1:], column)
+    axes = (*(axis for axis in nest.spatial if axis not in tiled), *tiled)
+    tiler.computed = {}
+    with tiler.loop(axes, tiling.tiles, replace(tiling.grid, conditions=conditions, cost=cost)):
+        padded: Size = ceildiv(column.extent, cpu.panel) * cpu.panel
+        with tiler.extended(column.var, padded):
+            for term, _, right in sides.operands():
+                depth = _depth(term)
+                is_cheap = tiling.grid.streaming or _is_panel(right, depth[-1], cpu)
+                prepare = partial(_stage_panels, tiler, right, column, cpu)
+                if is_cheap and is_contiguous(right, column, cpu.lanes):
+                    reduce_in_tiles(tiler, term, depth_tiles(depth, _DEPTH), depth)
+                else:
+                    reduce_in_tiles(tiler, term, depth_tiles(depth, _DEPTH), depth, prepare)
+        reduce_all(tiler, nest.value, cpu.lanes)
+        tiler.emit(nest.target, nest.value)
+
+
+def _is_panel(right: Term, depth: Axis, cpu: Cpu) -> bool:
+    """Whether it already lies as `_stage_panels` would lay it."""
+    steps = strides(loads(right), depth, 1)
+    return isinstance(right, Load) and all(isinstance(n, int) and n <= cpu.panel for n in steps)
+
+
+def _stage_panels(tiler: Tiler, right: Term, column: Axis, cpu: Cpu) -> None:
+    """Widens a tile of the columns' factor into scratch, one contiguous panel after another."""
+    *others, (lane, width) = tiler.open_axes(right, last=column.var)
+    shape = (ceildiv(width, cpu.panel), *(axis.extent for axis in others), cpu.panel)
+    panels = tiler.new_scratch("panels", shape, right.dtype)
+    element = panels[(lane // cpu.panel, *(axis.var for axis in others), lane % cpu.panel)]
+    tiler.emit(element, right)
+    tiler.computed[right] = element

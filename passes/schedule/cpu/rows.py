@@ -1,0 +1,201 @@
+"""The general nest: pointwise work, gathers and scatters, and reductions along any axes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from meshloom.core.bounds import Axis, Ranges, is_within, typical
+from meshloom.core.sizes import Expr, has_variables, power_of_two
+from meshloom.dialects.tir.kernel import Block, Grid
+from meshloom.dialects.tir.lanes import is_transposed
+from meshloom.dialects.tir.terms import (
+    Index,
+    Load,
+    Reduce,
+    Term,
+    loads,
+    reductions,
+    substitute_term,
+    transform,
+    walk,
+)
+from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
+from meshloom.passes.fusion.inlining import height
+from meshloom.passes.schedule.cpu.accesses import (
+    in_memory_order,
+    is_costly,
+    merge_while,
+    strides,
+)
+from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
+from meshloom.passes.schedule.cpu.vectorize import reduction_lanes
+from meshloom.passes.schedule.launches import Conditions, Launches
+from meshloom.passes.schedule.reindex import merged_axis
+from meshloom.passes.schedule.row_launches import after_pieces
+from meshloom.passes.schedule.tiler import Tiler, Tiles
+from meshloom.passes.schedule.tiling import Tiling, cover, grid_axes, share, volume, widest
+from meshloom.passes.schedule.work import bytes_moved, flops
+
+_BUDGETS = (8192, 2048, 32768)
+"""The points of one program, the default first."""
+
+_ROW_TILE, _WINDOW_TILE, _FAR_TILE = 4096, 256, 32
+"""The points that one tile of a reduction takes: of a row, of near rows, and of rows that are each
+a stream of their own for the prefetcher.
+"""
+
+_FAR_STRIDE = 256
+_COLUMNS = 256
+"""A reduction across rows reads at least this many neighbours of each."""
+
+_TRANSPOSED_SIDE = 64
+_LONG_ROW = 1 << 17
+_FEW_ROWS = 8
+
+
+def launch_rows(out: Launches, nest: Block, conditions: Conditions = ()) -> None:
+    lanes = out.target.cpu.lanes
+    nest = _with_long_vectors(replace(nest, spatial=in_memory_order(nest)), lanes)
+    nest = replace(nest, value=transform(nest.value, partial(_with_long_rows, lanes=lanes)))
+    if spread := _would_idle(nest, lanes):
+        nest = after_pieces(out, nest, partial(_launch, out, conditions=conditions), _outermost)
+    _launch(out, nest, conditions, spread)
+
+
+def _launch(out: Launches, nest: Block, conditions: Conditions, spread: bool = False) -> None:
+    outer = nest.spatial if spread else grid_axes(nest)
+    tilings = [Tiling(_tiles(nest, outer, out.target.cpu.lanes, each)) for each in _BUDGETS]
+    cost = bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)
+    grid = Grid(conditions, cost=cost)
+    _write(
+        out.tiler, nest, outer, out.choose(tilings, conditions).tiles, out.target.cpu.lanes, grid
+    )
+
+
+def write_rows(out: Launches, nest: Block) -> None:
+    """As loops inside the current program."""
+    nest, lanes = replace(nest, spatial=in_memory_order(nest)), out.target.cpu.lanes
+    outer = grid_axes(nest)
+    _write(out.tiler, nest, outer, _tiles(nest, outer, lanes, _BUDGETS[0]), lanes, None)
+
+
+def _write(
+    tiler: Tiler, nest: Block, outer: Ranges, tiles: Tiles, lanes: int, grid: Grid | None
+) -> None:
+    after = tuple(axis for axis in nest.spatial if axis not in outer)
+    tiler.computed = {}
+    with tiler.loop(outer, tiles, grid):
+        reduce_all(tiler, nest.value, lanes, after)
+        with tiler.loop(after, tiles):
+            tiler.emit(nest.target, nest.value)
+
+
+def reduce_all(tiler: Tiler, root: Term, lanes: int, after: Ranges = ()) -> None:
+    """Computes the reductions in a term that are not known yet, inner ones first."""
+    pending = sorted((t for t in tiler.unknown(root) if isinstance(t, Reduce)), key=height)
+    for n, term in enumerate(pending):
+        readers = [*((later.axes, later.body) for later in pending[n + 1 :]), (after, root)]
+        keep = partial(_keep_shared, tiler, term, readers)
+        reduce_in_tiles(tiler, term, _reduction_tiles(term, lanes), prepare=keep)
+
+
+def _keep_shared(tiler: Tiler, term: Reduce, readers: Sequence[tuple[Ranges, Term]]) -> None:
+    """Keeps for the whole row a costly part of the body that a later pass over the row needs too,
+    such as the exponentials of a softmax.
+    """
+    extents = [axis.extent for axis in term.axes]
+    passes = [
+        ({old.var: new.var for old, new in zip(term.axes, axes, strict=True)}, set(walk(body)))
+        for axes, body in readers
+        if [axis.extent for axis in axes] == extents
+    ]
+    if not passes or any(map(has_variables, extents)):
+        return
+    for part in reversed(tiler.unknown(term.body)):
+        if used_by(part, term.axes) != term.axes or not is_costly(part):
+            continue
+        if shared := [names for names, held in passes if substitute_term(part, names) in held]:
+            element = tiler.allocate("kept", part, term.axes)
+            tiler.emit(element, part)
+            for names in ({}, *shared):
+                tiler.computed[substitute_term(part, names)] = substitute_term(element, names)
+            return
+
+
+def _along_row(term: Reduce, lanes: int) -> Axis | None:
+    around = tuple(Axis(name, 0) for name in term.leaves if name.leaf.kind == "var")
+    return reduction_lanes(loads(term.body), around, term.axes, lanes)
+
+
+def _reduction_tiles(term: Reduce, lanes: int) -> dict[Expr, int]:
+    if along := _along_row(term, lanes):
+        return depth_tiles((*(axis for axis in term.axes if axis != along), along), _ROW_TILE)
+    steps = strides(loads(term.body), term.axes[-1], 1)
+    is_far = any(step is not None and typical(step) >= _FAR_STRIDE for step in steps)
+    return depth_tiles(term.axes, _FAR_TILE if is_far else _WINDOW_TILE)
+
+
+def _tiles(nest: Block, outer: Ranges, lanes: int, budget: int) -> dict[Expr, int]:
+    after = share(tuple(axis for axis in nest.spatial if axis not in outer), _ROW_TILE)
+    if found := reductions(nest.value):
+        longest = power_of_two(max(volume(_reduction_tiles(term, lanes)) for term in found))
+        if all(_along_row(term, lanes) for term in found):
+            return after | share(outer, budget // max(volume(after), longest))
+        return after | share(outer, max(4 * budget // longest, _COLUMNS))
+    for across in outer[:-1]:
+        if any(is_transposed(r, outer[-1].var, across.var, lanes, ()) for r in nest.reads):
+            square = {across.var: cover(across, _TRANSPOSED_SIDE)}
+            others = tuple(axis for axis in outer if axis != across)
+            return square | share(others, budget // volume(square))
+    return share(outer, budget)
+
+
+def _counts(term: Term, axis: Axis) -> bool:
+    """Whether it needs the parts of a merged axis, as a value or for a mask."""
+    ranges = (axis,)
+    for each in walk(term):
+        if isinstance(each, Index) and axis.var in each.leaves:
+            return True
+        pairs = zip(each.index, each.buffer.shape, strict=True) if isinstance(each, Load) else ()
+        moving = ((at, n) for at, n in pairs if isinstance(at, Expr) and at.leaves == {axis.var})
+        if not all(is_within(at, length, ranges) for at, length in moving):
+            return True
+    return False
+
+
+def _with_long_vectors(nest: Block, lanes: int) -> Block:
+    """Merges the last axes, where they are short and lie one after the other in every buffer."""
+    axes = grid_axes(nest)
+    if not axes or axes[-1].extent % (4 * lanes) == 0 or not has_at_most(axes[-1:], 32 * lanes):
+        return nest
+
+    def is_linear(merged: Block, axis: Axis) -> bool:
+        accesses = (merged.target, *merged.reads)
+        return not _counts(merged.value, axis) and None not in strides(accesses, axis, lanes)
+
+    return merge_while(nest, axes, is_linear)[0]
+
+
+def _with_long_rows(term: Term, lanes: int) -> Term:
+    """The same for the axes of a reduction."""
+    if not isinstance(term, Reduce):
+        return term
+    for count in range(len(term.axes), 1, -1):
+        axis, values = merged_axis(term.axes[-count:])
+        body = substitute_term(term.body, values)
+        if not _counts(body, axis) and strides(loads(body), axis, lanes) <= {1}:
+            return replace(term, axes=(*term.axes[:-count], axis), body=body)
+    return term
+
+
+def _outermost(axes: Ranges) -> Ranges:
+    """The axis along which a long reduction is cut, so that its pieces stay contiguous."""
+    return tuple(axis for axis in axes if not has_at_most((axis,), _FEW_ROWS))[:1] or widest(axes)
+
+
+def _would_idle(nest: Block, lanes: int) -> bool:
+    """Whether the reductions are long, and their rows too few to give each thread a program."""
+    found = reductions(nest.value)
+    is_long = min((most_points(term.axes) or 0 for term in found), default=0) >= _LONG_ROW
+    along_rows = is_long and all(_along_row(term, lanes) for term in found)
+    return is_long and has_at_most(grid_axes(nest), _FEW_ROWS if along_rows else 2 * _COLUMNS)
