@@ -1,4 +1,4 @@
-// The MLP of docs/tutorial.md: it looks up 4 tokens, and has one hidden layer and two heads.
+// The MLP of docs/internals/tutorial.md: it looks up 4 tokens, and has one hidden layer and two heads.
 
 !embedded = !relax.tensor<[4, 32], f32>
 !hidden = !relax.tensor<[4, 128], f32>

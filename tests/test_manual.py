@@ -35,7 +35,7 @@ def run(command, capsys):
     return printed
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "explain.md"])
+@pytest.mark.parametrize("page", ["internals/tutorial.md", "guides/inspecting.md"])
 def test_commands_print_what_is_shown(page, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
@@ -47,7 +47,9 @@ def test_commands_print_what_is_shown(page, capsys, monkeypatch, tmp_path):
 
 
 def test_the_tutorial_runs_every_pass():
-    lists = (re.search(r" -p '?([\w,-]+)", command) for command, _ in session("tutorial.md"))
+    lists = (
+        re.search(r" -p '?([\w,-]+)", command) for command, _ in session("internals/tutorial.md")
+    )
     assert PASSES.keys() <= {name for found in lists if found for name in found[1].split(",")}
 
 

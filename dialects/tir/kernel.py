@@ -91,7 +91,7 @@ class Grid:
     """Marks a top-level loop as one launch, made only if each `low <= high` of `conditions`.
 
     A `joined` grid is part of the launch before it. The other options never change the result:
-    docs/ir.md says what each does.
+    docs/reference/ir.md says what each does.
     """
 
     conditions: tuple[tuple[Size, Size], ...] = ()

@@ -99,7 +99,7 @@ def operators(ops):
     header = "operators", "operands", "options", "class", "gives"
     return (
         "An operand in brackets is optional. The class is that of "
-        "[mixed precision](../precision.md#classes).\n\n"
+        "[mixed precision](../guides/precision.md#classes).\n\n"
         + table(header, [(code(names), *row) for row, names in rows.items()])
     )
 
@@ -113,7 +113,7 @@ def dialect(name, context):
     rows = [(code([op.name]), described(op, op.name)) for op in ops if op not in defined]
     kinds = [("!", each) for each in own(context.loaded_types)]
     kinds += [("#", each) for each in own(context.loaded_attrs)]
-    yield f"## {name}\n\n[Its rules, and examples](../ir.md#{DIALECTS[name]})."
+    yield f"## {name}\n\n[Its rules, and examples](ir.md#{DIALECTS[name]})."
     yield defined and operators(defined)
     yield table(("op", "meaning"), rows)
     if name == "tir":
@@ -127,9 +127,7 @@ def dialect(name, context):
 def dialects():
     context = load_dialects(Context())
     parts = (part for name in DIALECTS for part in dialect(name, context))
-    return page(
-        "Dialects", "Every op, type and attribute. [ir.md](../ir.md) explains them.", *parts
-    )
+    return page("Dialects", "Every op, type and attribute. [ir.md](ir.md) explains them.", *parts)
 
 
 def options_table(kind):
@@ -175,8 +173,8 @@ def passes():
     for name, kind in PASSES.items():
         parts += [f"## {name}", texts[name], options_table(kind), links(name, kind)]
     introduction = (
-        "In the order of a compilation. [The tutorial](../tutorial.md) shows each at work, and\n"
-        "[passes.md](../passes.md) says how to choose and configure them."
+        "In the order of a compilation. [The tutorial](../internals/tutorial.md) shows each at work, and\n"
+        "[passes.md](pass-context.md) says how to choose and configure them."
     )
     return page("Passes", introduction, *parts)
 

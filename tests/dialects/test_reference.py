@@ -1,4 +1,4 @@
-"""docs/ir.md: its examples work."""
+"""docs/reference/ir.md: its examples work."""
 
 import re
 import shlex
@@ -12,7 +12,7 @@ from meshloom.inspection.intermediate_ir import run_module
 from meshloom.tools.opt import main
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "ir.md").read_text()
+PAGE = (ROOT / "docs" / "reference" / "ir.md").read_text()
 EXAMPLES = re.findall(r"```mlir\n(.*?)```", PAGE, re.DOTALL)
 
 
