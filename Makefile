@@ -3,7 +3,7 @@ PROMPT ?= Explain in one sentence what a compiler does.
 BIN := .venv/bin
 SOURCES := core dialects driver frontends inspection llm lowering passes runtime tools
 
-.PHONY: demo test lint docs
+.PHONY: demo quick test lint docs
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -19,9 +19,7 @@ def test_an_example_prints_its_comments(name, capsys):
     assert wanted and capsys.readouterr().out.splitlines() == wanted
 
 
-@pytest.mark.parametrize(
-    "name", ["guides/extending.md", "internals/contributing.md", "reference/runtime.md"]
-)
+@pytest.mark.parametrize("name", ["guides/extending.md", "reference/runtime.md"])
 def test_the_manual_quotes_the_examples(name):
     examples = "".join(f.read_text(encoding="utf-8") for f in (ROOT / "examples").glob("*.py"))
     page = (ROOT / "docs" / name).read_text(encoding="utf-8")

@@ -2,17 +2,21 @@
 
 import doctest
 import re
+import runpy
 import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
+import tiny_llama
 
 from meshloom.driver.pass_manager.registry import PASSES
 from meshloom.tools import meshloom, opt
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
+GUIDES = [DOCS / "usage.md", *sorted(DOCS.glob("guides/*.md"))]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAINS = {"meshloom": meshloom.main, "meshloom-opt": opt.main}
 
 
@@ -60,7 +64,7 @@ def anchors(page):
 
 def test_every_link_has_its_file_and_heading():
     broken = []
-    for page in (ROOT / "README.md", *DOCS.rglob("*.md")):
+    for page in (*ROOT.glob("*.md"), *DOCS.rglob("*.md")):
         prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
@@ -69,6 +73,35 @@ def test_every_link_has_its_file_and_heading():
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
+def linked_pages(page):
+    paths = re.findall(r"\]\(([^)#]+\.md)", page.read_text("utf-8"))
+    return {(page.parent / path).resolve() for path in paths}
+
+
+def test_the_index_lists_every_page_and_the_readme_every_guide():
+    index, in_readme = DOCS / "README.md", linked_pages(ROOT / "README.md")
+    assert linked_pages(index) | {index} == set(DOCS.rglob("*.md"))
+    assert {index, *GUIDES} <= in_readme
+    assert len(in_readme & set(DOCS.rglob("*.md"))) <= 16
+
+
+@pytest.mark.parametrize("term", ["GEMV", "GQA", "RoPE", "TMA", "SPMD", "FlashAttention"])
+def test_the_fields_words_can_be_searched_for(term):
+    assert any(term in page.read_text("utf-8") for page in DOCS.glob("*/*.md"))
+
+
+# The examples of the other two are commands, and files in examples/.
+@pytest.mark.parametrize(
+    "page",
+    [page for page in GUIDES if page.stem not in ("inspecting", "extending")],
+    ids=lambda page: page.stem,
+)
+def test_a_guides_example_prints_its_comments(page, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    code = re.search(r"## Example\n.*?```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)[1]
+    if SMOLLM2 in code:
+        code = code.replace(SMOLLM2, str(tiny_llama.save(tmp_path / "model")))
+    Path("example.py").write_text(code, encoding="utf-8")
+    runpy.run_path("example.py")
+    printed, wanted = capsys.readouterr().out.splitlines(), re.findall(r"print\(.*\)  # (.*)", code)
+    assert printed == wanted if wanted else printed

@@ -127,7 +127,7 @@ def dialect(name, context):
 def dialects():
     context = load_dialects(Context())
     parts = (part for name in DIALECTS for part in dialect(name, context))
-    return page("Dialects", "Every op, type and attribute. [ir.md](ir.md) explains them.", *parts)
+    return page("Dialects", "Every op, type and attribute. [The IR](ir.md) explains them.", *parts)
 
 
 def options_table(kind):
@@ -173,8 +173,8 @@ def passes():
     for name, kind in PASSES.items():
         parts += [f"## {name}", texts[name], options_table(kind), links(name, kind)]
     introduction = (
-        "In the order of a compilation. [The tutorial](../internals/tutorial.md) shows each at work, and\n"
-        "[passes.md](pass-context.md) says how to choose and configure them."
+        "In the order of a compilation. [The tutorial](../internals/tutorial.md) shows each at\n"
+        "work, and [the pass context](pass-context.md) says how to choose and configure them."
     )
     return page("Passes", introduction, *parts)
 
@@ -233,8 +233,7 @@ def python():
         parts += [f"## meshloom.{short}", prose(module)]
         parts += [part for name in module.__all__ for part in entry(name, getattr(module, name))]
     introduction = (
-        "Every public function and class. [usage.md](../usage.md) shows how they are used, and\n"
-        "which page covers each."
+        "Every public function and class. [Public names](README.md) says which guide covers each."
     )
     return page("The Python API", introduction, *parts)
 
