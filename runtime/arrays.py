@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -76,15 +77,15 @@ def to_numpy(value: torch.Tensor | npt.ArrayLike) -> Array:
 def to_torch(array: Array) -> torch.Tensor:
     """The array as a tensor, which shares its memory where it can."""
     import torch
-    from torch.utils.dlpack import from_dlpack
 
     dtype = dtype_of(array.dtype)
     # torch has no read-only tensors, and counts strides in whole elements, forwards.
-    if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
+    strides = array.itemsize, *array.strides
+    if not array.flags.writeable or min(strides) < 0 or math.gcd(*strides) != array.itemsize:
         array = np.array(array, order="C")
     if dtype is DType.BF16:
-        return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
-    return from_dlpack(array)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _unsupported(dtype: object) -> ExecutionError:

@@ -62,7 +62,7 @@ class ShardMap:
             index_of(layout.ranges({**symbols, **mesh.rank_values(worker)}))
             for worker in range(mesh.size)
         ]
-        self._is_whole = all(isinstance(entry, Replicated) for entry in layout.placement)
+        self.is_whole = all(isinstance(entry, Replicated) for entry in layout.placement)
         self._fillers = [filler(layout, worker, dtype) for worker in range(mesh.size)]
         self._partials = {
             axis: entry for axis, entry in enumerate(layout.placement) if isinstance(entry, Partial)
@@ -70,7 +70,7 @@ class ShardMap:
 
     def cut(self, whole: Dense, worker: int) -> Dense | Array:
         """The worker's shard, or a scalar to fill it with."""
-        if self._is_whole:
+        if self.is_whole:
             return whole
         fill = self._fillers[worker]
         return whole[self._indices[worker]] if fill is None else fill

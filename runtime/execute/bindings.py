@@ -41,7 +41,7 @@ class Binding:
         self._moving: set[int] = set()
         self._forms: dict[int, tuple[tuple[int, ...], np.dtype[Any], int]] = {}
         self._spans: dict[int, Span] = {}
-        self._addresses = (ctypes.c_int64 * len(executable.tensors))()
+        self.addresses = (ctypes.c_int64 * len(executable.tensors))()
         """Where each moving tensor is now. Native code reads it at the start of a call."""
 
     def lay_out(self, arena: Any, resident: dict[int, Any]) -> None:
@@ -84,7 +84,7 @@ class Binding:
         memory = self._memory.kept(tensor, nbytes)
         buffer = self.device.view(memory, 0, shape, self._executable.tensors[tensor].dtype)
         if tensor in self._moving:
-            self._addresses[tensor] = address_of(buffer)
+            self.addresses[tensor] = address_of(buffer)
         self._attach(tensor, buffer)
 
     def renew(self, tensor: int) -> None:
@@ -92,21 +92,24 @@ class Binding:
         shape, dtype, nbytes = self._forms[tensor]
         memory = self._memory.fresh(tensor, nbytes)
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self._addresses[tensor] = start + (skipped := -start % ALIGNMENT)
+        self.addresses[tensor] = start + (skipped := -start % ALIGNMENT)
         self._attach(tensor, np.ndarray(shape, dtype, memory, skipped))
 
-    def borrow(self, tensor: int, array: Array) -> bool:
-        """Makes the array itself a moving tensor, if it is laid out as one."""
-        if tensor not in self._moving:
-            return False
-        (shape, dtype, _), flags = self._forms[tensor], array.flags
-        if not (
-            flags.c_contiguous and flags.aligned and (array.shape, array.dtype) == (shape, dtype)
-        ):
-            return False
-        self._addresses[tensor] = address_of(array)
-        self._attach(tensor, np.asarray(array))
-        return True
+    def give(self, tensor: int, array: Array) -> None:
+        """Makes the array itself a moving tensor, if it is laid out as one, or else copies it."""
+        if tensor in self._moving:
+            (shape, dtype, _), flags = self._forms[tensor], array.flags
+            if (
+                flags.c_contiguous
+                and flags.aligned
+                and array.shape == shape
+                and array.dtype == dtype
+            ):
+                self.addresses[tensor] = address_of(array)
+                self._attach(tensor, array)
+                return
+            self.keep(tensor)
+        self.device.write(self.buffers[tensor], array)
 
     def release(self) -> None:
         """Lets go of what the caller holds."""
@@ -118,7 +121,7 @@ class Binding:
         if position not in self._spans:
             tensor, origin = self._executable.tensors[position], 0
             if position in self._moving:
-                origin = ctypes.addressof(self._addresses) + 8 * self._executable.owner(position)
+                origin = ctypes.addressof(self.addresses) + 8 * self._executable.owner(position)
                 offset = self._start_of(position)
             else:
                 offset = address_of(self.buffers[position])

@@ -28,10 +28,10 @@ class Host:
         self.membership = membership
         self.backend = Backend(membership)
         self.held: dict[int, Any] = {}
-        self._checking = is_checking()
+        self.is_checking = is_checking()
         gpus = membership.gpus
         opened = {
-            gpu: open_device(target, gpu, self._checking, membership.threads)
+            gpu: open_device(target, gpu, self.is_checking, membership.threads)
             for gpu in {*gpus.values()}
         }
         self.devices = {worker: opened[gpu] for worker, gpu in gpus.items()}
@@ -52,7 +52,9 @@ class Host:
     def open_program(self, handle: int, executable: Executable) -> None:
         # Kernels import it, which takes seconds that a call's timeout should not have to cover.
         import_module("ml_dtypes")
-        self.held[handle] = LoadedExecutable(executable, self.backend, self.devices, self._checking)
+        self.held[handle] = LoadedExecutable(
+            executable, self.backend, self.devices, self.is_checking
+        )
 
     def drop(self, handles: Sequence[int]) -> None:
         for handle in handles:

@@ -108,7 +108,7 @@ class LoadedExecutable:
         """The plan for this binding, ready to take inputs."""
         self._steps, key = iter(()), (symbols, feeds)
         # A dict keeps its order, so inserting again makes the first entry the least recent.
-        plan = self._plans.pop(key) if key in self._plans else self._resolve(dict(symbols), feeds)
+        plan = self._plans.pop(key, None) or self._resolve(dict(symbols), feeds)
         self._plans[key] = plan
         plan.resume()
         return plan

@@ -1,7 +1,7 @@
 """Resolving an executable's steps, for one binding, into calls that have nothing left to decide."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from meshloom.core.executable import Executable
 from meshloom.runtime.arrays import Array
@@ -59,7 +59,7 @@ class Plan:
             for i, port in ports
             if not all(is_replica(port.layout, rank) for rank in range(1, port.layout.mesh.size))
         }
-        self._handed = {worker: self._to_hand_over(worker) for worker in bindings}
+        self._ports = {worker: self._ports_of(worker) for worker in bindings}
         self._devices = list(dict.fromkeys(binding.device for binding in bindings.values()))
         for each in self._devices:
             with blame(min(bindings), "to compile its kernels"):
@@ -75,21 +75,43 @@ class Plan:
 
     def write(self, inputs: Mapping[int, list[Array]]) -> None:
         """Copies the inputs, for calls whose results stay on the workers until they are fetched."""
-        for worker in self.bindings:
-            self._take(worker, inputs[worker], borrows=False)
+        for worker, binding in self.bindings.items():
+            with blame(worker, "to take its inputs"):
+                for tensor in filter(binding.moves, binding.loose):
+                    binding.keep(tensor)
+                for tensor, shard in zip(self._ports[worker].given, inputs[worker], strict=True):
+                    binding.device.write(binding.buffers[tensor], shard)
 
     def run(self, inputs: Mapping[int, list[Array]]) -> Results:
         """One call. Where it can, it reads the inputs where they are, and writes each result where
         the caller will keep it.
         """
+        results, activity = {}, "to take its inputs"
         try:
-            for worker in self.bindings:
-                self._take(worker, inputs[worker], borrows=True)
+            for worker, ports in self._ports.items():
+                ports.take(inputs[worker])
             self.start()
-            return {worker: self._read(worker) for worker in self.bindings}
+            activity = "in a call"
+            for worker, ports in self._ports.items():
+                results[worker] = ports.read()
+        except Exception as error:
+            raise fault(worker, activity, error) from None
         finally:
             for binding in self.bindings.values():
                 binding.release()
+        return results
+
+    def run_at(self, addresses: Sequence[int]) -> dict[int, Array]:
+        """The same for a single worker whose inputs lie there, and only native code reads."""
+        (ports,) = self._ports.values()
+        try:
+            ports.point_at(addresses)
+            self.start()
+            return ports.read()
+        except Exception as error:
+            raise fault(ports.binding.worker, "in a call", error) from None
+        finally:
+            ports.binding.release()
 
     def start(self) -> None:
         """Starts the call. A GPU is not waited for."""
@@ -102,54 +124,75 @@ class Plan:
     def fetch(self, positions: Sequence[int]) -> Callable[[], Results]:
         """Starts copying a few small results. What it returns waits for those alone."""
         pending = []
-        for worker, held in self.results.items():
-            wanted, binding = [i for i in positions if i in held], self.bindings[worker]
-            with blame(worker, "in a call"):
-                wait = binding.device.fetch([binding.buffers[held[i]] for i in wanted])
-            pending.append((worker, wanted, wait))
+        try:
+            for worker, held in self.results.items():
+                if wanted := list(filter(held.__contains__, positions)):
+                    binding = self.bindings[worker]
+                    wait = binding.device.fetch([binding.buffers[held[i]] for i in wanted])
+                    pending.append((worker, wanted, wait))
+        except Exception as error:
+            raise fault(worker, "in a call", error) from None
 
         def collect() -> Results:
             results: Results = {}
-            for worker, wanted, wait in pending:
-                with blame(worker, "in a call"):
+            try:
+                for worker, wanted, wait in pending:
                     results[worker] = dict(zip(wanted, wait(), strict=True))
+            except Exception as error:
+                raise fault(worker, "in a call", error) from None
             return results
 
         return collect
 
-    def _to_hand_over(self, worker: int) -> dict[int, int]:
-        """By the tensor that owns its memory, each result that is whole and made in the call."""
-        taken, binding = self.inputs[worker].values(), self.bindings[worker]
+    def _ports_of(self, worker: int) -> "_Ports":
+        binding, given = self.bindings[worker], list(self.inputs[worker].values())
         owners = {i: self._executable.owner(tensor) for i, tensor in self.results[worker].items()}
-        return {
+        # By the tensor that owns its memory, each result that is whole and made in the call.
+        handed = {
             owner: i
             for i, owner in owners.items()
-            if binding.moves(owner) and owner not in taken and i not in self._divided
+            if binding.moves(owner) and owner not in given and i not in self._divided
         }
-
-    def _take(self, worker: int, shards: Sequence[Array], *, borrows: bool) -> None:
-        binding, given = (
-            self.bindings[worker],
-            dict(zip(self.inputs[worker].values(), shards, strict=True)),
-        )
-        with blame(worker, "to take its inputs"):
-            for tensor in filter(binding.moves, binding.loose):
-                if borrows and tensor in self._handed[worker]:
-                    binding.renew(tensor)
-                elif borrows and tensor in given and binding.borrow(tensor, given[tensor]):
-                    del given[tensor]
-                else:
-                    binding.keep(tensor)
-            for tensor, shard in given.items():
-                binding.device.write(binding.buffers[tensor], shard)
-
-    def _read(self, worker: int) -> dict[int, Array]:
-        binding = self.bindings[worker]
+        kept = [n for n in binding.loose if binding.moves(n) and n not in (*handed, *given)]
         # Assembly copies the shards of a divided result.
-        uncopied = {*self._handed[worker].values(), *self._divided}
-        uncopied = uncopied if binding.device.shares_host_memory else set()
+        uncopied = {*handed.values(), *self._divided} if binding.device.shares_host_memory else ()
+        reported = [(i, tensor, i not in uncopied) for i, tensor in self.results[worker].items()]
+        return _Ports(binding, given, list(handed), kept, reported)
+
+
+class _Ports(NamedTuple):
+    """How one worker's inputs and results cross in a call, with all that can be decided before it.
+
+    The caller keeps the memory of the `handed` tensors, and the worker that of the `kept` ones.
+    `reported` has each result's position, its tensor, and whether it must be copied.
+    """
+
+    binding: Binding
+    given: list[int]
+    handed: list[int]
+    kept: list[int]
+    reported: list[tuple[int, int, bool]]
+
+    def take(self, shards: Sequence[Array]) -> None:
+        self._make_room()
+        for position, tensor in enumerate(self.given):
+            self.binding.give(tensor, shards[position])
+
+    def point_at(self, addresses: Sequence[int]) -> None:
+        self._make_room()
+        for position, tensor in enumerate(self.given):
+            self.binding.addresses[tensor] = addresses[position]
+
+    def read(self) -> dict[int, Array]:
+        device, buffers, results = self.binding.device, self.binding.buffers, {}
         # A GPU reports a kernel's fault only when it is waited for.
-        with blame(worker, "in a call"):
-            binding.device.synchronize()
-            held = {i: binding.buffers[tensor] for i, tensor in self.results[worker].items()}
-            return {i: b if i in uncopied else binding.device.read(b) for i, b in held.items()}
+        device.synchronize()
+        for position, tensor, is_copied in self.reported:
+            results[position] = device.read(buffers[tensor]) if is_copied else buffers[tensor]
+        return results
+
+    def _make_room(self) -> None:
+        for tensor in self.handed:
+            self.binding.renew(tensor)
+        for tensor in self.kept:
+            self.binding.keep(tensor)

@@ -5,10 +5,10 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from meshloom.core.errors import ExecutionError
 from meshloom.core.mesh import Mesh
@@ -55,40 +55,34 @@ class Controller:
     def is_closed(self) -> bool:
         return not self._finalizer.alive or self.workers.failure is not None
 
-    @contextmanager
-    def turn(self, after: int | None = None) -> Iterator[None]:
-        """Holds the workers. A thread may take turns inside its own. A loop's step must come
-        directly `after` the turn of that number.
+    def in_turn(self, work: Callable[..., T], *arguments: Any, after: int | None = None) -> T:
+        """Holds the workers while it calls `work`. A thread may take turns inside its own. A
+        loop's step must come directly `after` the turn of that number.
         """
-        if CURRENT_WORKER.get() is not None:
-            raise ExecutionError("a function that runs on a worker cannot use a session")
-        if os.getpid() != self._process:
-            raise ExecutionError("a session cannot be used after a fork; open another one")
+        self._check_caller()
         with self._lock:
-            if self.is_closed:
-                reason = self.workers.failure
-                raise ExecutionError("the session is closed" + f", since {reason}" * bool(reason))
-            if after not in (None, self.turns):
-                raise ExecutionError(
-                    "the program was used while this loop over it was paused, so its state "
-                    "has changed; finish one loop or generation before the next call"
-                )
-            self.turns += not self._depth
-            self._depth += 1
+            self._begin_turn(after)
+            try:
+                return work(*arguments)
+            finally:
+                self._end_turn()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """The same around a block, for a microsecond or two more."""
+        self._check_caller()
+        with self._lock:
+            self._begin_turn(None)
             try:
                 yield
             finally:
-                self._depth -= 1
-                if self._released:
-                    self._free()
+                self._end_turn()
 
     def ask(self, request: Request) -> Replies:
-        with self.turn():
-            return self.workers.ask(request)
+        return self.in_turn(self.workers.ask, request)
 
     def from_first(self, value: T) -> T:
-        with self.turn():
-            return self.workers.from_first(value)
+        return self.in_turn(self.workers.from_first, value)
 
     def require(self, operations: Collection[str]) -> None:
         """Connects the back end, which may take seconds, and raises unless it has these."""
@@ -120,6 +114,29 @@ class Controller:
     def close(self) -> None:
         with self._lock:
             self._finalizer()
+
+    def _check_caller(self) -> None:
+        if CURRENT_WORKER.get() is not None:
+            raise ExecutionError("a function that runs on a worker cannot use a session")
+        if os.getpid() != self._process:
+            raise ExecutionError("a session cannot be used after a fork; open another one")
+
+    def _begin_turn(self, after: int | None) -> None:
+        if self.is_closed:
+            reason = self.workers.failure
+            raise ExecutionError("the session is closed" + f", since {reason}" * bool(reason))
+        if after is not None and after != self.turns:
+            raise ExecutionError(
+                "the program was used while this loop over it was paused, so its state "
+                "has changed; finish one loop or generation before the next call"
+            )
+        self.turns += not self._depth
+        self._depth += 1
+
+    def _end_turn(self) -> None:
+        self._depth -= 1
+        if self._released:
+            self._free()
 
     def _free(self) -> None:
         if self._depth:

@@ -7,6 +7,7 @@ import torch
 
 from meshloom.core.executable import Executable
 from meshloom.runtime.arrays import Array, to_numpy
+from meshloom.runtime.execute.loaded_executable import LoadedExecutable
 from meshloom.runtime.execute.plan import Plan
 from meshloom.runtime.faults import blame
 from meshloom.runtime.session.signature import Signature
@@ -21,14 +22,18 @@ class DirectCalls:
     indices, and then for as little as is sound.
     """
 
-    def __init__(self, executable: Executable, device: TensorDevice) -> None:
-        self._executable = executable
-        self._device = device
+    def __init__(
+        self,
+        executable: Executable,
+        loaded: Callable[[], LoadedExecutable],
+        signature: Callable[[tuple[tuple[int, ...], ...]], Signature],
+    ) -> None:
+        self._executable, self._loaded, self._signature = executable, loaded, signature
+        self._device: TensorDevice = loaded().device
         dtypes = (executable.tensors[port.tensor].dtype for port in executable.inputs)
         self._dtypes = [getattr(torch, dtype.library_name) for dtype in dtypes]
-        self._bounded = [i for i, port in enumerate(executable.inputs) if port.bound is not None]
 
-    def accepts(self, inputs: Sequence[Any]) -> bool:
+    def _accepts(self, inputs: Sequence[Any]) -> bool:
         """Other calls go through the host, which also words their refusals."""
         kinds = self._device.place.type, "cpu"
         return (
@@ -43,11 +48,13 @@ class DirectCalls:
             and any(each.device.type == kinds[0] for each in inputs)
         )
 
-    def run(
-        self, plan: Plan, signature: Signature, inputs: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
-        """The outputs, on the first input's device."""
+    def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | None:
+        """The outputs, on the first input's device. It does nothing with inputs elsewhere."""
+        if not self._accepts(inputs):
+            return None
         executable = self._executable
+        signature = self._signature(tuple([tuple(each.shape) for each in inputs]))
+        plan = self._loaded().plan(signature.symbols)
         inputs = [each.detach() if each.requires_grad else each for each in inputs]
         with blame(0, "in a call"):
             check = self._start_check(signature, inputs)
@@ -70,7 +77,7 @@ class DirectCalls:
         self, signature: Signature, inputs: Sequence[torch.Tensor]
     ) -> Callable[[], None]:
         """What it returns waits for the indices to reach the host, and checks them."""
-        indices = {position: _extremes(inputs[position]) for position in self._bounded}
+        indices = {position: _extremes(inputs[position]) for position in signature.bounded}
         near = {i: each for i, each in indices.items() if each.device == self._device.place}
         for position in indices.keys() - near.keys():
             signature.check_input(position, to_numpy(indices[position]))

@@ -45,13 +45,16 @@ class LoadedProgram(Generic[S]):
         self._unflatten = unflatten or convention.unflatten
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        session, inputs, torch = self.session, self._flatten(args, kwargs), sys.modules.get("torch")
-        if (direct := session.call_directly(inputs)) is not None:
+        session, inputs = self.session, self._flatten(args, kwargs)
+        # Without arguments, the inputs are defaults, which do not say what the results should be.
+        if (args or kwargs) and (direct := session.call_directly(inputs)) is not None:
             return self._unflatten(direct)
-        results: list[Any] = session.call([to_numpy(each) for each in inputs])
-        devices = [each.device for each in inputs if torch and isinstance(each, torch.Tensor)]
-        if devices or (self._from_torch and not (inputs and (args or kwargs))):
-            results = [to_torch(result).to(*devices[:1] or ["cpu"]) for result in results]
+        results: list[Any] = session.call(list(map(to_numpy, inputs)))
+        first = _first_tensor(inputs)
+        if first is not None or (self._from_torch and not (inputs and (args or kwargs))):
+            results = list(map(to_torch, results))
+        if first is not None and not first.is_cpu:
+            results = [result.to(first.device) for result in results]
         return self._unflatten(results)
 
     @property
@@ -69,6 +72,14 @@ class LoadedProgram(Generic[S]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _first_tensor(inputs: Sequence[Any]) -> Any:
+    if torch := sys.modules.get("torch"):
+        for each in inputs:
+            if isinstance(each, torch.Tensor):
+                return each
+    return None
 
 
 def folder_at(path: object) -> Path:

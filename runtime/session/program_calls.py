@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.executable import Executable, reads
 from meshloom.core.targets import TRITON_TARGETS
-from meshloom.runtime.arrays import Array
+from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.execute.host import Host
 from meshloom.runtime.execute.loaded_executable import KEPT_PLANS, LoadedExecutable, Symbols
 from meshloom.runtime.execute.loop import Loop, make_loop
@@ -19,12 +20,15 @@ from meshloom.runtime.execute.timing import Times
 from meshloom.runtime.saved.weights import Resident
 from meshloom.runtime.session.admission import checked_signature
 from meshloom.runtime.session.controller import Controller
+from meshloom.runtime.session.native_calls import NativeCalls, can_call_natively
 from meshloom.runtime.session.references import Handle
 from meshloom.runtime.session.requests import ByWorker, Replies, Request
 from meshloom.runtime.session.signature import Signature, check_types
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.loader import pack_weight
 from meshloom.runtime.workers.inline import Inline
+
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 class ProgramCalls:
@@ -41,17 +45,20 @@ class ProgramCalls:
         self._is_owner = is_owner
         check = partial(checked_signature, executable, controller.gpus)
         self._signature = lru_cache(KEPT_PLANS)(check)
+        self._dtypes = [numpy_dtype(executable.tensors[p.tensor].dtype) for p in executable.inputs]
         self._handle: Handle | None = Handle(controller)
         self._number = self._handle.number
         controller.ask(Request(Host.open_program, (self._number, executable), slow=True))
-        self._direct = None
-        if isinstance(controller.workers, Inline) and executable.target in TRITON_TARGETS:
-            # It needs torch, which the `cpu` target does without.
-            from meshloom.runtime.session.direct import DirectCalls
+        self._direct: Callable[[Sequence[Any]], list[Any] | None] | None = None
+        if isinstance(workers := controller.workers, Inline):
+            loaded = partial(workers.host.held.__getitem__, self._number)
+            if executable.target in TRITON_TARGETS:
+                # It needs torch, which the other targets do without.
+                from meshloom.runtime.session.direct import DirectCalls
 
-            self._direct = DirectCalls(
-                executable, controller.workers.host.held[self._number].device
-            )
+                self._direct = DirectCalls(executable, loaded, self._signature).run
+            elif can_call_natively(executable) and not workers.host.is_checking:
+                self._direct = NativeCalls(executable, loaded, self._signature).run
 
     @property
     def is_closed(self) -> bool:
@@ -80,24 +87,15 @@ class ProgramCalls:
 
     def call(self, inputs: Sequence[Array]) -> list[Array]:
         """Runs the program. Inputs that are refused leave the session as it was."""
-        with self._turn():
-            signature, shards = self._cut(inputs)
-            results = self._ask(LoadedExecutable.run, signature.symbols, shards)
-            wholes = signature.assemble(results)
-        return [wholes[position] for position in range(len(self.executable.outputs))]
+        return self._controller.in_turn(self._call, inputs)
 
     def call_directly(self, inputs: Sequence[Any]) -> list[Any] | None:
-        """The same call on torch tensors, from device to device. Gives None, and does nothing,
-        unless the workers are in this process and the inputs are where they compute.
+        """The same call on the caller's own tensors. Gives None, and does nothing, unless the
+        workers are in this process and the inputs are where they compute.
         """
-        if self._direct is None or not self._direct.accepts(inputs):
+        if self._direct is None or self._handle is None:
             return None
-        workers = self._controller.workers
-        assert isinstance(workers, Inline)
-        with self._turn():
-            signature = self._signature(tuple([tuple(each.shape) for each in inputs]))
-            plan = workers.host.held[self._number].plan(signature.symbols)
-            return self._direct.run(plan, signature, inputs)
+        return self._controller.in_turn(self._direct, inputs)
 
     def repeat(
         self, inputs: Sequence[Array], count: int, feed: Mapping[str, str], watch: Sequence[str]
@@ -150,6 +148,12 @@ class ProgramCalls:
         with self._turn():
             self._ask(LoadedExecutable.reset)
 
+    def _call(self, inputs: Sequence[Array]) -> list[Array]:
+        self._check_open()
+        signature, shards = self._cut(inputs)
+        wholes = signature.assemble(self._ask(LoadedExecutable.run, signature.symbols, shards))
+        return list(map(wholes.__getitem__, range(len(self.executable.outputs))))
+
     def _load(self, weights: Weights, position: int) -> Replies:
         parcels = pack_weight(
             self.executable, position, weights, [*self._controller.workers.served]
@@ -165,10 +169,11 @@ class ProgramCalls:
         return self._controller.workers.ask(request)
 
     def _cut(self, inputs: Sequence[Array]) -> tuple[Signature, ByWorker[list[Array]]]:
-        arrays = [np.asarray(each) for each in inputs]
-        check_types(self.executable, arrays)
-        signature = self._signature(tuple(array.shape for array in arrays))
-        return signature, ByWorker(signature.cut(arrays))
+        arrays = list(map(np.asarray, inputs))
+        if list(map(_DTYPE, arrays)) != self._dtypes:
+            check_types(self.executable, arrays)
+        signature = self._signature(tuple(map(_SHAPE, arrays)))
+        return signature, signature.cut(arrays)
 
     def _time(self, symbols: Symbols, shards: Mapping[int, list[Array]], runs: int) -> Times:
         def measure(traced: bool) -> Times | None:
@@ -196,16 +201,22 @@ class ProgramCalls:
         controller, wholes = self._controller, dict[int, Array]()
         request = Request(LoadedExecutable.advance, program=self._number, collective=True)
         steps = controller.workers.repeat(request, loop.count, loop.ahead)
+
+        def step() -> Replies:
+            self._check_open()
+            signature.check_feeds(loop.feeds, wholes)
+            return next(steps)
+
         for turn in range(last, last + loop.count):
-            with self._turn(after=turn):
-                signature.check_feeds(loop.feeds, wholes)
-                results = next(steps)
-            wholes = signature.assemble(results)
+            wholes = signature.assemble(controller.in_turn(step, after=turn))
             yield [wholes[position] for position in loop.watched]
 
     @contextmanager
-    def _turn(self, after: int | None = None) -> Iterator[None]:
-        with self._controller.turn(after):
-            if self._handle is None:
-                raise ExecutionError("the program is closed")
+    def _turn(self) -> Iterator[None]:
+        with self._controller.turn():
+            self._check_open()
             yield
+
+    def _check_open(self) -> None:
+        if self._handle is None:
+            raise ExecutionError("the program is closed")

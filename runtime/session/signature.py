@@ -19,6 +19,7 @@ from meshloom.core.targets import TRITON_TARGETS
 from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.execute.loop import Feeds
 from meshloom.runtime.execute.plan import Results
+from meshloom.runtime.session.requests import ByWorker
 from meshloom.runtime.shard_map import ShardMap
 
 
@@ -41,34 +42,39 @@ class Signature:
         self.results = shards((*executable.outputs, *executable.checks))
         self._input_bounds = bounds(executable.inputs)
         self._check_bounds = bounds(executable.checks)
-
-    def cut(self, inputs: Sequence[Array]) -> dict[int, list[Array]]:
-        """Each worker's shards of the inputs that it takes, if they keep their bounds."""
-        for position, array in enumerate(inputs):
-            self.check_input(position, array)
-        executable = self._executable
-        triples = list(zip(executable.inputs, self.inputs, inputs, strict=True))
-        return {
-            worker: [
-                shards.cut(array, executable.rank_in_stage(worker))
-                for port, shards, array in triples
-                if executable.holds(worker, port.tensor)
-            ]
+        self.bounded = [i for i, bound in enumerate(self._input_bounds) if bound is not None]
+        self._ranks = list(map(executable.rank_in_stage, range(executable.mesh.size)))
+        self._taken = [
+            [i for i, port in enumerate(executable.inputs) if executable.holds(worker, port.tensor)]
             for worker in range(executable.mesh.size)
-        }
+        ]
+
+    def cut(self, inputs: Sequence[Array]) -> ByWorker[list[Array]]:
+        """Each worker's shards of the inputs that it takes, if they keep their bounds."""
+        for position in self.bounded:
+            self.check_input(position, inputs[position])
+        shards: ByWorker[list[Array]] = ByWorker()
+        for worker, taken in enumerate(self._taken):
+            shards[worker] = own = []
+            for position in taken:
+                own.append(self.inputs[position].cut(inputs[position], self._ranks[worker]))
+        return shards
 
     def assemble(self, results: Results) -> dict[int, Array]:
         """The whole of each result that is there, by position, provided that the checks hold."""
-        ranked = [
-            (self._executable.rank_in_stage(worker), held) for worker, held in results.items()
-        ]
-        wholes = {
-            i: self.results[i].assemble({rank: held[i] for rank, held in ranked if i in held})
-            for i in set().union(*results.values())
-        }
-        checks = zip(self._executable.checks, self._check_bounds, strict=True)
-        for position, (port, bound) in enumerate(checks, len(self._executable.outputs)):
-            _check_bound(port.name, wholes[position], bound)
+        wholes: dict[int, Array] = {}
+        divided: dict[int, dict[int, Array]] = {}
+        for worker, held in results.items():
+            for position, shard in held.items():
+                if self.results[position].is_whole:
+                    wholes[position] = shard
+                else:
+                    divided.setdefault(position, {})[self._ranks[worker]] = shard
+        for position, shards in divided.items():
+            wholes[position] = self.results[position].assemble(shards)
+        for number, bound in enumerate(self._check_bounds):
+            indices = wholes[len(self._executable.outputs) + number]
+            _check_bound(self._executable.checks[number].name, indices, bound)
         return wholes
 
     def check_input(self, position: int, indices: Array) -> None:

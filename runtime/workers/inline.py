@@ -23,17 +23,9 @@ class Inline(Workers):
         self.host = Host(target, membership)
         self.served = membership.gpus.keys()
         self.pids = [os.getpid()] * len(self.served)
-        self._is_busy = False
 
     def ask(self, request: Request) -> Replies:
-        # A signal's handler may run in the middle of a call, while native code uses its memory.
-        if self._is_busy:
-            raise ExecutionError("a session cannot be used from inside one of its own calls")
-        try:
-            self._is_busy = True
-            return self.host.answer(request)
-        finally:
-            self._is_busy = False
+        return self.host.answer(request)
 
     def drop(self, handles: Sequence[int]) -> None:
         self.host.drop(handles)

@@ -35,6 +35,7 @@ class NativeDevice(CpuDevice):
         self._threads = sum(group.threads for group in groups)
         self._cores = {worker: group.cores for group in groups for worker in group.workers}
         self._stop = ctypes.c_int32()
+        self._is_waiting = False
 
     def place_near(self, worker: int, memory: Array) -> None:
         # Linux takes a page from the node of the thread that touches it first.
@@ -64,13 +65,19 @@ class NativeDevice(CpuDevice):
         elif may_be_long and threading.current_thread() is threading.main_thread():
             call = partial(pools.run, table.address, table.scratch, table.is_parallel)
             try:
+                self._is_waiting = True
                 run_interruptibly(call, self._interrupt)
             finally:
-                self._stop.value = self._pools is None
+                self._is_waiting, self._stop.value = False, self._pools is None
         else:
             pools.run(table.address, table.scratch, table.is_parallel)
         if self._pools is None:
             raise ExecutionError("the session was closed during the call")
+
+    def resume(self) -> None:
+        # A signal's handler may run in the middle of a call, while native code uses its memory.
+        if self._is_waiting:
+            raise ExecutionError("a session cannot be used from inside one of its own calls")
 
     def close(self) -> None:
         self._pools = None
