@@ -63,17 +63,22 @@ class Port:
 class Read:
     """The worker's shard of the stored tensor `name`, converted to `dtype`.
 
-    If it is `quantized`, no tensor is stored under `name`: the loader makes it from another.
+    If it is `quantized`, no tensor is stored under `name`: the loader makes it from another. With
+    `bits`, its values take only that many each, and share bytes along the last dimension.
     """
 
     name: str
     layout: Layout
     dtype: DType
     quantized: Quantized | None = None
+    bits: int = 0
 
     @property
     def source(self) -> tuple[str, Shape]:
         """The name and shape of the stored tensor."""
+        if self.bits:
+            *rows, length = self.layout.shape
+            return self.name, (*rows, (length * self.bits + 7) // 8)
         if self.quantized is None:
             return self.name, self.layout.shape
         pairs = zip(self.layout.shape, self.quantized.strides, strict=True)
@@ -82,7 +87,9 @@ class Read:
 
 @dataclass(frozen=True)
 class Transform:
-    """A named step on local shards: `cast(dtype)`, `transpose(*order)` or `concatenate(axis)`."""
+    """A named step on local shards: `cast(dtype)`, `transpose(*order)`, `concatenate(axis)`,
+    `words(bits)` or `panels(axis, columns)`.
+    """
 
     step: str
     arguments: tuple[int | str, ...]
@@ -221,6 +228,8 @@ class Executable:
     gpu: Gpu | None = None
     cpu: Cpu | None = None
     kept_wide: tuple[KeptWide, ...] = ()
+    left_as_floats: tuple[tuple[str, str], ...] = ()
+    """The weights that were not quantised though that was asked for, each with the reason."""
 
     @property
     def compiled_for(self) -> Target:

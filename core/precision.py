@@ -14,7 +14,7 @@ from meshloom.core.convention import listed_calls
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
 from meshloom.core.executable import KeptWide
-from meshloom.core.quantization import GREATEST, MIN_BLOCK, Format, format_name
+from meshloom.core.quantization import MIN_BLOCK, ROUNDED, Format, format_name
 
 Missing: TypeAlias = Literal["ignore", "warn", "error"]
 
@@ -112,8 +112,9 @@ class Precision:
         class ("always", "follow", "never"), to `(class, accumulation type, output type)`, or to a
         function of the op that returns either, or None for the default.
     missing: what a kernel without a class causes: "ignore", "warn" or "error". It is not converted.
-    weights: "int8" or "fp8", to hold the weights of products and lookups in one byte each.
-    group_size: how many of a channel's elements share a scale. By default all of them do.
+    weights: "int8", "fp8" or "int4", to quantise the weights of matmuls and lookups.
+    group_size: how many of a channel's elements share a scale. By default all of them do, and 32
+        in int4.
     partial_sums: the type in which the partial sums of narrow products cross workers. The default
         is f32 for f16, and bf16 for bf16.
     results: the type of the float results. By default they keep their own.
@@ -157,12 +158,12 @@ class Precision:
             raise CompileError(
                 f'precision: missing is "ignore", "warn" or "error", not {missing!r}'
             )
-        if (weights := None if weights is None else format_name(weights)) not in (None, *GREATEST):
-            raise CompileError(f'precision: weights is "int8" or "fp8", not {weights!r}')
+        if (weights := None if weights is None else format_name(weights)) not in (None, *ROUNDED):
+            raise CompileError(f'precision: weights is "int8", "fp8" or "int4", not {weights!r}')
         if group_size is not None and not (type(group_size) is int and group_size >= MIN_BLOCK):
             raise CompileError(f"precision: a group has {MIN_BLOCK} or more, not {group_size!r}")
         if group_size and not weights:
-            raise CompileError('precision: a group size needs weights of "int8" or "fp8"')
+            raise CompileError('precision: a group size needs weights of "int8", "fp8" or "int4"')
         vars(self).update(
             weights=weights,
             group_size=group_size,

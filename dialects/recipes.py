@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, get_args
 
-from xdsl.ir import Attribute, Data
+from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
@@ -14,13 +14,57 @@ from meshloom.core.executable import Read, Recipe, Transform
 from meshloom.core.layout import Layout, place
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import FLOATS
-from meshloom.core.quantization import GREATEST, Quantized
+from meshloom.core.quantization import BITS, Part, Quantized, WeightEncoding
+from meshloom.core.sizes import Shape
 from meshloom.dialects.dist import GLOBAL, DistTensorType
-from meshloom.dialects.relax.function import Parameter
+from meshloom.dialects.relax.function import Parameter, argument_attributes
 from meshloom.dialects.relax.types import TensorLike, TensorType, spec_of
 from meshloom.dialects.syntax import Spec, parse_list, parse_tuple, require
 
-LOAD, QUANTIZED = "relax.load", "relax.quantized"
+LOAD, QUANTIZED, ENCODING = "relax.load", "relax.quantized", "relax.encoding"
+
+_FLAGS = ("zero_points", "reordered")
+
+
+def _word(parser: AttrParser, *choices: Any) -> Any:
+    found = (choice for choice in choices if parser.parse_optional_keyword(str(choice)))
+    return next(found, None) or parser.raise_error(f"expected {' or '.join(map(str, choices))}")
+
+
+def _parse_options(parser: AttrParser) -> dict[str, Any]:
+    scale = _word(parser, *FLOATS) if parser.parse_optional_keyword("scale") else DType.F32
+    return {"scale": scale, **{flag: bool(parser.parse_optional_keyword(flag)) for flag in _FLAGS}}
+
+
+def _format_options(encoding: WeightEncoding) -> str:
+    scale = f" scale {encoding.scale}" * (encoding.scale is not DType.F32)
+    return scale + "".join(f" {flag}" for flag in _FLAGS if getattr(encoding, flag))
+
+
+def _divides(block: tuple[int, ...], shape: Shape) -> bool:
+    pairs = zip(block, shape, strict=False)
+    return len(block) == len(shape) and all(n > 0 and size % n == 0 for n, size in pairs)
+
+
+@irdl_attr_definition
+class EncodingAttr(Data[WeightEncoding]):
+    """`#relax.encoding<int4 [1, 128] scale f16 zero_points>`"""
+
+    name = "relax.encoding"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> WeightEncoding:
+        with parser.in_angle_brackets():
+            format, block = _word(parser, *BITS), parse_list(parser, parser.parse_integer)
+            return WeightEncoding(format, block, **_parse_options(parser))
+
+    def print_parameter(self, printer: Printer) -> None:
+        how = self.data
+        printer.print_string(f"<{how.format} {list(how.block)}{_format_options(how)}>")
+
+    def verify_on(self, tensor: Spec) -> None:
+        fits = tensor.shape and tensor.dtype.is_float and _divides(self.data.block, tensor.shape)
+        require(fits, f"<{tensor}> cannot be stored as {self}")
 
 
 @irdl_attr_definition
@@ -31,31 +75,25 @@ class QuantizedAttr(Data[Quantized]):
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> Quantized:
-        def word(*choices: Any) -> Any:
-            found = (choice for choice in choices if parser.parse_optional_keyword(str(choice)))
-            return next(found, None) or parser.raise_error(
-                f"expected {' or '.join(map(str, choices))}"
-            )
-
         with parser.in_angle_brackets():
-            source, format = parser.parse_str_literal(), word(*GREATEST)
-            part, block = word("values", "scales"), parse_list(parser, parser.parse_integer)
-            return Quantized(source, format, part, block, word(*FLOATS))
+            source, format = parser.parse_str_literal(), _word(parser, *BITS)
+            part, block = _word(parser, *get_args(Part)), parse_list(parser, parser.parse_integer)
+            dtype, options = _word(parser, *FLOATS), _parse_options(parser)
+            return Quantized(format, block, source=source, part=part, dtype=dtype, **options)
 
     def print_parameter(self, printer: Printer) -> None:
         how = self.data
         with printer.in_angle_brackets():
             printer.print_string_literal(how.source)
             printer.print_string(f" {how.format} {how.part} {list(how.block)} {how.dtype}")
+            printer.print_string(_format_options(how))
 
     def verify_on(self, tensor: Spec) -> None:
         how = self.data
-        dtype = DType.I8 if how.part == "values" else DType.F32
-        fits = len(how.block) == len(tensor.shape) and all(
-            block > 0 and size * stride % block == 0
-            for size, stride, block in zip(tensor.shape, how.strides, how.block, strict=True)
-        )
-        require(fits and tensor.dtype is dtype, f"<{tensor}> cannot be the {how.part} of {self}")
+        whole = tuple(size * n for size, n in zip(tensor.shape, how.strides, strict=False))
+        fits = 0 < len(how.block) == len(tensor.shape) and _divides(how.block, whole)
+        is_typed = tensor.dtype is how.parts.get(how.part)
+        require(fits and is_typed, f"<{tensor}> cannot be the {how.part} of {self}")
 
 
 @irdl_attr_definition
@@ -129,3 +167,9 @@ def recipe_of(weight: Parameter, mesh: Mesh) -> Recipe:
     how = weight.attributes.get(QUANTIZED)
     quantized = how.data if isinstance(how, QuantizedAttr) else None
     return Read(weight.name, layout, spec_of(weight.value).dtype, quantized)
+
+
+def held_share(value: SSAValue) -> float:
+    """The part of its tensor's bytes that a weight takes once it is packed. Of others, 1."""
+    how = argument_attributes(value).get(QUANTIZED)
+    return (how.data.packed_bits or 8) / 8 if isinstance(how, QuantizedAttr) else 1

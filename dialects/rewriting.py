@@ -129,6 +129,10 @@ class Kernels:
         found = (op for name, op in self.written.items() if name not in self._called)
         return [op for op in found if isinstance(op, FuncOp)]
 
+    def is_tir(self, call: KernelCallOp) -> bool:
+        """Whether its kernel is not yet in the tile dialect."""
+        return call in self._new or isinstance(self.written[call.kernel_name], FuncOp)
+
     def of(self, op: TensorOp | KernelCallOp) -> Kernel:
         """In terms of the op's own sizes."""
         if isinstance(op, TensorOp):

@@ -31,7 +31,14 @@ from meshloom.dialects.dist import (
     DistTensorType,
     MeshAttr,
 )
-from meshloom.dialects.recipes import LOAD, QUANTIZED, QuantizedAttr, RecipeAttr
+from meshloom.dialects.recipes import (
+    ENCODING,
+    LOAD,
+    QUANTIZED,
+    EncodingAttr,
+    QuantizedAttr,
+    RecipeAttr,
+)
 from meshloom.dialects.relax import marks
 from meshloom.dialects.relax.function import BOUND, CHECK, REQUIRES, ROLES
 from meshloom.dialects.relax.types import SizesAttr, TensorLike, spec_of
@@ -47,6 +54,7 @@ _MODULE_ATTRIBUTES: _Attributes = {
     LOCAL_VIEW: UnitAttr,
     MEMORY_LIMIT: IntegerAttr,
     USUAL_SIZES: DictionaryAttr,
+    marks.LEFT_AS_FLOATS: DictionaryAttr,
 }
 _FUNCTION_ATTRIBUTES: _Attributes = {REQUIRES: SizesAttr, ARENA: SizesAttr}
 _RESULT_ATTRIBUTES: _Attributes = {BOUND: SizesAttr, GLOBAL: DistTensorType, CHECK: UnitAttr}
@@ -56,6 +64,7 @@ _ARGUMENT_ATTRIBUTES: _Attributes = {
     GLOBAL: DistTensorType,
     LOAD: RecipeAttr,
     QUANTIZED: QuantizedAttr,
+    ENCODING: EncodingAttr,
     AUTO: UnitAttr,
     **marks.ON_WEIGHT,
 }
@@ -135,8 +144,9 @@ def _verify_port(kind: Attribute, attributes: Mapping[str, Attribute], module: M
     require(_holds_tensors(kind), f"a function takes and gives tensors and tuples, not {kind}")
     roles = [role for role in ROLES if f"relax.{role}" in attributes]
     require(len(roles) <= 1, f"an argument has one role, not {' and '.join(roles)}")
-    if isinstance(how := attributes.get(QUANTIZED), QuantizedAttr):
-        how.verify_on(spec_of(attributes.get(GLOBAL, kind)))
+    for how in attributes.values():
+        if isinstance(how, QuantizedAttr | EncodingAttr):
+            how.verify_on(spec_of(attributes.get(GLOBAL, kind)))
     if isinstance(whole := attributes.get(GLOBAL), DistTensorType):
         mesh = MeshAttr(whole.layout.mesh)
         local = LOCAL_VIEW in module.attributes and module.attributes.get(MESH) == mesh

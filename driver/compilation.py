@@ -117,10 +117,10 @@ class Compilation(ABC):
         return self._build(options, prepare, None)
 
     def _with_magnitudes(self, imported: Imported) -> Imported:
-        from meshloom.driver.marking import note_magnitudes
+        from meshloom.driver.marking import note_weights
 
         if not self.missing_weights():
-            note_magnitudes(imported.module, self.weights, self.code.precision)
+            note_weights(imported.module, self.weights, self.code.precision)
         return imported
 
     @cached_property

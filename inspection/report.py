@@ -39,6 +39,7 @@ class Report:
     notes: the tensors of which some worker holds nothing, and the stages that do nothing.
     stages: in a pipeline, those that hold each weight, state, input and output, by name.
     kept_wide: the ops that calibration left wide, each with `module`, `op`, `source` and `reason`.
+    left_as_floats: with quantised weights, the matrices that are not, each with the reason.
     """
 
     collectives: list[Collective]
@@ -51,6 +52,7 @@ class Report:
     notes: list[str]
     stages: dict[str, list[int]]
     kept_wide: list[ex.KeptWide]
+    left_as_floats: dict[str, str]
 
 
 class Amounts:
@@ -138,4 +140,5 @@ def describe(
         + [f"stage {stage} has nothing to compute" for stage in idle],
         stages=stages | {name: stages[own] for name, own in aliases.items() if own in stages},
         kept_wide=list(executable.kept_wide),
+        left_as_floats=dict(executable.left_as_floats),
     )

@@ -29,6 +29,7 @@ from meshloom.dialects.relax.function import (
     result_attributes,
     return_op,
 )
+from meshloom.dialects.relax.marks import left_as_floats
 from meshloom.dialects.relax.ops import CallTIROp, bind_call
 from meshloom.dialects.relax.types import SizesAttr, spec_of
 from meshloom.dialects.rewriting import Kernels, describe_location
@@ -253,6 +254,7 @@ def assemble(module: ModuleOp, target: Target) -> ex.Executable:
         steps=tuple(s for op in ordered(functions) for s in _steps(op, sources, table.position)),
         arena_bytes=total(arenas),
         requires=tuple(requires),
+        left_as_floats=tuple(left_as_floats(module).items()),
         gpu=target.hardware if isinstance(target.hardware, Gpu) else None,
         cpu=target.hardware if isinstance(target.hardware, Cpu) else None,
     )

@@ -13,7 +13,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
 from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
-from meshloom.core.quantization import MIN_BLOCK, format_name
+from meshloom.core.quantization import MIN_BLOCK, ROUNDED, format_name
 from meshloom.core.targets import TARGET_NAMES
 from meshloom.tools.pass_flags import add_pass_flags
 
@@ -71,14 +71,15 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--weights-dtype",
         type=format_name,
-        choices=["int8", "fp8"],
-        help="hold the weights of products and embeddings in one byte each (default: as floats)",
+        choices=ROUNDED,
+        help="quantise the weights of matmuls and embeddings (default: as floats)",
     )
     add(
         "--group-size",
         type=at_least(MIN_BLOCK),
         metavar="N",
-        help="with --weights-dtype, a scale for every N elements (default: one for each channel)",
+        help="with --weights-dtype, a scale for every N elements (default: one for each channel, "
+        "and 32 in int4)",
     )
     add(
         "--target",

@@ -44,7 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="ERROR",
         help="the relative error that a result may have (default: 1e-4, 1e-2 for f16, "
-        "5e-2 for bf16, 1e-1 for int8, 2e-1 for fp8)",
+        "5e-2 for bf16, 1e-1 for int8, 2e-1 for fp8, 5e-1 for int4)",
     )
     add("--seed", type=at_least(0), default=0, metavar="N", help="for whatever is not given")
     add("--json", action="store_true", help="print the verdict as one object")

@@ -91,14 +91,19 @@ def unannotated(value: SSAValue) -> SSAValue:
     return value
 
 
-def role_of(value: SSAValue) -> Role:
-    """What a function argument is. Any other value counts as an input."""
+def argument_attributes(value: SSAValue) -> Mapping[str, Attribute]:
+    """Those of the function argument that it is or annotates. Any other value has none."""
     value = unannotated(value)
     function = value.owner.parent_op() if isinstance(value.owner, Block) else None
     if not (isinstance(function, func.FuncOp) and function.arg_attrs):
-        return "input"
+        return {}
     assert isinstance(value, BlockArgument)
-    attributes = function.arg_attrs.data[value.index].data
+    return function.arg_attrs.data[value.index].data
+
+
+def role_of(value: SSAValue) -> Role:
+    """What a function argument is. Any other value counts as an input."""
+    attributes = argument_attributes(value)
     return next((role for role in ROLES if f"relax.{role}" in attributes), "input")
 
 

@@ -6,9 +6,11 @@
 | `relax.class`       | call       | that operator's own rule, which any other beats            |
 | `dist.partial_sums` | op, call   | the type in which its partial sums cross workers           |
 | `relax.magnitude`   | weight     | the greatest magnitude among its finite values             |
+| `relax.outliers`    | weight     | a few of this vector's values are far above the rest       |
+| `relax.floats`      | module     | the weights that were not quantised, each with the reason  |
 """
 
-from xdsl.dialects.builtin import FloatAttr, StringAttr
+from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, StringAttr, UnitAttr
 from xdsl.ir import Operation
 
 from meshloom.core.dtypes import DType
@@ -18,9 +20,10 @@ from meshloom.dialects.syntax import require
 
 PRECISION, PARTIAL_SUMS, MAGNITUDE = "relax.precision", "dist.partial_sums", "relax.magnitude"
 OWN_NAME, OWN_CLASS = "relax.op", "relax.class"
+OUTLIERS, LEFT_AS_FLOATS = "relax.outliers", "relax.floats"
 
 ON_OP = dict.fromkeys((PRECISION, PARTIAL_SUMS, OWN_NAME, OWN_CLASS), StringAttr)
-ON_WEIGHT = {MAGNITUDE: FloatAttr}
+ON_WEIGHT = {MAGNITUDE: FloatAttr, OUTLIERS: UnitAttr}
 
 
 def mark(op: Operation, rule: Rule | str) -> None:
@@ -38,6 +41,12 @@ def partial_sums_of(op: Operation) -> DType | None:
     return (
         parse_dtype(given.data, "type for partial sums") if isinstance(given, StringAttr) else None
     )
+
+
+def left_as_floats(module: Operation) -> dict[str, str]:
+    given = module.attributes.get(LEFT_AS_FLOATS)
+    reasons = given.data.items() if isinstance(given, DictionaryAttr) else ()
+    return {name: reason.data for name, reason in reasons if isinstance(reason, StringAttr)}
 
 
 def verify_marks(op: Operation) -> None:

@@ -29,7 +29,7 @@ from meshloom.dialects.arena import ViewOp
 from meshloom.dialects.ccl import CCL
 from meshloom.dialects.dist import DIST
 from meshloom.dialects.local_call import LocalCallOp
-from meshloom.dialects.recipes import QuantizedAttr, RecipeAttr
+from meshloom.dialects.recipes import EncodingAttr, QuantizedAttr, RecipeAttr
 from meshloom.dialects.relax import RELAX
 from meshloom.dialects.relax.defined import DEFINITIONS, Uses
 from meshloom.dialects.text import generic
@@ -43,7 +43,7 @@ from meshloom.dialects.verifier import verify
 _RELAX = Dialect(
     RELAX.name,
     [*RELAX.operations, LocalCallOp, ViewOp],
-    [*RELAX.attributes, RecipeAttr, QuantizedAttr],
+    [*RELAX.attributes, RecipeAttr, QuantizedAttr, EncodingAttr],
 )
 
 _DIALECTS = (Builtin, func.Func, Arith, Math, _RELAX, TIR, DIST, CCL, TILE)

@@ -58,7 +58,8 @@ def kernel_passes(target: Target, tuned: Mapping[str, int] | None = None) -> lis
     """From there to a module that `assemble` takes. `tuned` picks tilings by their names."""
     is_native = target.generator == "llvm"
     schedule = ScheduleKernels.of(target, tuned or {})
-    passes: list[ModulePass] = [PackWeights(target.cpu.panel if is_native else 0)]
+    panel = target.cpu.panel if is_native else 0
+    passes: list[ModulePass] = [PackWeights(panel, tensor_cores=target.generator == "triton")]
     passes += [AliasViews(), schedule, CompactBuffers(), PlanMemory()]
     if is_native:
         passes.append(VectorizeBlocks(target.cpu.arch))

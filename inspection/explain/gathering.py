@@ -126,6 +126,7 @@ def gather(description: Description, record: Recorder | None, has_plan: bool) ->
     report = describe(executable, description.examples, description.aliases)
     amounts = Amounts(executable, description.examples)
     notes = report.notes + [_UNRECORDED] * (record is None)
+    notes += [f'"{n}" is not quantised: {why}' for n, why in report.left_as_floats.items()]
     if record and record.placed is None:
         notes.append("there is no estimate for a module that is written for one worker")
     dtype, weights = map(description.precision.get, ("dtype", "weights"))

@@ -30,7 +30,7 @@ from meshloom.runtime.targets import devices
 from meshloom.runtime.weights.checkpoint import combine
 
 _TOLERANCES = {DType.BF16: 5e-2, DType.F16: 1e-2, DType.F32: 1e-4}
-_QUANTIZED_TOLERANCES = {"int8": 1e-1, "fp8": 2e-1}
+_QUANTIZED_TOLERANCES = {"int8": 1e-1, "fp8": 2e-1, "int4": 5e-1, "fp4": 5e-1}
 
 Calls = Callable[[Executable], Sequence[Sequence[Array]]]
 """Gives the inputs of each call. Some can be made only once the program says what it takes."""

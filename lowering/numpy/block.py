@@ -180,10 +180,6 @@ class BlockPrinter:
             case Apply(DType.F32, "cast", (Load(DType.BF16) as operand,)) if self.block.reduce:
                 source = self.term(operand)
                 return Array(f"from_bf16({source.code})", source.axes)
-            case Apply(DType.F32, "cast", (Apply(between, "cast", (Load(DType.I8) as byte,)),)) if (
-                between.is_narrow
-            ):
-                return _converted(self.term(byte), DType.F32)
             case Apply(dtype, "bitcast", (operand,)):
                 bits = self.term(operand)
                 return Array(f"{grouped(bits.code)}.view({dtype_code(dtype)})", bits.axes)

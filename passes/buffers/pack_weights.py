@@ -1,17 +1,19 @@
 """Giving each weight the layout in memory that its kernels read best."""
 
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.errors import CompileError
-from meshloom.core.executable import Recipe, Transform
+from meshloom.core.executable import Recipe, Transform, reads
+from meshloom.core.mesh import Mesh
 from meshloom.dialects.dist import expect_local_view, mesh_of
 from meshloom.dialects.recipes import LOAD, RecipeAttr, recipe_of
 from meshloom.dialects.relax.function import parameters, update_signature
@@ -19,19 +21,37 @@ from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels
 from meshloom.dialects.stages import entry_functions
-from meshloom.dialects.tir.kernel import Kernel
-from meshloom.dialects.tir.ops import FuncOp
+from meshloom.dialects.tir.builder import KernelBuilder
+from meshloom.dialects.tir.kernel import Block, Kernel, map_blocks
+from meshloom.dialects.tir.terms import Apply, Buffer, Term, apply, cast, loads, unwidened
 from meshloom.passes.buffers.weight_layouts import MatmulRead, Packing, matmul_reads
-from meshloom.passes.precision.retyping import with_input
+
+
+def _unrounded(block: Block, values: set[Buffer]) -> Block:
+    """A matmul's block, with the weights that it decodes from `values` left in f32."""
+
+    def exact(factor: Term) -> Term:
+        match unwidened(factor):
+            case Apply(dtype, "cast", (decoded,)) if dtype.is_narrow:
+                if any(access.buffer in values for access in loads(decoded)):
+                    return cast(decoded, factor.dtype)
+        return factor
+
+    value = block.value
+    if block.reduce and isinstance(value, Apply) and value.op == "mul":
+        return replace(block, value=apply("mul", *map(exact, value.args)))
+    return block
 
 
 @lru_cache(maxsize=1 << 12)
-def _reading(kernel: Kernel, packings: tuple[Packing | None, ...]) -> Kernel:
-    """The kernel on inputs that are packed in these ways."""
+def _rewritten(
+    kernel: Kernel, packings: tuple[Packing | None, ...], exact: tuple[int, ...]
+) -> Kernel:
+    """The kernel on packed inputs. Those at the positions `exact` are decoded to f32."""
+    values = {kernel.inputs[position] for position in exact}
+    kernel = replace(kernel, body=map_blocks(kernel.body, lambda b: _unrounded(b, values)))
     for position, packing in enumerate(packings):
-        if packing:
-            packed = packing.buffer(kernel.inputs[position])
-            kernel = with_input(kernel, position, [packed], partial(packing.element, packed))
+        kernel = packing.applied(kernel, position) if packing else kernel
     return kernel
 
 
@@ -39,21 +59,80 @@ def _is_packed(recipe: Recipe) -> bool:
     return isinstance(recipe, Transform) and recipe.step in ("panels", "words")
 
 
-def _calls(function: func.FuncOp, kernels: Kernels) -> dict[CallTIROp, Kernel]:
-    """Those whose loads can be rewritten, in order."""
-    calls = (op for op in function.body.block.ops if isinstance(op, CallTIROp))
-    return {c: kernels.of(c) for c in calls if isinstance(kernels.written[c.kernel_name], FuncOp)}
+def _value_bits(recipe: Recipe) -> int:
+    """Those of each element, if the weight is a quantised one's values, or else 0."""
+    parts = [read.quantized for read in reads(recipe)]
+    bits = [how.bits if how and how.part == "values" else 0 for how in parts]
+    return max(bits) if all(bits) else 0
 
 
-def _first_reads(
-    calls: dict[CallTIROp, Kernel], weights: dict[SSAValue, Recipe]
-) -> dict[SSAValue, MatmulRead]:
-    found: dict[SSAValue, MatmulRead] = {}
-    for call, kernel in calls.items():
-        if positions := tuple(n for n, value in enumerate(call.inputs) if value in weights):
-            for position, read in matmul_reads(kernel, positions).items():
-                found.setdefault(call.inputs[position], read)
-    return found
+class _Packer:
+    def __init__(self, function: func.FuncOp, kernels: Kernels, mesh: Mesh) -> None:
+        self._function, self._kernels = function, kernels
+        self._recipes: dict[SSAValue, Recipe] = {
+            p.value: recipe
+            for p in parameters(function)
+            if p.role == "weight" and not _is_packed(recipe := recipe_of(p, mesh))
+        }
+        self._bits = {weight: _value_bits(recipe) for weight, recipe in self._recipes.items()}
+
+    def run(self, panel: int, tensor_cores: bool) -> None:
+        if not (panel or any(self._bits.values())):
+            return
+        for weight in (weight for weight, bits in self._bits.items() if bits % 8):
+            self._copy_for_other_ops(weight)
+        ops = self._function.body.block.ops
+        calls = {op: self._matmul_reads(op) for op in ops if self._is_rewritable(op)}
+        first = {c.inputs[n]: read for c in reversed(calls) for n, read in calls[c].items()}
+        exact = {
+            call: tuple(n for n in found if self._bits[call.inputs[n]] and not tensor_cores)
+            for call, found in calls.items()
+        }
+        old = {call: self._kernels.of(call) for call in calls}
+        packings = self._retype(first, panel)
+        for call, kernel in old.items():
+            new = _rewritten(kernel, tuple(map(packings.get, call.inputs)), exact[call])
+            if new is not kernel:
+                made = self._kernels.call(call.kernel_name, new, call.inputs, call.result_types)
+                made.location, made.attributes = call.location, call.attributes
+                Rewriter.replace_op(call, made)
+
+    def _is_rewritable(self, op: Operation) -> TypeGuard[CallTIROp]:
+        return isinstance(op, CallTIROp) and self._kernels.is_tir(op)
+
+    def _matmul_reads(self, call: CallTIROp) -> dict[int, MatmulRead]:
+        positions = tuple(n for n, value in enumerate(call.inputs) if value in self._recipes)
+        return matmul_reads(self._kernels.of(call), positions) if positions else {}
+
+    def _copy_for_other_ops(self, weight: SSAValue) -> None:
+        """A collective gets its values a byte each, from a kernel that unpacks them for it."""
+        for use in [use for use in weight.uses if not self._is_rewritable(use.operation)]:
+            builder = KernelBuilder([source := Buffer("values", *spec_of(weight))])
+            kernel = builder.finish(builder.compute(source.shape, source.__getitem__))
+            copy = self._kernels.call("unpack", kernel, [weight])
+            copy.location = use.operation.location
+            Rewriter.insert_op(copy, InsertPoint.before(use.operation))
+            use.operation.operands[use.index] = copy.outputs[0]
+
+    def _retype(self, first: dict[SSAValue, MatmulRead], panel: int) -> dict[SSAValue, Packing]:
+        """Gives the weights their packed types and recipes. The result has the new arguments."""
+        packings, attributes = {}, []
+        for p in parameters(self._function):
+            spec, packing = spec_of(p.value), None
+            if p.value in self._recipes and all(
+                self._is_rewritable(use.operation) for use in p.value.uses
+            ):
+                bits = self._bits[p.value] % 8
+                packing = Packing.of(len(spec.shape), first.get(p.value), panel, bits)
+            if packing is None:
+                attributes.append(p.attributes)
+                continue
+            recipe = RecipeAttr(packing.recipe(self._recipes[p.value]))
+            attributes.append({"relax.weight": StringAttr(p.name), LOAD: recipe})
+            packed = TensorType(packing.spec(spec))
+            packings[Rewriter.replace_value_with_new_type(p.value, packed)] = packing
+        update_signature(self._function, attributes)
+        return packings
 
 
 @dataclass(frozen=True)
@@ -65,10 +144,14 @@ class PackWeights(ModulePass):
     that reads the weight is rewritten, so no other copy is resident. With `panel=0` there are no
     panels. The first matmul that reads a weight decides. A weight that a collective reads, or
     that is returned, is left as it is.
+
+    Values of 4 bits are packed eight to an i32 along the summed dimension, with or without panels.
+    A matmul rounds what it decodes to its other operand's 16-bit type only for `tensor_cores`.
     """
 
     name = "pack-weights"
     panel: int = 0
+    tensor_cores: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         expect_local_view(op, self.name)
@@ -76,36 +159,4 @@ class PackWeights(ModulePass):
             raise CompileError(f"{self.name}: a panel is 0 or a power of two, not {self.panel}")
         with editing_kernels(op) as kernels:
             for function in entry_functions(op):
-                self._pack(function, kernels, op)
-
-    def _pack(self, function: func.FuncOp, kernels: Kernels, module: ModuleOp) -> None:
-        given, mesh = parameters(function), mesh_of(module)
-        recipes: dict[SSAValue, Recipe] = {
-            p.value: recipe
-            for p in given
-            if p.role == "weight" and not _is_packed(recipe := recipe_of(p, mesh))
-        }
-        if not (recipes and self.panel):
-            return
-        calls = _calls(function, kernels)
-        reads, attributes = _first_reads(calls, recipes), [p.attributes for p in given]
-        packings: dict[SSAValue, Packing] = {}
-        for position, p in enumerate(given):
-            if p.value not in recipes or any(use.operation not in calls for use in p.value.uses):
-                continue
-            spec = spec_of(p.value)
-            if packing := Packing.of(len(spec.shape), reads.get(p.value), self.panel, 0):
-                recipe = RecipeAttr(packing.recipe(recipes[p.value]))
-                attributes[position] = {"relax.weight": StringAttr(p.name), LOAD: recipe}
-                packed = Rewriter.replace_value_with_new_type(
-                    p.value, TensorType(packing.spec(spec))
-                )
-                packings[packed] = packing
-        for call, kernel in calls.items():
-            if any(how := tuple(map(packings.get, call.inputs))):
-                new = kernels.call(
-                    call.kernel_name, _reading(kernel, how), call.inputs, call.result_types
-                )
-                new.location, new.attributes = call.location, call.attributes
-                Rewriter.replace_op(call, new)
-        update_signature(function, attributes)
+                _Packer(function, kernels, mesh_of(op)).run(self.panel, self.tensor_cores)

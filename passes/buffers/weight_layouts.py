@@ -7,9 +7,10 @@ from functools import lru_cache
 from meshloom.core.bounds import Ranges, typical
 from meshloom.core.dtypes import DType
 from meshloom.core.executable import Recipe, Transform
+from meshloom.core.quantization import WORD_BITS
 from meshloom.core.sizes import Size, leaves, product
 from meshloom.dialects.syntax import Spec
-from meshloom.dialects.tir.kernel import Kernel
+from meshloom.dialects.tir.kernel import Kernel, map_blocks
 from meshloom.dialects.tir.terms import (
     Apply,
     Buffer,
@@ -23,8 +24,6 @@ from meshloom.dialects.tir.terms import (
 )
 from meshloom.passes.analysis.structure import used_by
 from meshloom.passes.fusion.inlining import inline_pointwise
-
-_WORD_BITS = 32
 
 _FEWEST_ELEMENTS = 256
 """A matmul that reads fewer of a weight's elements gains nothing from their order."""
@@ -137,28 +136,44 @@ class Packing:
     def spec(self, plain: Spec) -> Spec:
         shape, dtype = [plain.shape[dim] for dim in self.order], plain.dtype
         if self.bits:
-            count = _WORD_BITS // self.bits
+            count = WORD_BITS // self.bits
             shape[-1], dtype = (shape[-1] + count - 1) // count, DType.I32
         if self.panel:
             shape[self.columns] = (shape[self.columns] + self.panel - 1) // self.panel
             shape.append(self.panel)
         return Spec(tuple(shape), dtype)
 
-    def buffer(self, plain: Buffer) -> Buffer:
-        shape, dtype = self.spec(plain.spec)
-        return replace(plain, shape=shape, dtype=dtype)
+    def applied(self, kernel: Kernel, position: int) -> Kernel:
+        """The kernel that takes this input packed."""
+        plain = kernel.inputs[position]
+        packed = Buffer(plain.name, *self.spec(plain.spec))
+        made: dict[Term, Term] = {}
 
-    def element(self, packed: Buffer, index: Subscript) -> Term:
+        def rewrite(term: Term) -> Term:
+            if isinstance(term, Load) and term.buffer is plain:
+                value = self._element(packed, term.index)
+                made[narrowed := cast(value, plain.dtype)] = value
+                return narrowed
+            # A value that comes out of a word fits a byte, so it need not pass through one.
+            if isinstance(term, Apply) and term.op == "cast" and term.args[0] in made:
+                return cast(made[term.args[0]], term.dtype)
+            return term
+
+        body = map_blocks(kernel.body, lambda block: block.map_terms(rewrite))
+        inputs = (*kernel.inputs[:position], packed, *kernel.inputs[position + 1 :])
+        return replace(kernel, inputs=inputs, body=body)
+
+    def _element(self, packed: Buffer, index: Subscript) -> Term:
         """What the plain weight has at `index`."""
         at, place = [index[dim] for dim in self.order], None
         if self.bits:
-            at[-1], place = _divmod(at[-1], _WORD_BITS // self.bits)
+            at[-1], place = _divmod(at[-1], WORD_BITS // self.bits)
         if self.panel:
             at[self.columns], lane = _divmod(at[self.columns], self.panel)
             at.append(lane)
         if place is None:
             return packed[tuple(at)]
-        spare = _WORD_BITS - self.bits
+        spare = WORD_BITS - self.bits
         if isinstance(place, Term):
             above = apply("sub", spare, place * self.bits)
         else:

@@ -1,7 +1,6 @@
-"""Merging the products that share an input."""
+"""Merging the matmuls that share an input."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate
 
 from xdsl.ir import Operation, SSAValue
@@ -9,31 +8,21 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from meshloom.core.sizes import Size
 from meshloom.dialects.locations import fused_location
+from meshloom.dialects.recipes import held_share
 from meshloom.dialects.relax.function import is_overwritten
-from meshloom.dialects.relax.operator import computes
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
-from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import is_stored_once
-from meshloom.passes.precision.widening import linear_format, quantized_linear
-
-
-@lru_cache(maxsize=1 << 12)
-def _is_linear(kernel: Kernel) -> bool:
-    return bool(linear_format(kernel)) or computes(kernel, "linear", dtype=kernel.outputs[0].dtype)
-
-
-@lru_cache(maxsize=1 << 12)
-def _adds_bias(kernel: Kernel) -> bool:
-    return computes(kernel, "add") and kernel.inputs[1].shape == kernel.inputs[0].shape[-1:]
+from meshloom.passes.fusion.columns import Columnwise, columnwise, to_front
 
 
 @dataclass
 class MergeSiblingMatmuls(RewritePattern):
-    """Products of one input with several weights become one, with the weights stacked at load.
+    """Matmuls of one input with several weights become one, with the weights stacked at load.
 
-    If each has a bias, those are stacked too, so that they stay the product's epilogue.
+    Their kernels must be the same but for the columns, so their weights have one encoding, in any
+    layout. If each has a bias, those are stacked too, so that they stay the matmul's epilogue.
     """
 
     kernels: Kernels
@@ -42,62 +31,73 @@ class MergeSiblingMatmuls(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CallTIROp, rewriter: PatternRewriter) -> None:
-        if not self._qualifies(op):
+        if (kind := self._kind(op, is_matmul=True)) is None:
             return
-        x, dtype = op.inputs[0], spec_of(op.outputs[0]).dtype
-        format = linear_format(self.kernels.of(op))
+        x = op.inputs[0]
         siblings = [
             user
             for use in x.uses
             if isinstance(user := use.operation, CallTIROp) and use.index == 0
-            if self._qualifies(user) and self._kind(user) == self._kind(op)
+            if self._kind(user, is_matmul=True) == kind
         ]
         if len(siblings) < 2 or is_overwritten(x):
             return
         siblings.sort(key=self.order.__getitem__)
-
-        def call(name: str, *inputs: SSAValue, **options: object) -> CallTIROp:
-            return rewriter.insert(self.kernels.call_operator(name, *inputs, **options))
-
-        def stacked(calls: list[CallTIROp], position: int = 1) -> SSAValue:
-            (weight,) = call("concat", *(each.inputs[position] for each in calls), axis=0).outputs
-            self.weights.add(weight)
-            return weight
-
-        replaced, weights = siblings, [stacked(siblings, n) for n in range(1, len(op.inputs))]
-        if format:
-            values, counts = (spec_of(weight).shape for weight in weights)
-            kernel = quantized_linear(self.kernels.of(op).inputs[0], values, counts, format, dtype)
-            whole = rewriter.insert(self.kernels.call("linear", kernel, [x, *weights]))
-        else:
-            whole = call("linear", x, *weights, dtype=dtype)
+        replaced, whole = siblings, self._merged(siblings, x, rewriter)
         whole.location = fused_location(siblings) or whole.location
-        if len(biases := list(filter(None, map(self._bias_after, siblings)))) == len(siblings):
-            whole, replaced = call("add", *whole.outputs, stacked(biases)), biases
+        users = (each.outputs[0].get_user_of_unique_use() for each in siblings)
+        biases = [user for user in users if isinstance(user, CallTIROp)]
+        kinds = {self._kind(each, is_matmul=False) for each in biases}
+        if len(biases) == len(siblings) and len(kinds) == 1 and None not in kinds:
+            replaced, whole = biases, self._merged(biases, whole.outputs[0], rewriter)
         shapes = [spec_of(each.outputs[0]).shape for each in replaced]
         starts: list[Size] = [0, *accumulate(shape[-1] for shape in shapes)]
         parts = [
-            call("slice", *whole.outputs, shape=s, axis=-1, start=at)
+            self.kernels.call_operator("slice", *whole.outputs, shape=s, axis=-1, start=at)
             for s, at in zip(shapes, starts, strict=False)
         ]
+        rewriter.insert(parts)
         for old, part in zip(replaced, parts, strict=True):
             rewriter.replace(old, [], part.outputs)
         for old in siblings if replaced is biases else ():
             rewriter.erase(old)
 
-    def _takes_weight(self, op: CallTIROp) -> bool:
-        return len(op.inputs) > 1 and all(is_stored_once(v, self.weights) for v in op.inputs[1:])
+    def _kind(self, op: CallTIROp, is_matmul: bool) -> object | None:
+        """What calls must share to merge. A matmul sums over its first operand, and an epilogue
+        takes that a column at a time. The other operands are weights with columns.
+        """
+        weights = op.inputs[1:]
+        if not (weights and all(is_stored_once(value, self.weights) for value in weights)):
+            return None
+        if (found := columnwise(self.kernels.of(op))) is None or None in found.dims[1:]:
+            return None
+        reduces = any(block.reduce for block in found.kernel.blocks)
+        first = None if is_matmul else len(spec_of(op.inputs[0]).shape) - 1
+        fits = reduces == is_matmul and found.dims[0] == first
+        return (found.form, tuple(map(held_share, weights))) if fits else None
 
-    def _kind(self, op: CallTIROp) -> object:
-        """What siblings have in common: the result's type, and how their weights are held."""
-        rows = [spec_of(weight).shape[1:] for weight in op.inputs[1:]]
-        return spec_of(op.outputs[0]).dtype, linear_format(self.kernels.of(op)), rows
+    def _merged(self, calls: list[CallTIROp], x: SSAValue, rewriter: PatternRewriter) -> CallTIROp:
+        forms: list[Columnwise] = list(
+            filter(None, (columnwise(self.kernels.of(c)) for c in calls))
+        )
 
-    def _qualifies(self, op: CallTIROp) -> bool:
-        return self._takes_weight(op) and _is_linear(self.kernels.of(op))
+        def loaded(name: str, *inputs: SSAValue, **options: object) -> SSAValue:
+            (weight,) = rewriter.insert(
+                self.kernels.call_operator(name, *inputs, **options)
+            ).outputs
+            self.weights.add(weight)
+            return weight
 
-    def _bias_after(self, op: CallTIROp) -> CallTIROp | None:
-        user = op.outputs[0].get_user_of_unique_use()
-        if isinstance(user, CallTIROp) and self._takes_weight(user):
-            return user if _adds_bias(self.kernels.of(user)) else None
-        return None
+        def columns_first(weight: SSAValue, dim: int | None) -> SSAValue:
+            order = to_front(len(spec_of(weight).shape), dim or 0)
+            return loaded("transpose", weight, order=order) if dim else weight
+
+        def stacked(n: int) -> SSAValue:
+            parts = (
+                columns_first(c.inputs[n], f.dims[n]) for c, f in zip(calls, forms, strict=True)
+            )
+            return loaded("concat", *parts, axis=0)
+
+        weights = list(map(stacked, range(1, len(calls[0].inputs))))
+        kernel = forms[0].of_width(spec_of(weights[0]).shape[0])
+        return rewriter.insert(self.kernels.call(calls[0].kernel_name, kernel, [x, *weights]))

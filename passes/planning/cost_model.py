@@ -19,6 +19,7 @@ from meshloom.core.layout import Layout, place
 from meshloom.core.placement import Entry, Partial, R
 from meshloom.core.sizes import Expr, Shape, substitute
 from meshloom.dialects.dist import ReshardOp, layout_of
+from meshloom.dialects.recipes import held_share
 from meshloom.dialects.relax.function import unannotated
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
@@ -97,7 +98,9 @@ class CostModel:
         if op in residents.loading:
             return Work(0, 0, (0,) * (len(op.operands) + len(op.results)))
         stored = (v in residents or isinstance(unannotated(v), BlockArgument) for v in op.operands)
-        return self._work(kernels.of(op), tuple(stored))
+        work = self._work(kernels.of(op), tuple(stored))
+        shares = zip_longest(work.traffic, map(held_share, op.operands), fillvalue=1)
+        return work._replace(traffic=tuple(round(nbytes * share) for nbytes, share in shares))
 
     def _elements(self, shape: Shape) -> int:
         return math.prod(max(typical(substitute(size, self._sizes)), 0) for size in shape)

@@ -17,6 +17,7 @@ from meshloom.core.layout import Layout, place
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Entry, Partial, Placement, R, Shard
 from meshloom.dialects.dist import AUTO, mesh_of
+from meshloom.dialects.recipes import held_share
 from meshloom.dialects.relax.function import entry_function, parameters, return_op, unannotated
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
@@ -53,6 +54,7 @@ class Kind:
     from_weights: whether its results come from such weights and constants alone.
     joins: whether it may make a whole operand partial, since another sum is added later.
     returned: the positions at which the function returns its results.
+    held_share: the part of its tensor's bytes that a weight takes once it is packed.
     """
 
     specs: tuple[Spec, ...]
@@ -65,6 +67,7 @@ class Kind:
     from_weights: bool = False
     joins: bool = False
     returned: tuple[int, ...] = ()
+    held_share: float = 1
 
 
 class Member(NamedTuple):
@@ -89,7 +92,7 @@ class OpGroup:
     @cached_property
     def nbytes(self) -> int:
         """Of one member's last result."""
-        return typical(self.kind.specs[-1].nbytes)
+        return round(typical(self.kind.specs[-1].nbytes) * self.kind.held_share)
 
     @property
     def is_argument(self) -> bool:
@@ -214,6 +217,7 @@ def _members(
             automatic=holds == "weight" and automatic.issuperset(residents.weights[values[-1]]),
             from_weights=last in from_weights and last not in varying,
             returned=tuple(n for n, value in enumerate(returned) if value in member.results),
+            held_share=held_share(values[-1]) if holds else 1,
         )
 
     for value in graph.arguments:

@@ -16,6 +16,7 @@ from meshloom.core.layout import Layout, place
 from meshloom.core.placement import Placement, R
 from meshloom.core.sizes import evaluate, product
 from meshloom.dialects.dist import AnnotateOp, Sharding, layout_of
+from meshloom.dialects.recipes import held_share
 from meshloom.dialects.relax.function import entry_function, return_op, unannotated
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
@@ -86,14 +87,15 @@ def _evenly_cut(value: SSAValue) -> Layout:
 
 
 @lru_cache(maxsize=1 << 12)
-def _bytes_on_workers(layout: Layout, itemsize: int) -> list[int]:
-    size = itemsize * product(layout.local_shape)
-    return [evaluate(size, layout.mesh.rank_values(worker)) for worker in range(layout.mesh.size)]
+def _bytes_on_workers(value: SSAValue) -> list[int]:
+    layout, itemsize = layout_of(value), spec_of(value).dtype.itemsize * held_share(value)
+    size, mesh = product(layout.local_shape), layout.mesh
+    return [round(itemsize * evaluate(size, mesh.rank_values(w))) for w in range(mesh.size)]
 
 
 def _on_fullest_worker(stages: Mapping[SSAValue, Set[int]]) -> tuple[int, dict[SSAValue, int]]:
     """The bytes that it holds in all, and those of each value at its place within a stage."""
-    amounts = {v: _bytes_on_workers(layout_of(v), spec_of(v).dtype.itemsize) for v in stages}
+    amounts = {v: _bytes_on_workers(v) for v in stages}
     totals: Counter[tuple[int, int]] = Counter()
     for value, each in amounts.items():
         for stage in stages[value]:

@@ -12,8 +12,8 @@ from meshloom.core.placement import Entry, Partial, R, Shard
 from meshloom.core.sizes import Expr, Size, common_factor, has_variables, leaves
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop, buffers_used, statements
 from meshloom.dialects.tir.terms import Buffer, Load, Term, sizes_in
+from meshloom.passes.analysis.decoding import block_parameters
 from meshloom.passes.buffers.regions import private_region
-from meshloom.passes.precision.widening import holds_scales
 from meshloom.passes.sharding.edges import Edge, edge
 from meshloom.passes.sharding.partials import find_partials
 from meshloom.passes.sharding.spans import Span
@@ -100,7 +100,7 @@ class _Graph:
                 uses[n].axis.var in leaves(*sizes_in(access.index[:dim] + access.index[dim + 1 :]))
                 for n, access in accesses
             )
-            yield _Follower(dim, edges, grouped and not holds_scales(self.kernel, buffer))
+            yield _Follower(dim, edges, grouped and buffer not in block_parameters(self.kernel))
 
     def divisions(self, members: tuple[_Use, ...]) -> Iterator[Way]:
         """One for each digit of the axis by which an operand can follow it, outermost first."""

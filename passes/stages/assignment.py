@@ -12,6 +12,7 @@ from meshloom.core.bounds import typical
 from meshloom.core.errors import ShardingError
 from meshloom.core.placement import Partial
 from meshloom.dialects.dist import DistTensorType, ReshardOp
+from meshloom.dialects.recipes import held_share
 from meshloom.dialects.relax.function import is_overwritten, parameters
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
@@ -24,6 +25,10 @@ _SEND = 0.02
 """A send of a usual size, or a cut inside a layer, costs as much as two stages 10% off even."""
 
 _NEVER = 1e9
+
+
+def _held_bytes(weight: SSAValue) -> int:
+    return round(typical(spec_of(weight).nbytes) * held_share(weight))
 
 
 def _send_bytes(value: SSAValue) -> int:
@@ -179,7 +184,7 @@ class Assignment:
 
     def _assign(self) -> None:
         loads: dict[Operation, Mapping[Hashable, int]] = {
-            op: {weight: typical(spec_of(weight).nbytes) for weight in self.remade.weights_of(op)}
+            op: {weight: _held_bytes(weight) for weight in self.remade.weights_of(op)}
             for op in self._ops
         }
         if not (has_weights := any(loads.values())):

@@ -8,12 +8,13 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.core.executable import Executable, Read, Recipe, Transform, reads
+from meshloom.core.quantization import WORD_BITS
 from meshloom.core.sizes import evaluate_shape
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.shard_map import ShardMap, is_replica
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.loader import check_weights, follow, pack_weight
-from meshloom.runtime.weights.packing import from_panels
+from meshloom.runtime.weights.packing import BitFields, from_panels, nibbles
 from meshloom.runtime.weights.safetensors_file import METADATA, file_chunks
 
 Resident: TypeAlias = Callable[[int, Sequence[int]], Mapping[int, Array]]
@@ -39,11 +40,13 @@ def as_held(executable: Executable) -> Executable:
     """
     taken: dict[str, Read | None] = {METADATA: None}
 
-    def rewritten(recipe: Recipe, dtype: DType) -> Recipe:
+    def rewritten(recipe: Recipe, dtype: DType, bits: int = 0) -> Recipe:
         if isinstance(recipe, Transform):
-            inputs = tuple(rewritten(source, dtype) for source in recipe.inputs)
+            if recipe.step == "words":
+                dtype, bits = DType.I8, int(recipe.arguments[0])
+            inputs = tuple(rewritten(source, dtype, bits) for source in recipe.inputs)
             return inputs[0] if recipe.step == "cast" else replace(recipe, inputs=inputs)
-        read = replace(recipe, dtype=dtype, quantized=None)
+        read = replace(recipe, dtype=dtype, quantized=None, bits=bits)
         while taken.setdefault(read.name, read) != read:
             read = replace(read, name=f"{read.name}'")
         return read
@@ -72,13 +75,15 @@ def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[by
             if read in written:
                 continue
             written.add(read)
-            yield ShardMap(read.layout, read.dtype, {}).assemble(
+            whole = ShardMap(read.layout, read.dtype, {}).assemble(
                 {w: pieces[w][read] for w in workers}
             )
+            yield nibbles(whole) if read.bits else whole
+            del whole  # Before the next is made.
 
     recipes = [weight.recipe for weight in executable.weights]
     tensors = {
-        read.name: (evaluate_shape(read.layout.shape, {}), read.dtype)
+        read.name: (evaluate_shape(read.source[1], {}), DType.U8 if read.bits else read.dtype)
         for recipe in recipes
         for read in reads(recipe)
     }
@@ -93,6 +98,9 @@ def _undo(recipe: Recipe, piece: Array, worker: int) -> Iterator[tuple[Read, Arr
         parts = [piece.transpose(np.argsort(recipe.arguments))]
     elif recipe.step == "panels":
         parts = [from_panels(piece, int(recipe.arguments[0]), _shape(recipe.inputs[0], worker))]
+    elif recipe.step == "words":
+        values = BitFields(piece.ndim - 1, int(recipe.arguments[0])).values(piece)
+        parts = [values[..., : _shape(recipe.inputs[0], worker)[-1]]]
     else:
         assert recipe.step == "concatenate", f"{recipe.step} cannot be undone"
         axis = int(recipe.arguments[0])
@@ -109,6 +117,8 @@ def _shape(recipe: Recipe, worker: int) -> list[int]:
     shape, *others = (_shape(source, worker) for source in recipe.inputs)
     if recipe.step == "transpose":
         return [shape[int(dim)] for dim in recipe.arguments]
+    if recipe.step == "words":
+        return [*shape[:-1], -(shape[-1] * int(recipe.arguments[0]) // -WORD_BITS)]
     axis = int(recipe.arguments[0])
     shape[axis] += sum(other[axis] for other in others)
     return shape

@@ -24,6 +24,7 @@ STEPS: dict[str, Callable[..., Stored]] = {
     "transpose": lambda tensors, *order: steps.transpose(tensors, order),
     "concatenate": steps.concatenate,
     "panels": packing.panels,
+    "words": packing.words,
 }
 """The steps that a recipe applies to a worker's pieces, with the arguments that the IR gives."""
 
@@ -109,6 +110,11 @@ def pack(recipe: Recipe, weights: Weights, seat: int) -> Parcel:
     ranks, stored = layout.mesh.rank_values(seat), weights[recipe.source[0]]
     if recipe.quantized:
         return quantized(stored, recipe.quantized, layout.ranges(ranks))
+    if recipe.bits:
+        *rows, length = evaluate_shape(layout.shape, {})
+        stored = packing.Unpacked(
+            stored, packing.BitFields(len(rows), recipe.bits), [range(length)]
+        )
     if (fill := filler(layout, seat, recipe.dtype)) is not None:
         return InMemory(np.broadcast_to(fill, evaluate_shape(layout.local_shape, ranks)))
     return steps.cast([stored.piece(layout.ranges(ranks))], recipe.dtype.text)

@@ -4,14 +4,15 @@ The worker reads every block that its piece touches, whole, so the result is the
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from meshloom.core.dtypes import DType
-from meshloom.core.quantization import GREATEST, Quantized
-from meshloom.runtime.arrays import Array
+from meshloom.core.errors import ModelError
+from meshloom.core.quantization import GREATEST, ROUNDED, Format, Quantized
+from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.shard_map import Ranges, index_of
+from meshloom.runtime.weights.encoded import parts_of
 from meshloom.runtime.weights.stored import (
     BLOCK_BYTES,
     Block,
@@ -19,58 +20,116 @@ from meshloom.runtime.weights.stored import (
     along,
     moved,
     shape_of,
+    whole_blocks,
     within,
 )
 
 _PORTIONS = 16
 """The arithmetic takes a few times its input's size in f32, so a large piece is made in parts."""
 
+_INT4_REACHES = (8, 7.2), (8.5, 7.49)
+"""The tries for a block: the level that its greatest magnitude is taken to, with a minus sign, and
+the level that the elements of the other sign may not pass.
+"""
 
-def _whole_blocks(
-    spans: Sequence[range], stride: int, block: int
-) -> tuple[list[range], list[range]]:
-    """What to read along one dimension, and where the spans then lie in the part made from it."""
-    read, found, start = [], [], 0
-    for span in spans:
-        first, last = span.start * stride // block * block, -(span.stop * stride // -block) * block
-        read.append(range(first, last if span else first))
-        offset = (start + span.start * stride - first) // stride
-        found.append(range(offset, offset + len(span)))
-        start += len(read[-1])
-    return read, found
+_CACHED_ELEMENTS = 1 << 15
+
+_OUTLIER_RATIO = 8
+"""Over the median magnitude. A channel so far above the rest costs a product three bits."""
 
 
-def _quantize(source: Stored, how: Quantized, wanted: Ranges) -> Array:
-    whole = np.asarray(source.read(), np.float32)
-    pairs = zip(whole.shape, how.block, strict=True)
-    blocks = whole.reshape([n for size, block in pairs for n in (size // block, block)])
-    inner = tuple(range(1, blocks.ndim, 2))
-    magnitudes = np.maximum(blocks.max(inner, keepdims=True), -blocks.min(inner, keepdims=True))
-    if not (greatest := magnitudes.max(initial=0)) <= how.dtype.limits[1]:
-        raise OverflowError(f"holds {greatest:g}, which cannot be quantised for {how.dtype}")
-    limit = GREATEST[how.format]
-    scales = magnitudes / np.float32(limit)
-    if how.part == "scales":
-        return np.asarray(scales.squeeze(inner)[index_of(wanted)])
-    scaled = (blocks / np.where(scales > 0, scales, 1)).reshape(whole.shape)[index_of(wanted)]
+def has_outliers(stored: Stored) -> bool:
+    """Whether it is a vector of floats, such as a norm's gains, of which a few dwarf the rest."""
+    if len(stored.shape) != 1 or not stored.dtype.is_float or 0 in stored.shape:
+        return False
+    magnitudes = np.abs(stored.read().astype(np.float64))
+    return bool(magnitudes.max() > _OUTLIER_RATIO * np.median(magnitudes))
+
+
+def _fit_int4(blocks: Array) -> tuple[Array, Array]:
+    """The levels of each column, and its scale. Of the tries, the least squared error wins."""
+    high, low = blocks.max(0), blocks.min(0)
+    top = np.where(high > -low, high, low)
+    with np.errstate(invalid="ignore"):
+        shares = blocks / np.where(top == 0, 1, -top)
+    opposite = np.maximum(shares.max(0), np.float32(0.5))
+    tries = []
+    for reach, room in _INT4_REACHES:
+        levels = shares * np.minimum(np.float32(reach), np.float32(room) / opposite)
+        np.rint(levels, out=levels)
+        overlap, norm = (levels * shares).sum(0), np.maximum(np.square(levels).sum(0), 1)
+        tries.append((levels, overlap / norm, overlap * overlap / norm))
+    (first, first_scale, first_fit), (second, second_scale, second_fit) = tries
+    is_better = second_fit > first_fit
+    first += (second - first) * is_better
+    return first, -top * np.where(is_better, second_scale, first_scale)
+
+
+def _round_to_int4(blocks: Array) -> tuple[Array, Array]:
+    """`blocks` has one in each row. They turn into columns, so that each step is a vector's."""
+    values, scales = np.empty(blocks.shape, np.int8), np.empty((len(blocks), 1), np.float32)
+    step = max(2, _CACHED_ELEMENTS // blocks.shape[1])
+    for start in range(0, len(blocks), step):
+        rows = slice(start, start + step)
+        part = blocks[rows]
+        # NumPy would sum a lone column in another order, and the mesh must not change the result.
+        columns = np.tile(part.T, 2) if len(part) == 1 else part.T
+        levels, found = _fit_int4(np.ascontiguousarray(columns))
+        with np.errstate(invalid="ignore"):
+            values[rows], scales[rows, 0] = (
+                levels.astype(np.int8).T[: len(part)],
+                found[: len(part)],
+            )
+    return values, scales
+
+
+def _round_to_bytes(blocks: Array, scales: Array, format: Format) -> Array:
+    limit, scaled = GREATEST[format], blocks / np.where(scales > 0, scales, 1)
     # A subnormal scale is too coarse to keep the quotient within the limit.
     np.clip(scaled, -limit, limit, out=scaled)
-    if how.format == "int8":
+    if format == "int8":
         return np.asarray(np.rint(scaled, out=scaled), np.int8)
     import ml_dtypes
 
     return np.asarray(scaled.astype(ml_dtypes.float8_e4m3fn).view(np.int8))
 
 
+def _check_range(greatest: float, how: Quantized) -> None:
+    if not greatest <= how.dtype.limits[1]:
+        raise OverflowError(f"holds {greatest:g}, which cannot be quantised for {how.dtype}")
+
+
+def _quantize(source: Stored, how: Quantized) -> Array:
+    """The part of a source that has whole blocks."""
+    whole = np.asarray(source.read(), np.float32)
+    counts = [size // block for size, block in zip(whole.shape, how.block, strict=True)]
+    blocks = whole.reshape([n for pair in zip(counts, how.block, strict=True) for n in pair])
+    outer, inner = (tuple(range(first, blocks.ndim, 2)) for first in (0, 1))
+    if how.format == "int4":
+        _check_range(np.maximum(whole.max(), -whole.min()), how)
+        rows = blocks.transpose(outer + inner).reshape(math.prod(counts), -1)
+        values, scales = _round_to_int4(rows)
+        if how.part == "values":
+            in_order = np.argsort(outer + inner)
+            return values.reshape(*counts, *how.block).transpose(in_order).reshape(whole.shape)
+    else:
+        tops = np.maximum(blocks.max(inner, keepdims=True), -blocks.min(inner, keepdims=True))
+        _check_range(tops.max(), how)
+        scales = tops / np.float32(GREATEST[how.format])
+        if how.part == "values":
+            return _round_to_bytes(blocks, scales, how.format).reshape(whole.shape)
+    return scales.reshape(counts).astype(numpy_dtype(how.scale))
+
+
 class _Quantized(Stored):
     """The indices `wanted` of the values or the scales of `source`, which has whole blocks."""
 
     def __init__(self, source: Stored, how: Quantized, wanted: Ranges) -> None:
-        super().__init__(shape_of(wanted), DType.I8 if how.part == "values" else DType.F32)
+        super().__init__(shape_of(wanted), how.parts[how.part])
         self.source, self.how, self.wanted = source, how, wanted
 
     def piece(self, ranges: Ranges) -> "_Quantized":
-        return quantized(self.source, self.how, within(self.wanted, ranges))
+        return _rounded(self.source, self.how, within(self.wanted, ranges))
 
     def blocks(self) -> Iterator[Block]:
         if 0 in self.shape:
@@ -81,10 +140,23 @@ class _Quantized(Stored):
         for start in range(0, self.shape[axis], step):
             span = range(start, min(start + step, self.shape[axis]))
             part = self.piece(along(self.shape, axis, [span]))
-            yield moved(origin, axis, start), _quantize(part.source, part.how, part.wanted)
+            yield (
+                moved(origin, axis, start),
+                _quantize(part.source, part.how)[index_of(part.wanted)],
+            )
 
 
-def quantized(stored: Stored, how: Quantized, ranges: Ranges) -> _Quantized:
-    """A piece of the values or of the scales."""
-    read, wanted = zip(*map(_whole_blocks, ranges, how.strides, how.block), strict=True)
+def _rounded(stored: Stored, how: Quantized, ranges: Ranges) -> _Quantized:
+    read, wanted = zip(*map(whole_blocks, ranges, how.strides, how.block), strict=True)
     return _Quantized(stored.piece(read), how, wanted)
+
+
+def quantized(stored: Stored, how: Quantized, ranges: Ranges) -> Stored:
+    """A piece of one part. A weight that is stored in this very encoding is not rounded again."""
+    if (parts := parts_of(stored)) and parts.encoding == how.encoding:
+        return parts.tensors[how.part].piece(ranges)
+    if how.format not in ROUNDED or how.zero_points or how.reordered:
+        raise ModelError(
+            f'"{how.source}" must be stored in {how.format}, as it was when this was compiled'
+        )
+    return _rounded(stored, how, ranges)

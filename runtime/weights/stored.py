@@ -6,6 +6,7 @@ from others, and knows nothing of meshes. They meet only here.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -121,6 +122,26 @@ def portions(
     for half in range(shape[axis] // 2), range(shape[axis] // 2, shape[axis]):
         part = within(ranges, along(shape, axis, [half]))
         yield from portions(part, strides, moved(corner, axis, half.start))
+
+
+def dense_portions(shape: Sequence[int], itemsize: int) -> Iterator[tuple[tuple[int, ...], Ranges]]:
+    """The portions of a whole row-major tensor."""
+    strides = [itemsize * math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return portions(everything(shape), strides)
+
+
+def whole_blocks(
+    spans: Sequence[range], stride: int, block: int
+) -> tuple[list[range], list[range]]:
+    """What to read along one dimension, and where the spans then lie in the part made from it."""
+    read, found, start = [], [], 0
+    for span in spans:
+        first, last = span.start * stride // block * block, -(span.stop * stride // -block) * block
+        read.append(range(first, last if span else first))
+        offset = (start + span.start * stride - first) // stride
+        found.append(range(offset, offset + len(span)))
+        start += len(read[-1])
+    return read, found
 
 
 def moved(corner: tuple[int, ...], axis: int, distance: int) -> tuple[int, ...]:

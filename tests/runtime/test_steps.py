@@ -81,7 +81,7 @@ def test_reorder_qkv_both_ways(dtype, heads, kv_heads):
 @pytest.mark.parametrize("block", [(1, 8), (24, 1)])
 def test_quantising_in_portions_changes_nothing(monkeypatch, part, block):
     source = InMemory(np.random.default_rng(0).standard_normal((24, 32), np.float32))
-    how = Quantized("w", "int8", part, block, DType.F32)
+    how = Quantized("int8", block, source="w", part=part, dtype=DType.F32)
     ranges = everything(np.array(source.shape) // how.strides)
     expected = quantizing.quantized(source, how, ranges).read()
     monkeypatch.setattr(quantizing, "BLOCK_BYTES", 300)
