@@ -24,6 +24,7 @@ from meshloom.runtime.arrays import Array
 from meshloom.runtime.saved.compiled import Compiled, save_program
 from meshloom.runtime.saved.weights import resident_from
 from meshloom.runtime.weights.checkpoint import Weights
+from meshloom.runtime.weights.traits import traits
 
 if TYPE_CHECKING:
     from meshloom.frontends.imported import Imported
@@ -112,16 +113,22 @@ class Compilation(ABC):
         options = self.options.on_mesh(mesh, automatic, limited)
 
         def prepare() -> tuple[Imported, CodeOptions]:
-            return self._with_magnitudes(self.import_with(options)), self.code
+            return self._with_weights_noted(self.import_with(options)), self.code
 
         return self._build(options, prepare, None)
 
-    def _with_magnitudes(self, imported: Imported) -> Imported:
+    def _with_weights_noted(self, imported: Imported) -> Imported:
         from meshloom.driver.marking import note_weights
 
         if not self.missing_weights():
             note_weights(imported.module, self.weights, self.code.precision)
         return imported
+
+    def _traits(self) -> object:
+        """What `note_weights` finds in a checkpoint's values, which no identity covers."""
+        if self.missing_weights():
+            return None
+        return traits(self.weights, outliers=bool(self.code.precision.weights))
 
     @cached_property
     def _marked(self) -> CodeOptions:
@@ -129,7 +136,7 @@ class Compilation(ABC):
         from meshloom.driver.calibration import calibrated
         from meshloom.driver.marking import classified
 
-        code = classified(self._with_magnitudes(self.imported), self.code)
+        code = classified(self._with_weights_noted(self.imported), self.code)
         if self.missing_weights():
             return code
         session = self.options.session_options
@@ -162,6 +169,8 @@ class Compilation(ABC):
             from meshloom.driver.building import compile_imported
 
             return self.complete(compile_imported(*prepare(), progress))
-        found = cached((identity, self.code), lowered, Compiled.parts, Compiled.read)
+        found = cached(
+            (identity, self.code, self._traits()), lowered, Compiled.parts, Compiled.read
+        )
         warn_if_redundant(found.description.executable)
         return self.complete(found)

@@ -20,8 +20,8 @@ from meshloom.passes.precision.ranges import fits
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.weights.checkpoint import Weights, in_memory
 from meshloom.runtime.weights.encoded import parts_of
-from meshloom.runtime.weights.quantizing import has_outliers
 from meshloom.runtime.weights.stored import Stored
+from meshloom.runtime.weights.traits import has_outliers
 
 
 def classified(imported: Imported, options: CodeOptions) -> CodeOptions:

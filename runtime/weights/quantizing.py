@@ -34,17 +34,6 @@ the level that the elements of the other sign may not pass.
 
 _CACHED_ELEMENTS = 1 << 15
 
-_OUTLIER_RATIO = 8
-"""Over the median magnitude. A channel so far above the rest costs a product three bits."""
-
-
-def has_outliers(stored: Stored) -> bool:
-    """Whether it is a vector of floats, such as a norm's gains, of which a few dwarf the rest."""
-    if len(stored.shape) != 1 or not stored.dtype.is_float or 0 in stored.shape:
-        return False
-    magnitudes = np.abs(stored.read().astype(np.float64))
-    return bool(magnitudes.max() > _OUTLIER_RATIO * np.median(magnitudes))
-
 
 def _fit_int4(blocks: Array) -> tuple[Array, Array]:
     """The levels of each column, and its scale. Of the tries, the least squared error wins."""

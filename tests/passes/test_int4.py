@@ -13,7 +13,8 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.core.quantization import Quantized
 from meshloom.core.targets import Target
-from meshloom.driver.compilation import build_executable, import_model
+from meshloom.driver.building import build_executable
+from meshloom.driver.importing import import_model
 from meshloom.runtime.weights.quantizing import quantized
 from meshloom.runtime.weights.stored import InMemory, everything
 
@@ -155,7 +156,7 @@ def test_only_tensor_cores_get_the_weight_rounded_to_16_bits():
     precision = ml.Precision("bf16", weights="int4", overrides={"linear": "always:f32:f32"})
     with ml.compile(layer, (x,), target="cpu", precision=precision) as program:
         assert np.array_equal(program(x).T, rounded(layer.weight, (1, 32)))
-    module = import_model(layer, (x,), None, None, None).module
+    module = import_model(layer, (x,)).module
     executable = build_executable(module, Target.named("cuda", "sm_80"), precision.without_rules)
     (code,) = compile_all(executable).values()
     assert "mma" in code.asm["ptx"]
