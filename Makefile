@@ -14,6 +14,13 @@ demo: .venv/installed
 	$(BIN)/meshloom generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 --precision bf16 \
 		--chat --prompt "$(PROMPT)"
 
+QUICK := tests/core tests/dialects tests/test_filecheck.py tests/test_layering.py \
+	tests/api/test_compiler.py tests/api/test_format.py tests/passes/sharding/test_sharding.py \
+	tests/runtime/test_session.py tests/tools/test_opt.py
+
+quick: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(QUICK)
+
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 

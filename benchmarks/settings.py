@@ -61,6 +61,6 @@ def empty_caches(*variables: str) -> Iterator[None]:
 
 
 def release_memory() -> None:
-    """The largest model fits a card only if the one before it has left."""
+    """The largest model fits a GPU only if the one before it has left."""
     gc.collect()
     torch.cuda.empty_cache()

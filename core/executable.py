@@ -116,7 +116,7 @@ class Weight:
 @dataclass(frozen=True)
 class Descriptor:
     """A launch's tensor at `position`, as a matrix of its last dimension by all the others, which
-    the card copies in boxes of this shape.
+    the GPU copies in boxes of this shape.
     """
 
     position: int
@@ -196,7 +196,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class KeptWide:
-    """An op that calibration left wide, and what happens if it alone is narrowed."""
+    """An op that calibration kept in f32, and what happens if it alone is converted."""
 
     module: str
     op: str

@@ -7,15 +7,15 @@ from meshloom.core.errors import CompileError, suggestion
 
 
 class Rates(NamedTuple):
-    """A card's nominal speeds, which only serve to compare plans.
+    """A GPU's nominal speeds, which only serve to compare plans.
 
-    narrow, wide: operations a second, in products of 16-bit floats and in all other arithmetic.
+    tensor_core_flops, other_flops: FLOP/s, in 16-bit matmuls and in all other arithmetic.
     memory, link: bytes a second, from its own memory and in one direction to a peer.
     latency: the seconds that the smallest collective takes.
     """
 
-    narrow: float
-    wide: float
+    tensor_core_flops: float
+    other_flops: float
     memory: float
     link: float
     latency: float
@@ -44,7 +44,7 @@ class Gpu:
 
     @property
     def capability(self) -> int:
-        """NVIDIA's compute capability, such as 90, or 0 for another maker's card."""
+        """NVIDIA's compute capability, such as 90, or 0 for another maker's GPU."""
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
     @property
@@ -61,7 +61,7 @@ class Gpu:
 
     @staticmethod
     def named(arch: str) -> "Gpu":
-        """The usual card of an architecture."""
+        """The usual GPU of an architecture."""
         if (gpu := GPUS.get(arch.strip().lower())) is None:
             known = ", ".join(GPUS)
             raise CompileError(

@@ -50,7 +50,7 @@ class Layout:
 
     @cached_property
     def local_shape(self) -> Shape:
-        """The shape of one worker's piece, in terms of its coordinates."""
+        """The shape of one worker's shard, in terms of its coordinates."""
         divisions = map(self.division, range(len(self.shape)))
         return tuple(
             size if part is None else part.cut.held(part.worker, part.workers)
@@ -85,7 +85,7 @@ class Layout:
 
 @lru_cache(maxsize=1 << 12)
 def place(shape: Shape, mesh: Mesh, placement: Placement = (R,)) -> Layout:
-    """Checks that the placement fits, and makes it canonical. A lone `R` fits any mesh."""
+    """Checks that the placement fits, and makes it canonical. A single `R` fits any mesh."""
     if placement == (R,):
         placement = (R,) * len(mesh.axes)
     text = format_placement(placement)

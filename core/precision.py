@@ -115,10 +115,10 @@ class Precision:
     weights: "int8", "fp8" or "int4", to quantise the weights of matmuls and lookups.
     group_size: how many of a channel's elements share a scale. By default all of them do, and 32
         in int4.
-    partial_sums: the type in which the partial sums of narrow products cross workers. The default
+    partial_sums: the type in which the partial sums of 16-bit matmuls cross workers. The default
         is f32 for f16, and bf16 for bf16.
     results: the type of the float results. By default they keep their own.
-    calibrate: the inputs of some calls. The fewest ops stay wide that keep the results' relative
+    calibrate: the inputs of some calls. The fewest ops stay in f32 that keep the results' relative
         error on them within `tolerance`, by default 1e-2.
     """
 

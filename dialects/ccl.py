@@ -1,8 +1,8 @@
 """The ccl dialect: collectives along one mesh axis, on what each worker holds.
 
-Every worker passes the same shape. Pieces are stacked on a leading dimension with one entry for
+Every worker passes the same shape. Shards are stacked on a leading dimension with one entry for
 each worker; kernels around the collective pad them and put them in place. In the global view,
-a collective acts on the pieces of its `!dist.tensor` operand, and gives those of its result.
+a collective acts on the shards of its `!dist.tensor` operand, and gives those of its result.
 """
 
 from typing import ClassVar, Self
@@ -56,7 +56,7 @@ def _verify_peer(op: Operation, axis: str, worker: int) -> None:
     require(0 <= worker < _workers(op, axis), f"there is no worker {worker} along {axis}")
 
 
-def _piece(value: SSAValue) -> Spec:
+def _shard(value: SSAValue) -> Spec:
     return spec_of(value.type.local if isinstance(value.type, DistTensorType) else value)
 
 
@@ -101,11 +101,11 @@ class CollectiveOp(IRDLOperation):
 
     @classmethod
     def result_spec(cls, source: Spec, workers: int) -> Spec:
-        piece = source.shape[cls.TAKES_STACK :]
-        return Spec((workers,) * cls.GIVES_STACK + piece, source.dtype)
+        shard = source.shape[cls.TAKES_STACK :]
+        return Spec((workers,) * cls.GIVES_STACK + shard, source.dtype)
 
     def verify_(self) -> None:
-        workers, source = _workers(self, self.axis.data), _piece(self.source)
+        workers, source = _workers(self, self.axis.data), _shard(self.source)
         reduction = self.combiner
         if self.REDUCES:
             require(reduction in REDUCTIONS, f"{self.name} takes one of {', '.join(REDUCTIONS)}")
@@ -122,8 +122,8 @@ class CollectiveOp(IRDLOperation):
         before, after = self.source.type, self.result.type
         if isinstance(before, DistTensorType) and isinstance(after, DistTensorType):
             self._verify_placements(before.layout, after.layout)
-            given = f"pieces of <{wanted}>, and those of its result are <{_piece(self.result)}>"
-            require(wanted == _piece(self.result), f"{self.name} gives {given}")
+            given = f"shards of <{wanted}>, and those of its result are <{_shard(self.result)}>"
+            require(wanted == _shard(self.result), f"{self.name} gives {given}")
         else:
             mixed = type(before) is not type(after)
             require(not mixed, "its operand and its result both need a !dist.tensor type")

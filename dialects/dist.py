@@ -36,7 +36,7 @@ MESH = "dist.mesh"
 """On the module: its mesh, which the local view no longer has in its types."""
 
 LOCAL_VIEW = "dist.local_view"
-"""On the module: its functions are one worker's, and take that worker's pieces."""
+"""On the module: its functions are one worker's, and take that worker's shards."""
 
 GLOBAL = "dist.global"
 """On an argument or result in the local view: the type of the whole tensor."""

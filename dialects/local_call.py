@@ -29,7 +29,7 @@ from meshloom.dialects.tir.terms import Buffer
 class LocalCallOp(KernelCallOp):
     """`%y = relax.call_tir_local_view @kernel(%x as !rows, %w) : !partial`
 
-    The kernel takes and gives one worker's pieces of these `!dist.tensor` types. An operand needs
+    The kernel takes and gives one worker's shards of these `!dist.tensor` types. An operand needs
     no `as` if its own type, or the annotation that gives it, says how it is placed.
     """
 
@@ -60,7 +60,7 @@ class LocalCallOp(KernelCallOp):
         return tuple(kind.local.spec for kind in self.stated)
 
     def describe(self, position: int) -> str:
-        return f"{super().describe(position)}, one worker's piece of {self.stated[position]}"
+        return f"{super().describe(position)}, one worker's shard of {self.stated[position]}"
 
     def verify_(self) -> None:
         values, stated = (*self.inputs, *self.outputs), self.stated
@@ -82,8 +82,8 @@ class LocalCallOp(KernelCallOp):
         mesh, count = self.stated[0].layout.mesh, len(self.inputs)
         for axis, (name, rank) in enumerate(zip(mesh.axes, mesh.ranks, strict=True)):
             is_whole = [kind.layout.placement[axis] == R for kind in self.stated]
-            pieces = {b for b, whole in zip(kernel.inputs, is_whole, strict=False) if not whole}
-            differing = _differing(kernel, pieces, rank)
+            shards = {b for b, whole in zip(kernel.inputs, is_whole, strict=False) if not whole}
+            differing = _differing(kernel, shards, rank)
             for buffer, whole in zip(kernel.outputs, is_whole[count:], strict=True):
                 require(
                     not (whole and buffer in differing),
@@ -129,9 +129,9 @@ def _own(value: SSAValue) -> Attribute:
     return DistTensorType((place(shape, *value.owner.sharding.data), dtype))
 
 
-def _differing(kernel: Kernel, pieces: set[Buffer], rank: Size) -> set[Buffer]:
-    """The buffers whose contents follow from `pieces` or from the worker's coordinate."""
-    found, names = set(pieces), set(leaves(rank))
+def _differing(kernel: Kernel, shards: set[Buffer], rank: Size) -> set[Buffer]:
+    """The buffers whose contents follow from `shards` or from the worker's coordinate."""
+    found, names = set(shards), set(leaves(rank))
     while True:
         known = len(found) + len(names)
         for statement, outer in statements(kernel.body):

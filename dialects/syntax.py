@@ -1,4 +1,4 @@
-"""The pieces of syntax that the dialects share: sizes, element types and shaped types."""
+"""The syntax that the dialects share: sizes, element types and shaped types."""
 
 from __future__ import annotations
 

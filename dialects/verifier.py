@@ -151,7 +151,7 @@ def _verify_port(kind: Attribute, attributes: Mapping[str, Attribute], module: M
         mesh = MeshAttr(whole.layout.mesh)
         local = LOCAL_VIEW in module.attributes and module.attributes.get(MESH) == mesh
         require(local, f"{GLOBAL} needs a module with {LOCAL_VIEW} and {MESH} = {mesh}")
-        require(whole.local == kind, f"a piece of {whole} is {whole.local}, not {kind}")
+        require(whole.local == kind, f"a shard of {whole} is {whole.local}, not {kind}")
 
 
 def _holds_tensors(kind: Attribute) -> bool:

@@ -1,4 +1,4 @@
-"""Deciding, by running a model on the user's batches, which of its ops must stay wide."""
+"""Deciding, by running a model on the user's batches, which of its ops must stay in f32."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -48,7 +48,7 @@ def _keep_wide(module: ModuleOp, positions: Iterable[int]) -> None:
 
 @dataclass
 class _Trials:
-    """The error of the model's results over all batches, when only some candidates are narrow."""
+    """The error of the model's results over all batches, when only some candidates are 16-bit."""
 
     imported: Imported
     weights: Weights
@@ -59,9 +59,10 @@ class _Trials:
 
     @cached_property
     def candidates(self) -> list[int]:
-        """The positions of the ops that conversion narrows, and that the user has not marked.
+        """The positions of the ops that conversion makes 16-bit, and that the user has not marked.
 
-        Canonical forms can give an op a narrow operand, and can hide its twin, so both are asked.
+        Canonical forms can give an op a 16-bit operand, and can merge it with an equal op, so the
+        module is converted both with and without them.
         """
         own, direct = graph_ops(self.imported.module), numbered(self.imported.module)
         ConvertMarked(self.options.precision).apply(Context(), direct)
@@ -131,9 +132,9 @@ def _decide(trials: _Trials, tolerance: float, progress: Progress | None) -> dic
         kept = fewest_wide(trials.candidates, compiled, tolerance)
     if kept is None:
         raise CompileError(
-            f"calibrate: the tolerance {tolerance:g} cannot be met: with every op wide that "
+            f"calibrate: the tolerance {tolerance:g} cannot be met: with every op in f32 that "
             f"calibration may choose, the error is still {compiled(frozenset()):.3g}; raise the "
-            "tolerance, or look for narrow types in the model, its overrides and its results"
+            "tolerance, or look for 16-bit types in the model, its overrides and its results"
         )
     if progress:
         progress("calibrating", done, done)

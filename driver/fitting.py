@@ -125,7 +125,7 @@ def _remedy(description: Description, recompile: Recompile | None, capacity: int
                 f"the smallest mesh that would fit is {found[0]}{how}: {each},\n"
                 f"  the fullest holds {format_bytes(int(found[1]))}"
             )
-    return f"{_NO_MESH}; use a narrower precision, or smaller inputs or state"
+    return f"{_NO_MESH}; use a lower precision, or smaller inputs or state"
 
 
 def check_fit(

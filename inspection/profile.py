@@ -31,7 +31,7 @@ _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 class Entry:
     """The sums over `count` steps. `kind` is "kernel" or "collective".
 
-    `share` is the time that the bytes or the operations would take at the device's limit,
+    `share` is the time that the bytes or the FLOPs (`operations`) would take at the device's limit,
     whichever is longer, over the time taken. A collective's bytes are those that it reads and
     writes on one worker, and they too are held against the copy rate.
     """
@@ -117,25 +117,25 @@ def take_profile(session: ProgramSession, inputs: Sequence[Array]) -> Profile:
     executable, times = session.executable, session.time_steps(inputs)
     symbols = bind_inputs(executable, [each.shape for each in inputs])
     value = cache(partial(evaluate, values=symbols | executable.mesh.rank_values(0)))
-    limits = measure_limits(executable.target, _product_dtype(executable, value), session.gpu)
+    limits = measure_limits(executable.target, _matmul_dtype(executable, value), session.gpu)
     entries, users = [], dict[int, tuple[str, ...]]()
     for step, seconds in zip(executable.steps, times, strict=True):
         if seconds is None:
             continue
         if isinstance(step, Launch):
             name, kind, modules = step.kernel.name, "kernel", step.modules
-            traffic, operations = value(step.kernel.bytes), value(step.kernel.flops)
+            moved, operations = value(step.kernel.bytes), value(step.kernel.flops)
             users |= dict.fromkeys(step.tensors, modules)
         else:
             name, kind = f"{step.kind} over {step.axis}", "collective"
             modules, operations = users.get(step.source, ()), 0
-            traffic = sum(value(executable.tensors[t].nbytes) for t in (step.source, step.target))
-        share = limits.floor(traffic, operations) / seconds if seconds else 0.0
-        entries.append(Entry(name, kind, modules, 1, seconds, traffic, operations, share))
+            moved = sum(value(executable.tensors[t].nbytes) for t in (step.source, step.target))
+        share = limits.floor(moved, operations) / seconds if seconds else 0.0
+        entries.append(Entry(name, kind, modules, 1, seconds, moved, operations, share))
     return Profile(entries, limits)
 
 
-def _product_dtype(executable: Executable, value: Callable[[Size], int]) -> DType:
+def _matmul_dtype(executable: Executable, value: Callable[[Size], int]) -> DType:
     """The float type that makes up most of the weights and inputs."""
     held = Counter({DType.F32: 0})
     positions = [w.tensor for w in executable.weights] + [p.tensor for p in executable.inputs]
@@ -148,9 +148,9 @@ def _product_dtype(executable: Executable, value: Callable[[Size], int]) -> DTyp
 def _sum(name: str, kind: str, modules: tuple[str, ...], entries: Sequence[Entry]) -> Entry:
     seconds = sum(entry.seconds for entry in entries)
     floor = sum(entry.share * entry.seconds for entry in entries)
-    traffic, operations = sum(e.bytes for e in entries), sum(e.operations for e in entries)
+    moved, operations = sum(e.bytes for e in entries), sum(e.operations for e in entries)
     share = floor / seconds if seconds else 0.0
-    return Entry(name, kind, modules, len(entries), seconds, traffic, operations, share)
+    return Entry(name, kind, modules, len(entries), seconds, moved, operations, share)
 
 
 def _abridged(paths: Sequence[str]) -> str:

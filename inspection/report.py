@@ -38,7 +38,8 @@ class Report:
     launches: kernel launches in one call, on the first worker of the stage that has most.
     notes: the tensors of which some worker holds nothing, and the stages that do nothing.
     stages: in a pipeline, those that hold each weight, state, input and output, by name.
-    kept_wide: the ops that calibration left wide, each with `module`, `op`, `source` and `reason`.
+    kept_wide: the ops that calibration kept in f32, each with `module`, `op`, `source` and
+        `reason`.
     left_as_floats: with quantised weights, the matrices that are not, each with the reason.
     """
 
@@ -115,7 +116,7 @@ def describe(
     ]
     launched = [step.kernel for step in launches]
     placements = {name: str(layout) for name, layout in layouts.items()}
-    pieces = {
+    shards = {
         name: [on_each(product(layout.local_shape))[worker] for worker in executable.stages[0]]
         for name, layout in layouts.items()
     }
@@ -134,7 +135,7 @@ def describe(
         launches=max(sum(map(amounts.runs, kernels)) for kernels in by_stage),
         notes=[
             f'{counts.count(0)} of {len(counts)} workers hold nothing of "{name}"'
-            for name, counts in pieces.items()
+            for name, counts in shards.items()
             if any(counts) and not all(counts)
         ]
         + [f"stage {stage} has nothing to compute" for stage in idle],

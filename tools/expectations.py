@@ -1,4 +1,4 @@
-"""Holding an error against the `// expected-error {{text}}` comments of a piece of IR."""
+"""Holding an error against the `// expected-error {{text}}` comments in IR text."""
 
 import re
 from typing import NamedTuple

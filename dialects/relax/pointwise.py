@@ -51,7 +51,7 @@ _KINDS = {
 def _map(
     k: KernelBuilder, scalar: Callable[..., Term], allowed: frozenset[DType], *operands: Buffer
 ) -> Buffer:
-    """Broadcasts the operands, and computes narrow floats in f32."""
+    """Broadcasts the operands, and computes 16-bit floats in f32."""
     dtype = common_dtype(*operands)
     expect(dtype in allowed, f"it is not defined on {dtype}")
 

@@ -1,4 +1,4 @@
-"""Reductions, and the normalisations that are built on them. All accumulate wide."""
+"""Reductions, and the normalisations that are built on them. All accumulate in f32 or wider."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -145,7 +145,7 @@ def concat(k: KernelBuilder, *parts: Buffer, axis: int) -> Buffer:
 
 
 def _lookup_class(op: TensorOp) -> PrecisionClass:
-    """An embedding table is stored narrow, like the weights of products that it may be tied to."""
+    """An embedding table is stored in 16 bits, like the matmul weight that it may be tied to."""
     return ALWAYS if role_of(op.inputs[0]) == "weight" else FOLLOW
 
 

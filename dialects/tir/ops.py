@@ -120,7 +120,7 @@ def parse_grid(parser: AttrParser) -> Grid:
             options[word] = word in _FLAGS or parser.parse_integer(False, allow_negative=False)
     grid = Grid(conditions, **options)
     if len(grid.cost) != 2:
-        parser.raise_error("a cost is the bytes and the operations")
+        parser.raise_error("a cost is the bytes and the FLOPs")
     if grid.warps.bit_count() != 1 or grid.stages < 1:
         parser.raise_error("warps is a power of two, and stages is 1 or more")
     return grid

@@ -9,7 +9,7 @@ from meshloom.dialects.text.module import parse
 from meshloom.driver.building import build_executable
 from meshloom.driver.placement_checks import ports_by_role
 from meshloom.inspection.explain.markup import serialized, tag
-from meshloom.inspection.explain.pictures import COLOURS, label, over_mesh, piece, svg
+from meshloom.inspection.explain.pictures import COLOURS, label, over_mesh, shard_picture, svg
 
 CELL, LINE = 14, 20
 
@@ -31,7 +31,7 @@ def text(x, y, words, family="sans-serif"):
 def held(x, y, shape, mesh, placed, worker):
     rows, columns = (1, *shape)[-2:]
     layout, box = place(shape, mesh, parse_placement(placed)), (x, y, CELL * columns, CELL * rows)
-    return piece(layout, mesh.rank_values(worker), box, COLOURS[worker])
+    return shard_picture(layout, mesh.rank_values(worker), box, COLOURS[worker])
 
 
 def picture(width, height, title, shapes):

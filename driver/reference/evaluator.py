@@ -82,11 +82,11 @@ def unsharded_kernel(op: LocalCallOp) -> Kernel | None:
     return None if any(n.leaf.kind == "rank" for n in kernel.leaves) else kernel.substituted(values)
 
 
-def _exchanged(op: ccl.CollectiveOp, group: Sequence[Array], seat: int) -> Array:
-    """What the worker in this seat of the group gets."""
+def _exchanged(op: ccl.CollectiveOp, group: Sequence[Array], rank_in_stage: int) -> Array:
+    """What the worker at this position in the group gets."""
     if not (op.REDUCES or op.GIVES_STACK):
         group = [group[0 if op.root is None else op.root.data]]
-    parts = [np.asarray(each[seat] if op.TAKES_STACK else each) for each in group]
+    parts = [np.asarray(each[rank_in_stage] if op.TAKES_STACK else each) for each in group]
     if op.combiner is not None:
         reduce_arrays(op.combiner, parts, total := np.empty_like(parts[0]))
         return total
@@ -101,7 +101,7 @@ def _whole(weight: Parameter) -> Recipe:
 
 
 class Evaluator:
-    """A flat module with its state. With `wide`, every narrow float is f32 instead, except inside
+    """A flat module with its state. With `wide`, every 16-bit float is f32 instead, except inside
     hand-written kernels. A weight is read for its first use, and any value dropped after its last.
     """
 
@@ -160,34 +160,34 @@ class Evaluator:
         if isinstance(op, LocalCallOp) and (kernel := unsharded_kernel(op)):
             return run_kernel(kernel, operands, symbols)
         if types := stated_types(op):
-            return self._run_on_pieces(op, types, operands, symbols)
+            return self._run_on_shards(op, types, operands, symbols)
         if isinstance(op, KernelCallOp):
             return run_kernel(self._kernels.of(op), operands, symbols)
         raise CompileError(f"{op.name} has no meaning on one worker")
 
-    def _run_on_pieces(
+    def _run_on_shards(
         self, op: Operation, types: list[DistTensorType], operands: list[Array], symbols: Symbols
     ) -> list[Array]:
         """For what is written for the mesh itself, and so can only be taken at its word."""
         mesh, count = types[0].layout.mesh, len(operands)
-        pieces = [ShardMap(kind.layout, kind.spec.dtype, symbols) for kind in types]
+        shards = [ShardMap(kind.layout, kind.spec.dtype, symbols) for kind in types]
         sizes = [{**symbols, **mesh.rank_values(worker)} for worker in range(mesh.size)]
 
-        def piece(position: int, worker: int) -> Array:
+        def shard(position: int, worker: int) -> Array:
             shape = evaluate_shape(types[position].layout.local_shape, sizes[worker])
-            return np.broadcast_to(pieces[position].cut(operands[position], worker), shape).copy()
+            return np.broadcast_to(shards[position].cut(operands[position], worker), shape).copy()
 
         def results_of(worker: int) -> list[Array]:
             if isinstance(op, ccl.CollectiveOp):
                 group = next(each for each in mesh.groups(op.axis.data) if worker in each)
-                return [_exchanged(op, [piece(0, peer) for peer in group], group.index(worker))]
+                return [_exchanged(op, [shard(0, peer) for peer in group], group.index(worker))]
             assert isinstance(op, LocalCallOp)
-            taken = [piece(position, worker) for position in range(count)]
+            taken = [shard(position, worker) for position in range(count)]
             return run_kernel(self._kernels.of(op), taken, sizes[worker])
 
         given = [results_of(worker) for worker in range(mesh.size)]
         wholes = [
-            pieces[count + n].assemble(
+            shards[count + n].assemble(
                 {w: each[n] for w, each in enumerate(given) if not is_replica(kind.layout, w)}
             )
             for n, kind in enumerate(types[count:])

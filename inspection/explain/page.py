@@ -107,7 +107,7 @@ def _placements(facts: Facts) -> Iterator[Content]:
         if set(fold.item.layout.placement) - {R}:
             cut[fold.item.layout].append(fold)
     if cut:
-        yield tag("p", "Each worker's piece is in colour, within the whole tensor.")
+        yield tag("p", "Each worker's shard is in colour, within the whole tensor.")
         drawn = [pictures.over_mesh(layout, facts.sizes) for layout in cut]
         widest = max(int(picture.attrib["width"]) for picture in drawn)
         figures = map(_figure, drawn, cut, cut.values())
@@ -182,7 +182,7 @@ def format_page(facts: Facts, listings: Sequence[Listing], title: str) -> str:
     sections: dict[str, Content] = {
         "Placements": _placements(facts),
         "Collectives": _table(tables.collectives(facts), "A call sends nothing between workers."),
-        "Precision": _table(tables.wide(facts), "No op was kept wide."),
+        "Precision": _table(tables.wide(facts), "No op stayed in f32."),
         "Memory": _memory(facts),
         "Time": _time(facts),
         "Kernels": _kernels(facts, listings),

@@ -63,7 +63,7 @@ def _borders(layout: Layout, dim: int, values: Mapping[Expr, int], scale: float)
             start += size
 
 
-def piece(
+def shard_picture(
     layout: Layout, values: Mapping[Expr, int], box: tuple[float, float, float, float], colour: str
 ) -> Element:
     """The whole tensor in the box `(x, y, width, height)`, with one worker's part in colour.
@@ -102,7 +102,7 @@ def _side(length: int) -> int:
 def over_mesh(layout: Layout, sizes: Mapping[Expr, int]) -> Element:
     """The tensor once for each worker, in rows along the mesh's last axis, as far as they fit.
 
-    Workers that hold the same piece have the same colour.
+    Workers that hold the same shard have the same colour.
     """
     mesh, shape = layout.mesh, evaluate_shape(layout.shape, sizes)
     lengths = [shape[dim] for dim in shown_dims(layout)]
@@ -128,7 +128,7 @@ def over_mesh(layout: Layout, sizes: Mapping[Expr, int]) -> Element:
         colour = COLOURS[evaluate(mesh.joined(cutting)[0], values) % len(COLOURS)]
         shapes += [
             label(x, y + 11, where),
-            piece(layout, values, (x, y + 17, width, height), colour),
+            shard_picture(layout, values, (x, y + 17, width, height), colour),
             label(x, y + height + 31, held),
         ]
     bottom = rows * (height + 44) - 8

@@ -1,4 +1,4 @@
-"""From the errors of a program's values to a verdict, with the first place where it parts."""
+"""From the errors of a program's values to a verdict, with the first op that diverges."""
 
 import math
 from collections.abc import Mapping, Set

@@ -32,7 +32,7 @@ def _draw(
 
 
 def seeded_weights(module: ModuleOp, seed: int) -> dict[str, Array]:
-    """A matrix is scaled by its last dimension, so that products keep their operands' size."""
+    """A matrix is scaled by its last dimension, so that matmuls keep their operands' size."""
     found = {}
     for p in (p for p in parameters(entry_function(module)) if p.role == "weight"):
         shape, dtype = evaluate_shape(spec_of(p.value).shape, {}), spec_of(p.value).dtype

@@ -117,7 +117,7 @@ def _usual_tolerance(real: Executable, model: Model) -> float:
 
 def _unchecked(sites: Sites) -> list[str]:
     return [
-        f'@{op.kernel_name} in "{module_of(op)}" fits only one worker\'s pieces, so the reference '
+        f'@{op.kernel_name} in "{module_of(op)}" fits only one worker\'s shards, so the reference '
         "runs it as written; to check the kernel itself, give a reference model without it"
         for op in sites.ops
         if isinstance(op, LocalCallOp) and unsharded_kernel(op) is None

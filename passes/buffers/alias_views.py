@@ -83,7 +83,7 @@ class CopyToView(RewritePattern):
 @dataclass(frozen=True)
 class AliasViews(ModulePass):
     """Turns each call that only copies consecutive elements into a `relax.view`, which takes no
-    launch and no memory: a reshape, a slice of whole rows, a transpose that moves only ones.
+    launch and no memory: a reshape, a slice of whole rows, a transpose of size-1 axes.
 
     The copy stays if its operand is later updated in place, or if it is returned and would give
     the caller an argument or a part of a larger tensor.

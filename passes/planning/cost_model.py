@@ -28,7 +28,7 @@ from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.kernel import Block, Kernel, statements
 from meshloom.passes.planning.residents import Residents
-from meshloom.passes.sharding.axis_graph import ways
+from meshloom.passes.sharding.axis_graph import strategies
 from meshloom.passes.sharding.propagation.graph import without_cut
 from meshloom.passes.sharding.reshard_steps import reshard_steps
 
@@ -57,19 +57,19 @@ class Cost:
 
 
 class Work(NamedTuple):
-    """What an undivided kernel does. `traffic` has the bytes for each operand and each result.
+    """What an unsharded kernel does. `bytes` has the bytes for each operand and each result.
 
-    `exchanges` has each way to divide those that all-reduces inside the kernel, with the bytes.
+    `exchanges` has each strategy that all-reduces inside the kernel, with the bytes.
     """
 
-    narrow_operations: int
-    other_operations: int
-    traffic: tuple[int, ...]
+    tensor_core_flops: int
+    other_flops: int
+    bytes: tuple[int, ...]
     exchanges: tuple[tuple[tuple[Entry, ...], tuple[int, ...]], ...] = ()
 
 
 class CostModel:
-    """For one card, and for `sizes` of the symbols. A symbol that is not there is middling."""
+    """For one GPU, and for `sizes` of the symbols. A symbol that is not there is middling."""
 
     def __init__(self, rates: Rates, sizes: Mapping[Expr, int]) -> None:
         self.rates, self._sizes = rates, sizes
@@ -119,35 +119,35 @@ class CostModel:
         """`stored` says which operands lie in memory whatever is fused."""
         narrow = other = 0
         touched = dict.fromkeys(kernel.buffers, 0)
-        has_narrow_operands = any(buffer.dtype.is_narrow for buffer in kernel.inputs)
+        has_16_bit_operands = any(buffer.dtype.is_narrow for buffer in kernel.inputs)
         for block, around in statements(kernel.body):
             if not isinstance(block, Block):
                 continue
             points = self.elements(tuple(axis.extent for axis in around + block.axes))
-            operations = points * (2 if block.reduce else 1)
-            if block.reduce and len(block.reads) > 1 and has_narrow_operands:
-                narrow += operations
+            flops = points * (2 if block.reduce else 1)
+            if block.reduce and len(block.reads) > 1 and has_16_bit_operands:
+                narrow += flops
             else:
-                other += operations
+                other += flops
             for access in (*block.reads, block.target):
                 touched[access.buffer] += points
         # Fusion keeps in registers what passes between kernels that reduce nothing.
         reduces = any(block.reduce for block in kernel.blocks)
-        traffic = (
+        moved = (
             min(touched[buffer], self.elements(buffer.shape)) * buffer.dtype.itemsize
             if reduces or is_stored
             else 0
             for buffer, is_stored in zip_longest(kernel.inputs + kernel.outputs, stored)
         )
         exchanges = (
-            (way.entries, tuple(self._bytes(buffer.spec) for buffer, _ in way.exchanges))
-            for way in ways(kernel)
-            if way.exchanges
+            (strategy.entries, tuple(self._bytes(buffer.spec) for buffer, _ in strategy.exchanges))
+            for strategy in strategies(kernel)
+            if strategy.exchanges
         )
-        return Work(narrow, other, tuple(traffic), tuple(exchanges))
+        return Work(narrow, other, tuple(moved), tuple(exchanges))
 
     def _op(self, work: Work, layouts: tuple[Layout, ...]) -> Cost:
-        """Arithmetic and memory traffic overlap, so the slower one counts.
+        """A roofline: arithmetic and memory access overlap, so the slower one counts.
 
         `layouts` are those of the operands and the results.
         """
@@ -156,8 +156,10 @@ class CostModel:
             min(share(layout, axis + 1) / share(layout, axis) for layout in layouts)
             for axis in range(len(mesh.axes))
         ]
-        arithmetic = work.narrow_operations / rates.narrow + work.other_operations / rates.wide
-        moved = sum(n * share(layout) for n, layout in zip(work.traffic, layouts, strict=True))
+        arithmetic = (
+            work.tensor_core_flops / rates.tensor_core_flops + work.other_flops / rates.other_flops
+        )
+        moved = sum(n * share(layout) for n, layout in zip(work.bytes, layouts, strict=True))
         cost = Cost(max(math.prod(parts) * arithmetic, moved / rates.memory))
         columns = zip(*(layout.placement for layout in layouts), strict=True)
         exchanges = [dict(work.exchanges).get(tuple(map(without_cut, c)), ()) for c in columns]

@@ -11,23 +11,23 @@ from meshloom.passes.planning.space import Choice, Plan, Port, Space
 
 @dataclass
 class Holdings:
-    """A plan leaves cuts open, so a piece counts as even until propagation has shown otherwise.
+    """A plan leaves cuts open, so a shard counts as even until propagation has shown otherwise.
 
-    pieces: the bytes that it put on the fullest worker, by site and choice.
-    gathered: weights that fit only if they are cut evenly, so that no op may read them in pieces.
+    shards: the bytes that it put on the fullest worker, by site and choice.
+    gathered: weights that fit only if they are cut evenly, so that no op may read them in shards.
     """
 
     space: Space
     model: CostModel
-    pieces: dict[tuple[int, Choice], int] = field(default_factory=dict)
+    shards: dict[tuple[int, Choice], int] = field(default_factory=dict)
     gathered: set[int] = field(default_factory=set)
 
     def share(self, site: int, choice: Choice) -> float:
         return self.model.share(self.space.layout(Port(site, -1), choice))
 
     def of_member(self, site: int, choice: Choice) -> int:
-        if (site, choice) in self.pieces and site not in self.gathered:
-            return self.pieces[site, choice]
+        if (site, choice) in self.shards and site not in self.gathered:
+            return self.shards[site, choice]
         return self._even(site, choice) if self.space.sites[site].held else 0
 
     def of_plan(self, plan: Plan) -> int:
@@ -46,7 +46,7 @@ class Holdings:
         """The last resort of a plan that does not fit. Says whether there were any."""
         uneven = {
             site
-            for (site, choice), nbytes in self.pieces.items()
+            for (site, choice), nbytes in self.shards.items()
             if self.space.sites[site].kind.holds == "weight" and nbytes > self._even(site, choice)
         }
         is_new = not uneven <= self.gathered

@@ -17,7 +17,8 @@ from meshloom.passes.planning.trial import Trial, write_plan
 _SEARCHES = 8
 
 _TOLERANCE = 1e-3
-"""An op may run in another way than planned if the whole is slower by no more than this share."""
+"""An op may take another strategy than planned if the whole is slower by no more than this share.
+"""
 
 
 def _excess(trial: Trial, search: Search) -> int:
@@ -55,7 +56,7 @@ def _best(module: ModuleOp, search: Search) -> Trial:
         elif not _excess(trial, search):
             return trial
         if _excess(trial, search):
-            search.holdings.pieces |= trial.pieces
+            search.holdings.shards |= trial.shards
     return min(trials, key=lambda trial: (_excess(trial, search), trial.cost.seconds))
 
 
@@ -66,7 +67,7 @@ class PlanSharding(ModulePass):
     It finds the fastest plan that spreads the large weights over the mesh, or, if the module has a
     `dist.memory_limit`, the fastest that fits. Annotations are kept. The plan is written as
     annotations of the arguments, and of the ops that `propagate-sharding` would otherwise run in
-    another way. `arch` names the card whose speeds are assumed, and `dist.usual_sizes` the
+    another strategy. `arch` names the GPU whose speeds are assumed, and `dist.usual_sizes` the
     values of symbols.
     """
 

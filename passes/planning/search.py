@@ -33,7 +33,7 @@ def _with(choice: Choice, axis: int, option: Option) -> Choice:
 
 
 def _overlap(option: Option, other: Option) -> bool:
-    """Two mesh axes may divide an op in the same way, or else must divide different dimensions."""
+    """Two mesh axes may share an op's strategy, or else must shard different dimensions."""
     pairs = zip(option, other, strict=True)
     return option != other and any(isinstance(a, Shard) and a == b for a, b in pairs)
 
@@ -105,7 +105,7 @@ class Search:
             return 0.999 * len(sites[site].members) * sites[site].nbytes / large
 
         plan = self._solve(plan, axis, options, lambda cost: cost.collectives, left_whole) or plan
-        # Far smaller weights were divided only because that was free, which time may overrule.
+        # Far smaller weights were sharded only because that was free, which time may overrule.
         divided = (n for n in dividing if isinstance(plan[n][axis][-1], Shard))
         return plan, {n for n in divided if sites[n].nbytes >= large / 4}
 
@@ -125,7 +125,7 @@ class Search:
                 needed,
                 self.limit,
                 "in the tightest plan",
-                "use more workers, a narrower precision or fewer fixed placements",
+                "use more workers, a lower precision or fewer fixed placements",
             )
         return plan
 

@@ -29,7 +29,7 @@ from meshloom.passes.planning.repeats import fold
 from meshloom.passes.planning.residents import Residents
 from meshloom.passes.sharding.propagation.graph import Graph, Node, without_cut
 from meshloom.passes.sharding.propagation.partial_sums import can_stay_partial, joining_values
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.strategy import Strategy
 from meshloom.passes.stages.split_stages import argument_stages
 
 Option: TypeAlias = tuple[Entry, ...]
@@ -115,7 +115,7 @@ class Flow(NamedTuple):
 class Space:
     """`flows` counts the values that pass between sites.
 
-    `batch_axes` are the mesh axes along which the user divided an input or a result.
+    `batch_axes` are the mesh axes along which the user sharded an input or a result.
     """
 
     mesh: Mesh
@@ -157,7 +157,7 @@ class Space:
         return [axis for axis, size in enumerate(self.mesh.shape) if size > 1]
 
     def gathering(self, plan: Plan) -> frozenset[int]:
-        """The ops that could take a divided operand as it is, but for which the plan sends it."""
+        """The ops that could take a sharded operand as it is, but for which the plan sends it."""
 
         def gathers(source: Port, reader: Port) -> bool:
             given, wanted = (placement_at(plan[p.site], p.position) for p in (source, reader))
@@ -244,9 +244,11 @@ def _loaded_as_placed(node: Node, graph: Graph) -> tuple[int, ...]:
 
 
 def _options(node: Node, joins: bool) -> list[Option]:
-    def is_usable(way: Way) -> bool:
-        if joins and any(can_stay_partial(node, way, [value]) for value in node.operands):
+    def is_usable(strategy: Strategy) -> bool:
+        if joins and any(can_stay_partial(node, strategy, [value]) for value in node.operands):
             return True
-        return not way.passes_partials or can_stay_partial(node, way)
+        return not strategy.passes_partials or can_stay_partial(node, strategy)
 
-    return list(dict.fromkeys(way.entries for way in node.ways if is_usable(way)))
+    return list(
+        dict.fromkeys(strategy.entries for strategy in node.strategies if is_usable(strategy))
+    )

@@ -1,4 +1,4 @@
-"""What it means to spread the large weights over the mesh."""
+"""What it means to shard the large weights over the mesh."""
 
 import statistics
 from itertools import accumulate

@@ -121,7 +121,7 @@ class Trial:
     cost: by the cuts that were inferred. `even_cost` takes them as even, as the search does.
     strays: each site, mesh axis and planned option that propagation departs from.
     held: the bytes of weights and state on the fullest worker.
-    pieces: each weight's and state's part of that, by its site and choice.
+    shards: each weight's and state's part of that, by its site and choice.
     """
 
     plan: Plan
@@ -130,7 +130,7 @@ class Trial:
     even_cost: Cost
     strays: set[tuple[int, int, Option]]
     held: int
-    pieces: dict[tuple[int, Choice], int]
+    shards: dict[tuple[int, Choice], int]
 
     @staticmethod
     def of(
@@ -153,14 +153,14 @@ class Trial:
         kernels = Kernels(clone)
         stages = Residents.of(function, kernels).stages(argument_stages(clone))
         held, amounts = _on_fullest_worker(stages)
-        strays, pieces = set(), {}
+        strays, shards = set(), {}
         for number, (site, choice) in enumerate(zip(space.sites, plan, strict=True)):
             planned = space.layouts(number, choice)
             for result in (placed(member.results[0]) for member in site.members if member.results):
                 if site.kind.holds and result in amounts:
-                    pieces[number, choice] = amounts[result]
+                    shards[number, choice] = amounts[result]
                 if result is not None and not site.kind.is_given:
                     strays |= {(number, n, choice[n]) for n in _stray_axes(result, planned)}
         cost = model.estimate(function, kernels)
         even_cost = model.estimate(function, kernels, _evenly_cut)
-        return Trial(plan, pinned, cost, even_cost, strays, held, pieces)
+        return Trial(plan, pinned, cost, even_cost, strays, held, shards)

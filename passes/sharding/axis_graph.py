@@ -1,4 +1,4 @@
-"""The buffer-axis graph: the ways in which a kernel can be divided, read from its indices alone."""
+"""The buffer-axis graph: a kernel's sharding strategies, read from its indices alone."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from meshloom.passes.buffers.regions import private_region
 from meshloom.passes.sharding.edges import Edge, edge
 from meshloom.passes.sharding.partials import find_partials
 from meshloom.passes.sharding.spans import Span
-from meshloom.passes.sharding.strategy import Tie, Way
+from meshloom.passes.sharding.strategy import Factor, Strategy
 from meshloom.passes.sharding.union_find import UnionFind
 
 
@@ -30,7 +30,7 @@ class _Use(NamedTuple):
 
 
 class _Follower(NamedTuple):
-    """A buffer whose every access follows the divided axis along `dim`."""
+    """A buffer whose every access follows the sharded axis along `dim`."""
 
     dim: int
     edges: list[Edge]
@@ -102,7 +102,7 @@ class _Graph:
             )
             yield _Follower(dim, edges, grouped and buffer not in block_parameters(self.kernel))
 
-    def divisions(self, members: tuple[_Use, ...]) -> Iterator[Way]:
+    def divisions(self, members: tuple[_Use, ...]) -> Iterator[Strategy]:
         """One for each digit of the axis by which an operand can follow it, outermost first."""
         uses = {use.block: use for use in members}
         if len(uses) < len(members) or any(has_variables(use.axis.extent) for use in members):
@@ -115,12 +115,12 @@ class _Graph:
                 buffer: next((f for f in found if f.edges[0].in_axis.repeat == digit), found[0])
                 for buffer, found in options.items()
             }
-            if followers not in seen and (way := self._divide(uses, followers)):
+            if followers not in seen and (strategy := self._divide(uses, followers)):
                 seen.append(followers)
-                yield way
+                yield strategy
 
     def _is_private(self, buffer: Buffer, use: _Use) -> bool:
-        """Whether it carries nothing from one iteration of the divided loop to another."""
+        """Whether it carries nothing from one iteration of the sharded loop to another."""
         if use.loop is None or buffer in self.kernel.parameters:
             return False
         loop, ranges = use.loop
@@ -136,7 +136,7 @@ class _Graph:
 
     def _divide(
         self, uses: Mapping[int, _Use], followers: Mapping[Buffer, _Follower]
-    ) -> Way | None:
+    ) -> Strategy | None:
         kernel, reducing = self.kernel, set()
         for number, use in uses.items():
             block = kernel.blocks[number]
@@ -146,15 +146,17 @@ class _Graph:
                 return None
             reducing.add(number)
         written = [follower for buffer, follower in followers.items() if buffer in self.written]
-        ties = tuple(
+        factors = tuple(
             dict.fromkeys(
-                Tie(position, found._replace(outer=0, inner=0), followers[buffer].grouped)
+                Factor(position, found._replace(outer=0, inner=0), followers[buffer].grouped)
                 for position, buffer in enumerate(kernel.inputs + kernel.outputs)
                 if buffer in followers
                 for found in followers[buffer].edges
             )
         )
-        if any(follower.grouped for follower in written) or all(tie.grouped for tie in ties):
+        if any(follower.grouped for follower in written) or all(
+            factor.grouped for factor in factors
+        ):
             return None
         partials = find_partials(kernel, uses.keys(), reducing, set())
         if partials is None or not partials.buffers.isdisjoint(followers):
@@ -164,17 +166,17 @@ class _Graph:
         lengths: list[Size] = [use.axis.extent for use in uses.values()]
         lengths += [found.in_dim.length for follower in written for found in follower.edges]
         entries = {buffer: Shard(follower.dim) for buffer, follower in followers.items()}
-        return Way(
+        return Strategy(
             *_entries(kernel, {**entries, **partials.entries}),
             axes=tuple((number, use.axis.var) for number, use in uses.items()),
             length=reduce(common_factor, lengths),
-            ties=ties,
+            factors=factors,
             scratch=tuple((b, f.dim) for b, f in followers.items() if b not in kernel.parameters),
             reducing=frozenset(reducing),
             exchanges=partials.exchanges,
         )
 
-    def linear_ways(self) -> Iterator[Way]:
+    def linear_strategies(self) -> Iterator[Strategy]:
         """Partial sums pass through what is linear in them."""
         kernel = self.kernel
         floats = [b for b in kernel.inputs if b.dtype.is_float and b not in self.written]
@@ -185,10 +187,10 @@ class _Graph:
                 and not partials.exchanges
                 and not partials.buffers.isdisjoint(kernel.outputs)
             ):
-                yield Way(*_entries(kernel, dict.fromkeys(sums, Partial()) | partials.entries))
+                yield Strategy(*_entries(kernel, dict.fromkeys(sums, Partial()) | partials.entries))
 
-    def undivided_ways(self, position: int, dim: int) -> Iterator[Way]:
-        """The ways that divide an operand's dimension, and no axis."""
+    def operand_strategies(self, position: int, dim: int) -> Iterator[Strategy]:
+        """The strategies that shard an operand's dimension, and no axis."""
         kernel, buffer = self.kernel, self.kernel.inputs[position]
         entries = [access.index[dim] for _, access in self.accesses[buffer]]
         sizes, length = sizes_in(tuple(entries)), buffer.shape[dim]
@@ -199,14 +201,14 @@ class _Graph:
             if not any(
                 access.buffer is buffer for block in kernel.blocks for access in block.reads
             ):
-                yield from [Way(*_entries(kernel, divided), searched=position)] * (not sizes)
+                yield from [Strategy(*_entries(kernel, divided), searched=position)] * (not sizes)
             return
         if sizes == entries and all(
             not has_variables(s) and is_within(s, length, ()) for s in sizes
         ):
             spans = dict.fromkeys(Span(1, offset=size, outside=length - 1) for size in sizes)
-            ties = tuple(Tie(position, Edge(Span(1), span)) for span in spans)
-            yield Way(*_entries(kernel, divided), ties=ties)
+            factors = tuple(Factor(position, Edge(Span(1), span)) for span in spans)
+            yield Strategy(*_entries(kernel, divided), factors=factors)
         # At computed indices, it pays only for a copy of a small part.
         taken = sum(typical(output.spec.nbytes) for output in kernel.outputs)
         is_copy = all(isinstance(block.value, Load) and not block.reduce for block in kernel.blocks)
@@ -214,7 +216,7 @@ class _Graph:
         partials = find_partials(kernel, set(), set(), {buffer}) if small or not sizes else None
         if partials and partials.buffers:
             found = _entries(kernel, divided | partials.entries)
-            yield Way(*found, exchanges=partials.exchanges, searched=position)
+            yield Strategy(*found, exchanges=partials.exchanges, searched=position)
 
 
 def _entries(
@@ -227,15 +229,23 @@ def _entries(
 
 
 @lru_cache(maxsize=1 << 12)
-def ways(kernel: Kernel) -> tuple[Way, ...]:
-    """Every way to run the kernel. In the first, each worker computes all of it."""
+def strategies(kernel: Kernel) -> tuple[Strategy, ...]:
+    """Every strategy for the kernel. In the first, each worker computes all of it."""
     graph = _Graph(kernel)
     classes = dict.fromkeys(
         graph.classes(through_inputs=False) + graph.classes(through_inputs=True)
     )
-    divided = [way for members in classes for way in graph.divisions(members) if way.length != 1]
-    found = [*sorted(divided, key=lambda way: len(way.exchanges)), *graph.linear_ways()]
+    divided = [
+        strategy
+        for members in classes
+        for strategy in graph.divisions(members)
+        if strategy.length != 1
+    ]
+    found = [
+        *sorted(divided, key=lambda strategy: len(strategy.exchanges)),
+        *graph.linear_strategies(),
+    ]
     for position, buffer in enumerate(kernel.inputs):
         for dim in range(len(buffer.shape)):
-            found += graph.undivided_ways(position, dim)
-    return (Way(*_entries(kernel, {})), *found)
+            found += graph.operand_strategies(position, dim)
+    return (Strategy(*_entries(kernel, {})), *found)

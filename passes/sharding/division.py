@@ -1,4 +1,4 @@
-"""Finding the way in which a kernel runs on placed operands, and proving that it fits.
+"""Finding the strategy by which a kernel runs on placed operands, and proving that it fits.
 
 Inference only proposes placements. What makes them safe is checked here: each worker holds every
 element that its part of the work reads, and writes exactly the elements that it holds.
@@ -19,14 +19,14 @@ from meshloom.core.placement import Cut, Entry, R, Shard
 from meshloom.core.sizes import Size
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer
-from meshloom.passes.sharding.axis_graph import ways
+from meshloom.passes.sharding.axis_graph import strategies
 from meshloom.passes.sharding.propagation.graph import without_cut
 from meshloom.passes.sharding.spans import Span, is_same, window
-from meshloom.passes.sharding.strategy import Tie, Way
+from meshloom.passes.sharding.strategy import Factor, Strategy
 
 
 class MisfitError(ShardingError):
-    """No way fits the placements on the mesh axes `axes`."""
+    """No strategy fits the placements on the mesh axes `axes`."""
 
     def __init__(self, kernel: Kernel, layouts: Sequence[Layout], axes: tuple[int, ...]) -> None:
         operands, results = (
@@ -41,10 +41,10 @@ class MisfitError(ShardingError):
 class Division:
     """What some mesh axes, acting as one, do to a kernel.
 
-    `work` cuts the way's length. `cuts` has the dimension and cut of each divided buffer.
+    `work` cuts the strategy's length. `cuts` has the dimension and cut of each sharded buffer.
     """
 
-    way: Way
+    strategy: Strategy
     axes: tuple[int, ...]
     worker: Size
     workers: int
@@ -52,8 +52,8 @@ class Division:
     cuts: dict[Buffer, tuple[int, Cut]]
 
     def cut_of(self, length: Size) -> Cut:
-        """That of a divided axis or scratch dimension."""
-        return self.work.scaled(length // self.way.length)
+        """That of a sharded axis or scratch dimension."""
+        return self.work.scaled(length // self.strategy.length)
 
 
 @dataclass
@@ -61,36 +61,42 @@ class _Fitting:
     kernel: Kernel
     layouts: Sequence[Layout]
     axes: tuple[int, ...]
-    way: Way
+    strategy: Strategy
 
     def __post_init__(self) -> None:
         self.worker, self.workers = self.layouts[0].mesh.joined(self.axes)
         self.cuts: dict[int, Cut] = {}
 
     def division(self) -> Division | None:
-        kernel, way = self.kernel, self.way
+        kernel, strategy = self.kernel, self.strategy
         if not all(map(self._note_cut, range(len(self.layouts)))):
             return None
-        if (work := self._work()) is None or not all(self._holds(tie, work) for tie in way.ties):
+        if (work := self._work()) is None or not all(
+            self._holds(factor, work) for factor in strategy.factors
+        ):
             return None
-        # A loop that is divided runs over what the worker holds, and would count some of it twice.
+        # A loop that is sharded runs over what the worker holds, and would count some of it twice.
         looped = (
-            var not in dict(kernel.blocks[n].axes) for n, var in way.axes if n in way.reducing
+            var not in dict(kernel.blocks[n].axes)
+            for n, var in strategy.axes
+            if n in strategy.reducing
         )
-        if (work.is_shared and any(looped)) or (way.searched is not None and not self.cuts):
+        if (work.is_shared and any(looped)) or (strategy.searched is not None and not self.cuts):
             return None
         buffers = kernel.inputs + kernel.outputs
         cuts = {
             buffers[position]: (entry.dim, self.cuts[position])
-            for position, entry in enumerate(way.entries)
+            for position, entry in enumerate(strategy.entries)
             if isinstance(entry, Shard) and position in self.cuts
         }
-        cuts |= {b: (dim, work.scaled(b.shape[dim] // way.length)) for b, dim in way.scratch}
-        return Division(way, self.axes, self.worker, self.workers, work, cuts)
+        cuts |= {
+            b: (dim, work.scaled(b.shape[dim] // strategy.length)) for b, dim in strategy.scratch
+        }
+        return Division(strategy, self.axes, self.worker, self.workers, work, cuts)
 
     def _note_cut(self, position: int) -> bool:
         """A whole operand will do wherever a part of it is only read."""
-        layout, wanted = self.layouts[position], self.way.entries[position]
+        layout, wanted = self.layouts[position], self.strategy.entries[position]
         held = without_cut(layout.placement[self.axes[0]])
         if not isinstance(wanted, Shard):
             return held == wanted
@@ -106,24 +112,24 @@ class _Fitting:
 
     def _work(self) -> Cut | None:
         """Taken from the last result or operand that spans the whole of an axis."""
-        if not self.way.axes:
+        if not self.strategy.axes:
             return Cut.whole(1)
-        for position, edge, grouped in reversed(self.way.ties):
+        for position, edge, grouped in reversed(self.strategy.factors):
             if position in self.cuts and not grouped and edge.in_axis.outside == 0:
                 digit = edge.in_dim.shortened(self.cuts[position], self.workers)
-                base = Span(self.way.length, edge.in_axis.extent // self.way.length)
+                base = Span(self.strategy.length, edge.in_axis.extent // self.strategy.length)
                 return digit and base.shortened(edge.in_axis.lengthened(digit), self.workers)
         return None
 
-    def _holds(self, tie: Tie, work: Cut) -> bool:
-        if (cut := self.cuts.get(tie.position)) is None:
+    def _holds(self, factor: Factor, work: Cut) -> bool:
+        if (cut := self.cuts.get(factor.position)) is None:
             return True
-        in_axis, in_dim = tie.edge[:2]
-        axis = work.scaled(in_axis.extent // self.way.length)
+        in_axis, in_dim = factor.edge[:2]
+        axis = work.scaled(in_axis.extent // self.strategy.length)
         ours, theirs = in_axis.shortened(axis, self.workers), in_dim.shortened(cut, self.workers)
         if ours and theirs and is_same(ours, theirs, self.workers):
             return True
-        return tie.grouped and self._covers(cut.scaled(in_axis.scale), axis)
+        return factor.grouped and self._covers(cut.scaled(in_axis.scale), axis)
 
     def _covers(self, held: Cut, needed: Cut) -> bool:
         start: Size = 0
@@ -150,13 +156,15 @@ def divide(kernel: Kernel, layouts: tuple[Layout, ...]) -> tuple[Division, ...]:
     for entries, axes in alike.items():
         if all(entry == R for entry in entries):
             continue
-        fits = (_Fitting(kernel, layouts, axes, way).division() for way in ways(kernel))
+        fits = (
+            _Fitting(kernel, layouts, axes, strategy).division() for strategy in strategies(kernel)
+        )
         division = next(filter(None, fits), None)
         if division is None or not _updates_keep_placement(kernel, layouts):
             raise MisfitError(kernel, layouts, axes)
         found.append(division)
     for first, second in combinations(found, 2):
-        if first.way.overlaps(second.way):
+        if first.strategy.overlaps(second.strategy):
             raise MisfitError(kernel, layouts, second.axes)
     return tuple(found)
 

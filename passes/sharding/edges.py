@@ -1,4 +1,4 @@
-"""The edges of the buffer-axis graph: how an index ties an axis to a dimension."""
+"""The edges of the buffer-axis graph: how an index makes a dimension follow an axis."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -87,7 +87,7 @@ def edge(entry: Size, length: Size, axis: Axis, ranges: Ranges) -> Edge | None:
         if inside and is_within(rest - offset, scale, ranges):
             in_dim = in_dim._replace(offset=offset, outside=length - in_dim.run)
             return Edge(in_axis, in_dim, inner=rest - offset)
-    # A part of a concatenation: outside it the load gives zero, in a piece as in the whole.
+    # A part of a concatenation: outside it the load gives zero, in a shard as in the whole.
     inside = is_nonnegative(-start) and is_nonnegative(axis.extent + start - length)
     if inside and entry == axis.var + start:
         return Edge(Span(length, offset=-start, outside=axis.extent - length), Span(length))

@@ -8,7 +8,7 @@ from meshloom.core.bounds import typical
 from meshloom.core.placement import Entry, Partial, R, Shard
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.syntax import Spec
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.strategy import Strategy
 
 COLLECTIVE_LATENCY_BYTES = 1 << 16
 """The fixed cost of a collective, as the bytes that a link moves in that time."""
@@ -33,10 +33,10 @@ def reshard_cost(source: Entry, target: Entry, size: int, workers: int) -> int:
     return COLLECTIVE_LATENCY_BYTES + (sent // workers if isinstance(target, Shard) else sent)
 
 
-def exchanged_bytes(way: Way) -> list[int]:
-    return [_typical_bytes(buffer.spec) for buffer, _ in way.exchanges]
+def exchanged_bytes(strategy: Strategy) -> list[int]:
+    return [_typical_bytes(buffer.spec) for buffer, _ in strategy.exchanges]
 
 
-def exchange_cost(way: Way, workers: int) -> int:
+def exchange_cost(strategy: Strategy, workers: int) -> int:
     """Of the all-reduces inside the kernel."""
-    return sum(reshard_cost(Partial(), R, size, workers) for size in exchanged_bytes(way))
+    return sum(reshard_cost(Partial(), R, size, workers) for size in exchanged_bytes(strategy))

@@ -188,7 +188,7 @@ class MergeCollectives(ModulePass):
     """Packs small independent collectives into one, if they agree in kind, axis, reduction and
     element type. No chain of collectives gets longer.
 
-    One is small if a worker puts in at most `max_bytes`, with a middling value for each symbol.
+    One is small if a worker puts in at most `max_bytes`, counting each symbol as 128.
     Packing hides the rows of a batch, so it leaves a module that `connect-stages` has yet to
     divide into microbatches.
     """

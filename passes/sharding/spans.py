@@ -71,7 +71,7 @@ def is_same(first: Cut, second: Cut, workers: int) -> bool:
 
 
 def window(cut: Cut, start: Size, length: Size) -> Cut | None:
-    """The cut of some of the elements, unless they begin or end inside a divided segment."""
+    """The cut of some of the elements, unless they begin or end inside a sharded segment."""
     if all(segment.count == 1 for segment in cut.segments):
         return Cut.whole(length)
     if start % cut.period == 0 and length % cut.period == 0:

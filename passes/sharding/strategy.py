@@ -1,4 +1,4 @@
-"""One way to run a kernel on the workers along a mesh axis."""
+"""A sharding strategy: how a kernel is split over the workers along one mesh axis."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from meshloom.dialects.tir.terms import Buffer
 from meshloom.passes.sharding.edges import Edge
 
 
-class Tie(NamedTuple):
-    """An edge to the divided dimension of the operand or result at `position`.
+class Factor(NamedTuple):
+    """How the sharded dimension of the operand or result at `position` follows the split axis.
 
     A `grouped` operand is read at `axis // g` alone, so neighbours may need the same part of it.
     """
@@ -24,16 +24,17 @@ class Tie(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Way:
-    """`operands` and `results` name the divided dimensions, and leave their cuts open.
+class Strategy:
+    """`operands` and `results` name the sharded dimensions, and leave their cuts open.
 
-    axes: for each block that is divided, its number and its own axis or a loop's.
-    length: the work's. Each divided axis and scratch dimension is a multiple of it.
-    ties: how the cuts of the operands and results must follow the work's.
-    scratch: the divided dimension of each scratch buffer.
+    axes: for each block that is sharded, its number and its own axis or a loop's.
+    length: that of the work that is split. Each sharded axis and scratch dimension is a multiple of
+        it.
+    factors: how the cuts of the operands and results must follow the work's.
+    scratch: the sharded dimension of each scratch buffer.
     reducing: the blocks that see only part of a reduction.
     exchanges: the buffers that are all-reduced inside the kernel, with their reductions.
-    searched: the position of an operand that is divided though no axis is. A worker reads zero
+    searched: the position of an operand that is sharded though no axis is. A worker reads zero
         for what it does not own, and drops a store to what it does not hold.
     """
 
@@ -41,7 +42,7 @@ class Way:
     results: tuple[Entry, ...]
     axes: tuple[tuple[int, Expr], ...] = ()
     length: Size = 1
-    ties: tuple[Tie, ...] = ()
+    factors: tuple[Factor, ...] = ()
     scratch: tuple[tuple[Buffer, int], ...] = ()
     reducing: frozenset[int] = frozenset()
     exchanges: tuple[tuple[Buffer, str], ...] = ()
@@ -62,14 +63,14 @@ class Way:
     @property
     def is_pinned(self) -> bool:
         """Whether it divides no work, and needs every worker to hold the part that it reads."""
-        return bool(self.ties) and not self.axes
+        return bool(self.factors) and not self.axes
 
     @property
     def is_free(self) -> bool:
         """Whether it divides the work, and sends nothing while it runs."""
         return bool(self.axes) and not self.exchanges
 
-    def overlaps(self, other: Way) -> bool:
+    def overlaps(self, other: Strategy) -> bool:
         """Whether the two divide the same axis or dimension."""
         pairs = zip(self.entries, other.entries, strict=True)
         return (

@@ -19,7 +19,7 @@ from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.text.diagnostics import at
 from meshloom.passes.stages.balance import Item, balance
 from meshloom.passes.stages.naming import lineage, names_in, path_of, stages_by_name
-from meshloom.passes.stages.rematerialization import Remade, is_light
+from meshloom.passes.stages.rematerialization import Rematerialized, is_light
 
 _SEND = 0.02
 """A send of a usual size, or a cut inside a layer, costs as much as two stages 10% off even."""
@@ -46,7 +46,7 @@ def _shared_layers(path: str, other: str) -> int:
 
 
 class Assignment:
-    """`stage` has each op that is not remade, and each state and result of such an op.
+    """`stage` has each op that is not rematerialised, and each state and result of such an op.
 
     `named` has the stage that the user gave a module path or a weight.
     """
@@ -54,15 +54,18 @@ class Assignment:
     def __init__(
         self, function: func.FuncOp, kernels: Kernels, stages: Mapping[str, int], count: int
     ) -> None:
-        self.remade = Remade.of(function, kernels)
+        self.rematerialized = Rematerialized.of(function, kernels)
         self.named = stages_by_name(stages, names_in(function))
         self._kernels, self._count = kernels, count
-        self._ops = [op for op in list(function.body.block.ops)[:-1] if op not in self.remade.ops]
+        self._ops = [
+            op for op in list(function.body.block.ops)[:-1] if op not in self.rematerialized.ops
+        ]
         given = parameters(function)
         self._names: dict[SSAValue, str] = {p.value: p.name for p in given}
         states: set[SSAValue] = {p.value for p in given if p.role == "state"}
         self._stored = {
-            op: self.remade.weights_of(op) + [value for value in op.operands if value in states]
+            op: self.rematerialized.weights_of(op)
+            + [value for value in op.operands if value in states]
             for op in self._ops
         }
         self._sources = {

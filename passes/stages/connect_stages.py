@@ -43,7 +43,7 @@ class _Stage:
     def __init__(self, function: func.FuncOp, plan: Microbatches, kernels: Kernels) -> None:
         self._function, self._plan, self._kernels = function, plan, kernels
         self._new = StageFunction()
-        self._pieces: dict[SSAValue, list[SSAValue]] = defaultdict(list)
+        self._per_microbatch: dict[SSAValue, list[SSAValue]] = defaultdict(list)
         for p in parameters(function):
             if LINK not in p.attributes:
                 self._new.take(p.value, p.attributes)
@@ -82,7 +82,7 @@ class _Stage:
         for old, new in zip(old_results, op.results, strict=True):
             new.name_hint = old.name_hint
             if old in self._plan.dims:
-                self._pieces[old].append(new)
+                self._per_microbatch[old].append(new)
             else:
                 self._new.values[self._plan.states.get(old, old)] = new
 
@@ -90,10 +90,10 @@ class _Stage:
         """Each version of a state is the newest: the turns keep the order that matters."""
         plan, values = self._plan, self._new.values
         if value in plan.dims and turn <= len(plan.parts):
-            return self._pieces[value][turn - 1]
+            return self._per_microbatch[value][turn - 1]
         if value in plan.dims and value not in values:
             join = self._kernels.call_operator(
-                "concat", *self._pieces[value], axis=plan.dims[value]
+                "concat", *self._per_microbatch[value], axis=plan.dims[value]
             )
             self._new.block.add_op(join)
             values[value] = join.results[0]

@@ -35,7 +35,7 @@ class Microbatches:
     """An op is `divided`, with its kernel's division if it has a kernel, or `late`, with the op
     that mixes rows and so is the cause. Any other runs first.
 
-    `dims` has the values that exist as one piece for each of `parts`. State stays whole, and
+    `dims` has the values that exist as one tensor for each of `parts`. State stays whole, and
     `states` has the argument behind each version of one that is updated.
     """
 

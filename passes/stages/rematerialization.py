@@ -29,7 +29,7 @@ def is_light(op: Operation, kernels: Kernels, has_weights: bool = True) -> bool:
 
 
 @dataclass(frozen=True)
-class Remade:
+class Rematerialized:
     """`ops` are those on constants alone, and light ones on weights and integer inputs: casts of a
     tied weight, masks, rotary angles. `weights` has each value that is only a form of weights.
     """
@@ -38,9 +38,9 @@ class Remade:
     weights: dict[SSAValue, tuple[SSAValue, ...]]
 
     @staticmethod
-    def of(function: func.FuncOp, kernels: Kernels) -> "Remade":
+    def of(function: func.FuncOp, kernels: Kernels) -> "Rematerialized":
         given = parameters(function)
-        found = Remade(set(), {p.value: (p.value,) for p in given if p.role == "weight"})
+        found = Rematerialized(set(), {p.value: (p.value,) for p in given if p.role == "weight"})
         indices: set[SSAValue] = {
             p.value for p in given if p.role == "input" and not spec_of(p.value).dtype.is_float
         }

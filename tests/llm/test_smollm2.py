@@ -1,4 +1,4 @@
-"""The real SmolLM2 against transformers, and its kernels against a card's limits."""
+"""The real SmolLM2 against transformers, and its kernels against a GPU's limits."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""What the benchmark's models become for a card, at their real shapes, with one layer."""
+"""What the benchmark's models become for a GPU, at their real shapes, with one layer."""
 
 import importlib
 import re

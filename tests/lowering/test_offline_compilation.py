@@ -1,4 +1,4 @@
-"""The interpreter accepts code that Triton's compiler would not, so compile it for a card too."""
+"""The interpreter accepts code that Triton's compiler would not, so compile it for a GPU too."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Getting kernels ready for a card, with Triton's own compiler and a driver that has no GPU."""
+"""Getting kernels ready for a GPU, with Triton's own compiler and a driver that has no GPU."""
 
 import gc
 import threading
@@ -40,7 +40,7 @@ def modern(out, boxes):
 
 @pytest.fixture
 def launched(monkeypatch, tmp_path):
-    """Makes an sm_90 card the active one, and lists what it is asked to launch."""
+    """Makes an sm_90 GPU the active one, and lists what it is asked to launch."""
     kernels = []
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", 90, 32),

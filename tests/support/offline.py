@@ -1,4 +1,4 @@
-"""Compiling Triton kernels for a card that is not there."""
+"""Compiling Triton kernels for a GPU that is not there."""
 
 import linecache
 import re

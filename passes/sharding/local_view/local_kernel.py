@@ -1,6 +1,6 @@
-"""Shrinking a kernel to one worker's piece.
+"""Shrinking a kernel to one worker's shard.
 
-An index that follows a divided axis into a divided dimension keeps its form, with local sizes.
+An index that follows a sharded axis into a sharded dimension keeps its form, with local sizes.
 Every other use of the axis is made global, and then local to the buffer that it indexes.
 """
 
@@ -32,28 +32,28 @@ from meshloom.dialects.tir.terms import (
 )
 from meshloom.passes.sharding.division import Division
 from meshloom.passes.sharding.edges import edge
-from meshloom.passes.sharding.frames import Frame, at_least_one
+from meshloom.passes.sharding.index_maps import IndexMap, at_least_one
 from meshloom.passes.sharding.spans import is_same, window
 
 
 class _Part:
-    """The worker's part of one divided axis. A reduction counts each shared unit once."""
+    """The worker's part of one sharded axis. A reduction counts each shared unit once."""
 
     def __init__(self, division: Division, axis: Axis, reduces: bool) -> None:
         self.division, self.axis = division, axis
         self.cut = division.cut_of(axis.extent)
-        own = self._frame(self.cut.owned if reduces else self.cut)
+        own = self._index_map(self.cut.owned if reduces else self.cut)
         self.extent = own.size
-        self.in_piece = own.into(self._frame(self.cut), axis.var)
-        self.in_whole = own.into(Frame.of(self.cut), axis.var)
+        self.in_shard = own.into(self._index_map(self.cut), axis.var)
+        self.in_whole = own.into(IndexMap.of(self.cut), axis.var)
 
-    def _frame(self, cut: Cut) -> Frame:
-        return Frame.of(cut, self.division.worker, self.division.workers)
+    def _index_map(self, cut: Cut) -> IndexMap:
+        return IndexMap.of(cut, self.division.worker, self.division.workers)
 
     def held_before(self, cut: Cut, offset: Size) -> Size | None:
         """How many of the worker's elements lie before a boundary."""
         before = window(cut, 0, offset)
-        return None if before is None else self._frame(before).size
+        return None if before is None else self._index_map(before).size
 
     def index(self, entry: Size, cut: Cut, ranges: Ranges, whole: dict[Expr, Size]) -> Size:
         """The local form of an index into a dimension that follows the axis."""
@@ -64,9 +64,9 @@ class _Part:
         skipped = self.held_before(self.cut, in_axis.offset)
         start = self.held_before(cut, in_dim.offset)
         if not (ours and theirs and is_same(ours, theirs, workers)):
-            return Frame.of(cut).into(self._frame(cut), substitute(entry, whole))
+            return IndexMap.of(cut).into(self._index_map(cut), substitute(entry, whole))
         assert skipped is not None and start is not None
-        length, digit = self._frame(ours).size, (self.in_piece - skipped) // in_axis.scale
+        length, digit = self._index_map(ours).size, (self.in_shard - skipped) // in_axis.scale
         if in_axis.repeat != 1:
             digit %= at_least_one(length)
         run = substitute(outer, whole) * length + digit
@@ -74,23 +74,26 @@ class _Part:
 
 
 def _searched(at: Term, cut: Cut, division: Division, owned: bool) -> Term:
-    """A computed index made local. It falls outside the piece unless the worker has the element."""
-    frame = Frame.of(cut, division.worker, division.workers)
-    wanted = Frame.of(cut.owned if owned else cut, division.worker, division.workers)
+    """A computed index made local. It falls outside the shard unless the worker has the element."""
+    index_map = IndexMap.of(cut, division.worker, division.workers)
+    wanted = IndexMap.of(cut.owned if owned else cut, division.worker, division.workers)
 
     def value(size: Size) -> Term:
         return cast(index_value(size), at.dtype)
 
-    if cut.single and frame == wanted:
-        return at - value(frame.firsts[0])
+    if cut.single and index_map == wanted:
+        return at - value(index_map.firsts[0])
     before: Term = const(0, at.dtype)
     if cut.repeat != 1:
         run = apply("floordiv", at, value(at_least_one(cut.period)))
-        at, before = at - run * value(cut.period), run * value(frame.period)
+        at, before = at - run * value(cut.period), run * value(index_map.period)
     found: Term = const(-1, at.dtype)
-    for number, origin in enumerate(Frame.of(cut).starts):
+    for number, origin in enumerate(IndexMap.of(cut).starts):
         low = origin + wanted.firsts[number]
-        high, shift = low + wanted.lengths[number], frame.starts[number] - frame.firsts[number]
+        high, shift = (
+            low + wanted.lengths[number],
+            index_map.starts[number] - index_map.firsts[number],
+        )
         inside = apply("and", apply("le", value(low), at), apply("lt", at, value(high)))
         found = select(inside, before + at + value(shift - origin), found)
     return found
@@ -135,7 +138,7 @@ class _Shrinker:
             _Part(division, axis, axis in reduced)
             for division in self.divisions
             for axis in statement.axes
-            if (self.number, axis.var) in division.way.axes and blocks((statement,))
+            if (self.number, axis.var) in division.strategy.axes and blocks((statement,))
         ]
 
     def _block(self, block: Block, ranges: Ranges, parts: list[_Part]) -> Block:
@@ -159,17 +162,17 @@ class _Shrinker:
                 continue
             dim, cut = division.cuts[old.buffer]
             entry, at = old.index[dim], index[dim]
-            if division.way.searched is not None:
+            if division.strategy.searched is not None:
                 at = at if isinstance(at, Term) else index_value(at)
                 index[dim] = _searched(at, cut, division, old.buffer not in self.kernel.outputs)
                 continue
             assert not isinstance(entry, Term)
             part = next((part for part in parts if part.division is division), None)
-            piece = Frame.of(cut, division.worker, division.workers)
+            shard = IndexMap.of(cut, division.worker, division.workers)
             index[dim] = (
                 part.index(entry, cut, ranges, _in_whole(parts))
                 if part
-                else Frame.of(cut).into(piece, entry)
+                else IndexMap.of(cut).into(shard, entry)
             )
         return new.buffer[tuple(index)]
 
@@ -185,7 +188,7 @@ def _comparison(term: Term, parts: list[_Part]) -> Term | None:
             for part in parts:
                 if left == part.axis.var and not part.cut.single and not has_variables(right):
                     count = part.held_before(part.cut, right)
-                    return None if count is None else is_less(part.in_piece, count)
+                    return None if count is None else is_less(part.in_shard, count)
     return None
 
 

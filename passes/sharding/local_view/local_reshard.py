@@ -1,4 +1,4 @@
-"""A reshard as collectives, with the kernels that pad pieces and put them in place."""
+"""A reshard as collectives, with the kernels that pad shards and put them in place."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.terms import Buffer, Term, identity, is_less, select
-from meshloom.passes.sharding.frames import Frame, at_least_one
+from meshloom.passes.sharding.index_maps import IndexMap, at_least_one
 from meshloom.passes.sharding.reshard_steps import reshard_steps
 
 _COLLECTIVES: dict[tuple[bool, bool], type[ccl.CollectiveOp]] = {
@@ -46,29 +46,29 @@ class _Level:
         return _Level(entry.dim, division, outer, layout.mesh.shape[axis])
 
     @property
-    def piece(self) -> Frame:
-        return Frame.of(self.division.cut, self.division.worker, self.division.workers)
+    def shard(self) -> IndexMap:
+        return IndexMap.of(self.division.cut, self.division.worker, self.division.workers)
 
     @property
-    def joint(self) -> Frame:
+    def joint(self) -> IndexMap:
         """What the workers along the axis hold between them."""
-        return Frame.of(self.division.cut, self.outer, self.division.workers // self.size)
+        return IndexMap.of(self.division.cut, self.outer, self.division.workers // self.size)
 
     @property
     def is_nested(self) -> bool:
         return len(self.division.axes) > 1
 
-    def message(self, peer: Size | None = None) -> Frame:
+    def message(self, peer: Size | None = None) -> IndexMap:
         """What is sent for a worker along the axis, by default this one.
 
         That is what it owns, unless the owner of a shared unit can be in another group.
         """
         cut = self.division.cut if self.is_nested else self.division.cut.owned
         worker = self.division.worker if peer is None else self.outer * self.size + peer
-        return Frame.padded(cut, worker, self.division.workers)
+        return IndexMap.padded(cut, worker, self.division.workers)
 
     def received(self, stack: Buffer, i: Shape) -> Term:
-        """The element at `i` of the joint piece, from the message of the worker that owns it."""
+        """The element at `i` of the joint shard, from the message of the worker that owns it."""
         joint = self.joint
         found: Term | None = None
         run, at = joint.split(i[self.dim])
@@ -87,13 +87,13 @@ class _Level:
         assert found is not None
         return found
 
-    def moved(self, i: Shape, source: Frame, target: Frame) -> Shape:
+    def moved(self, i: Shape, source: IndexMap, target: IndexMap) -> Shape:
         return resized(i, self.dim, source.into(target, i[self.dim]))
 
 
 @dataclass
 class Resharder:
-    """Moves `value`, a piece of a tensor placed as `layout`, one mesh axis at a time."""
+    """Moves `value`, a shard of a tensor placed as `layout`, one mesh axis at a time."""
 
     builder: Builder
     kernels: Kernels
@@ -121,7 +121,7 @@ class Resharder:
 
         def element(x: Buffer, i: Shape) -> Term:
             if level:
-                return x[level.moved(i, level.piece, level.joint)]
+                return x[level.moved(i, level.shard, level.joint)]
             assert isinstance(wanted, Partial)
             is_first = is_less(after.mesh.ranks[axis], 1)
             return select(is_first, x[i], identity(wanted.reduction, x.dtype))
@@ -138,11 +138,11 @@ class Resharder:
         def pack(x: Buffer, i: Shape) -> Term:
             if scattered:
                 i = scattered.moved(i[1:], scattered.message(i[0]), scattered.joint)
-            return x[gathered.moved(i, gathered.message(), gathered.piece) if gathered else i]
+            return x[gathered.moved(i, gathered.message(), gathered.shard) if gathered else i]
 
         def unpack(x: Buffer, i: Shape) -> Term:
             if scattered:
-                i = scattered.moved(i, scattered.piece, scattered.message())
+                i = scattered.moved(i, scattered.shard, scattered.message())
             return gathered.received(x, i) if gathered else x[i]
 
         self._compute("pack", (workers,) * bool(scattered) + padded, pack)

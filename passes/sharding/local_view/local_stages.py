@@ -34,7 +34,7 @@ def local_stages(kernel: Kernel, layouts: tuple[Layout, ...]) -> Stages:
     shrunk = dict(zip(kernel.buffers, local.buffers, strict=True))
     exchanges: dict[int, list[BufferAllReduce]] = {}
     for division in divisions:
-        for buffer, reduction in division.way.exchanges:
+        for buffer, reduction in division.strategy.exchanges:
             exchanges.setdefault(last_write(kernel, buffer) + 1, []).extend(
                 BufferAllReduce(shrunk[buffer], layouts[0].mesh.axes[axis], reduction)
                 for axis in division.axes

@@ -101,8 +101,8 @@ class ReshardToCollectives(RewritePattern):
 
 
 @dataclass
-class TakePieces(RewritePattern):
-    """What is written for one worker only needs the types of that worker's pieces."""
+class TakeShards(RewritePattern):
+    """What is written for one worker only needs the types of that worker's shards."""
 
     layouts: Layouts
 
@@ -110,12 +110,12 @@ class TakePieces(RewritePattern):
     def match_and_rewrite(
         self, op: LocalCallOp | ccl.CollectiveOp, rewriter: PatternRewriter
     ) -> None:
-        pieces = [kind.local for kind in op.result_types if isinstance(kind, DistTensorType)]
+        shards = [kind.local for kind in op.result_types if isinstance(kind, DistTensorType)]
         if isinstance(op, ccl.CollectiveOp):
             op.location = NameLoc(StringAttr(op.name), op.location)
-            rewriter.replace_value_with_new_type(op.result, *pieces)
+            rewriter.replace_value_with_new_type(op.result, *shards)
         elif self.layouts[op] == tuple(kind.layout for kind in op.stated):
-            rewriter.replace(op, CallTIROp(op.kernel_name, op.inputs, pieces, op.updated))
+            rewriter.replace(op, CallTIROp(op.kernel_name, op.inputs, shards, op.updated))
         else:
             raise ShardingError(
                 f"{op.kernel_name}: an operand needs a reshard; run propagate-sharding first"
@@ -135,7 +135,7 @@ def _localize_arguments(function: func.FuncOp) -> None:
 
 @dataclass(frozen=True)
 class LowerGlobalViewToLocalView(ModulePass):
-    """Shrinks each kernel to one worker's piece, and turns each reshard into `ccl` ops.
+    """Shrinks each kernel to one worker's shard, and turns each reshard into `ccl` ops.
 
     Sizes and offsets that differ between workers are written in terms of `rank(axis, workers)`.
     """
@@ -158,7 +158,7 @@ class LowerGlobalViewToLocalView(ModulePass):
                 op,
                 ShrinkKernel(kernels, layouts, originals),
                 ReshardToCollectives(kernels, layouts),
-                TakePieces(layouts),
+                TakeShards(layouts),
             )
         for function in functions:
             update_signature(function)

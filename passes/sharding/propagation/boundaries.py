@@ -1,4 +1,4 @@
-"""Inference, second step: where the segments of each divided dimension begin."""
+"""Inference, second step: where the segments of each sharded dimension begin."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from functools import cmp_to_key, reduce
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.placement import MAX_SEGMENTS, Cut
 from meshloom.core.sizes import Size, common_factor
-from meshloom.passes.sharding.frames import Frame
+from meshloom.passes.sharding.index_maps import IndexMap
 from meshloom.passes.sharding.propagation.graph import Node
 from meshloom.passes.sharding.spans import Span, window
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.strategy import Strategy
 
 
 class NoCutError(Exception):
@@ -49,7 +49,7 @@ class Boundaries:
 
     @staticmethod
     def of_cut(cut: Cut) -> Boundaries:
-        return Boundaries(cut.period, tuple(Frame.of(cut).starts))
+        return Boundaries(cut.period, tuple(IndexMap.of(cut).starts))
 
     @property
     def lengths(self) -> list[Size]:
@@ -86,14 +86,14 @@ class Boundaries:
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """Because an op runs in some way, one class of dimensions lies in another."""
+    """Because of an op's strategy, one class of dimensions lies in another."""
 
     short: Hashable
     long: Hashable
     span: Span
     grouped: bool
     node: Node
-    way: Way
+    strategy: Strategy
 
     def lengthened(self, short: Boundaries) -> Boundaries:
         span, scaled = self.span, short.scaled(self.span.scale)

@@ -1,4 +1,4 @@
-"""Inference, third step: in what units each segment of a divided dimension is cut."""
+"""Inference, third step: in what units each segment of a sharded dimension is cut."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Cuts:
         self._joined: UnionFind[_Segment] = UnionFind()
         self._counts: dict[_Segment, Size] = {}
         self._shared: set[_Segment] = set()
-        self._lone: set[_Segment] = set()
+        self._mqa: set[_Segment] = set()
         self._cuts: dict[Hashable, Cut] = {}
         given = dict(sorted(dimensions.given, key=lambda pair: str(pair[1])))
         for member, cut in given.items():
@@ -73,10 +73,10 @@ class Cuts:
         for member, cut in self._dimensions.given:
             self._obey(member, cut)
         for link, pairs in self._pairs.items():
-            if link.way.is_pinned:
+            if link.strategy.is_pinned:
                 self._shared.update(find(short) for short, _ in pairs)
         for choice in self._choices:
-            for value in choice.lone:
+            for value in choice.mqa:
                 if isinstance(entry := choice.entries[value], Shard):
                     self._hold_whole(self._dimensions.find((value, entry.dim)))
         while sum(self._follow(find(read), find(reader)) for read, reader in grouped):
@@ -85,7 +85,7 @@ class Cuts:
     def _hold_whole(self, member: Hashable) -> None:
         for number in range(len(self._boundaries[member].offsets)):
             self._limit((member, number), 1)
-            self._lone.add(root := self._joined.find((member, number)))
+            self._mqa.add(root := self._joined.find((member, number)))
             self._shared.add(root)
 
     def _limit(self, segment: _Segment, count: Size) -> None:
@@ -111,12 +111,15 @@ class Cuts:
         return before != (self._counts[read], read in self._shared)
 
     def _cheapest_to_drop(self, links: Iterable[Link]) -> set[Link]:
-        """Ops that are divided only for their consumers' sake give way first."""
+        """Ops that are sharded only for their consumers' sake give way first."""
         found = set(links)
         return {
             link
             for link in found
-            if any(link.node in c.optional and c.ways[link.node] is link.way for c in self._choices)
+            if any(
+                link.node in c.optional and c.strategies[link.node] is link.strategy
+                for c in self._choices
+            )
         } or found
 
     def _indivisible(self) -> set[Link]:
@@ -161,13 +164,13 @@ class Cuts:
         return self._cuts[member]
 
     def _named(self, member: Hashable, entry: Entry) -> Entry:
-        """What is named stays divided, unless it is a lone head."""
+        """What is named stays sharded, unless it is MQA's single KV head."""
         if not isinstance(entry, Shard) or entry.cut:
             return entry
         cut, root = self._cut(member), self._dimensions.find(member)
         roots = (self._joined.find((root, number)) for number in range(len(cut.segments)))
         is_whole = all(segment.count == 1 for segment in cut.segments)
-        return entry if is_whole and self._lone.isdisjoint(roots) else Shard(entry.dim, cut)
+        return entry if is_whole and self._mqa.isdisjoint(roots) else Shard(entry.dim, cut)
 
     def of_argument(self, value: SSAValue) -> Placement:
         if named := self._graph.named.get(value):
@@ -186,10 +189,10 @@ class Cuts:
             ]
 
         def entry(choice: Choice, position: int) -> Entry:
-            way = choice.ways[node]
-            if not isinstance(found := way.entries[position], Shard):
+            strategy = choice.strategies[node]
+            if not isinstance(found := strategy.entries[position], Shard):
                 return found
-            if (node, way, position) in self._dimensions.whole:
+            if (node, strategy, position) in self._dimensions.whole:
                 return R
             return Shard(found.dim, self._cut((node, position, found.dim)))
 

@@ -1,8 +1,8 @@
-"""Inference, first step: which way each op runs along one mesh axis.
+"""Inference, first step: which strategy each op takes along one mesh axis.
 
-An op's choice depends only on its producers and its outlook in a forward sweep, and only on its
-consumers in the backward sweep, so the order of independent ops cannot change the result. A second
-forward sweep lets ops share the reshards that the first has paid for.
+An op's choice depends only on its producers and its lookahead cost in a forward sweep, and only on
+its consumers in the backward sweep, so the order of independent ops cannot change the result. A
+second forward sweep lets ops share the reshards that the first has paid for.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from meshloom.passes.sharding.link_bytes import (
     reshard_cost,
 )
 from meshloom.passes.sharding.propagation.graph import Graph, Node, without_cut
-from meshloom.passes.sharding.propagation.lookahead import Outlook
+from meshloom.passes.sharding.propagation.lookahead import Lookahead
 from meshloom.passes.sharding.propagation.partial_sums import can_stay_partial
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.strategy import Strategy
 
 Move: TypeAlias = tuple[SSAValue, Entry, Entry]
 """A value, how it is held, and how an op needs it."""
@@ -35,14 +35,14 @@ Move: TypeAlias = tuple[SSAValue, Entry, Entry]
 class Choice:
     """Entries here name a dimension and leave its cut open.
 
-    The `optional` ops are divided only because their consumers want that. The `lone` values
-    count as whole, and their cuts will make them so.
+    The `optional` ops are sharded only because their consumers want that. The `mqa` values
+    are MQA's single KV heads: they count as replicated, and their cuts will make them so.
     """
 
-    ways: dict[Node, Way] = field(default_factory=dict)
+    strategies: dict[Node, Strategy] = field(default_factory=dict)
     entries: dict[SSAValue, Entry] = field(default_factory=dict)
     optional: set[Node] = field(default_factory=set)
-    lone: frozenset[SSAValue] = frozenset()
+    mqa: frozenset[SSAValue] = frozenset()
 
 
 @dataclass
@@ -53,10 +53,10 @@ class Chooser:
 
     graph: Graph
     earlier: Sequence[Choice]
-    outlook: Outlook
+    lookahead: Lookahead
     joining: Set[SSAValue]
-    banned: Set[tuple[Node, Way]]
-    lone: frozenset[SSAValue]
+    banned: Set[tuple[Node, Strategy]]
+    mqa: frozenset[SSAValue]
     choice: Choice = field(default_factory=Choice)
 
     def choose(self) -> Choice:
@@ -66,7 +66,7 @@ class Chooser:
         demands: dict[SSAValue, set[Entry]] = defaultdict(set)
         updates: dict[SSAValue, set[Entry]] = {}
         for node in reversed(self.graph.nodes):
-            if node not in self.choice.ways:
+            if node not in self.choice.strategies:
                 wanted = [updates.get(value, demands[value]) for value in node.results]
                 self._take(node, self._as_demanded(node, wanted))
                 self.choice.optional.add(node)
@@ -85,19 +85,19 @@ class Chooser:
         """
         axis, named = len(self.earlier), self.graph.named
         entries = {value: without_cut(placement[axis]) for value, placement in named.items()}
-        self.choice = Choice(entries=entries, lone=self.lone)
+        self.choice = Choice(entries=entries, mqa=self.mqa)
         taken = defaultdict[SSAValue, set[Entry]](set)
         for node in self.graph.nodes:
             if node.given is not None:
-                way = node.given_way(axis)
+                strategy = node.given_strategy(axis)
             elif any(self._held(value) != R for value in node.operands):
-                way = self._cheapest(node, made)
+                strategy = self._cheapest(node, made)
             else:
                 continue
-            # An op that needs whole operands can still be divided for its consumers.
-            if node.given is not None or way is not node.ways[0]:
-                self._take(node, way)
-            for value, entry in zip(node.operands, way.operands, strict=True):
+            # An op that needs whole operands can still be sharded for its consumers.
+            if node.given is not None or strategy is not node.strategies[0]:
+                self._take(node, strategy)
+            for value, entry in zip(node.operands, strategy.operands, strict=True):
                 taken[value].add(entry)
         return {
             (value, have, want)
@@ -107,98 +107,102 @@ class Chooser:
         }
 
     def _held(self, value: SSAValue) -> Entry:
-        return R if value in self.lone else self.choice.entries.get(value, R)
+        return R if value in self.mqa else self.choice.entries.get(value, R)
 
-    def _take(self, node: Node, way: Way) -> None:
-        self.choice.ways[node] = way
-        self.choice.entries.update(zip(node.results, way.results, strict=True))
+    def _take(self, node: Node, strategy: Strategy) -> None:
+        self.choice.strategies[node] = strategy
+        self.choice.entries.update(zip(node.results, strategy.results, strict=True))
 
     def _demand(self, node: Node, position: int) -> Entry:
-        """A piece is of use only if earlier mesh axes cut its dimension as the op needs.
+        """A shard is of use only if earlier mesh axes cut its dimension as the op needs.
 
         A constant is not worth a boundary or a larger unit in what it is used with.
         """
-        value, way = node.operands[position], self.choice.ways[node]
-        entry = way.operands[position]
+        value, strategy = node.operands[position], self.choice.strategies[node]
+        entry = strategy.operands[position]
         agrees = all(
-            (choice.entries[value] == entry) == (choice.ways[node].operands[position] == entry)
+            (choice.entries[value] == entry)
+            == (choice.strategies[node].operands[position] == entry)
             for choice in self.earlier
         )
-        constrains = any(tie.position == position and not tie.edge.is_plain for tie in way.ties)
+        constrains = any(
+            factor.position == position and not factor.edge.is_plain for factor in strategy.factors
+        )
         is_useful = agrees and not (constrains and value in self.graph.constants)
         return entry if is_useful and isinstance(entry, Shard) else R
 
-    def _open_ways(self, node: Node) -> list[Way]:
-        """Those that go with the earlier mesh axes' ways, and copy no state."""
+    def _open_strategies(self, node: Node) -> list[Strategy]:
+        """Those that go with the earlier mesh axes' strategies, and copy no state."""
 
-        def is_open(way: Way) -> bool:
-            others = (choice.ways[node] for choice in self.earlier)
+        def is_open(strategy: Strategy) -> bool:
+            others = (choice.strategies[node] for choice in self.earlier)
             return (
-                (node, way) not in self.banned
-                and not any(way is not other and way.overlaps(other) for other in others)
+                (node, strategy) not in self.banned
+                and not any(strategy is not other and strategy.overlaps(other) for other in others)
                 and all(
-                    self.choice.entries.get(node.operands[n], way.operands[n]) == way.operands[n]
+                    self.choice.entries.get(node.operands[n], strategy.operands[n])
+                    == strategy.operands[n]
                     for n in node.updated
                 )
             )
 
-        found = [way for way in node.ways if is_open(way)]
+        found = [strategy for strategy in node.strategies if is_open(strategy)]
         if not found:
             raise node.cannot_update()
         return found
 
     def _price(self, value: SSAValue, have: Entry, want: Entry) -> int:
-        """Weights are divided to be held in pieces, so latency alone is no reason to send one."""
+        """Weights are sharded to be held in shards, so latency alone is no reason to send one."""
         cost = reshard_cost(have, want, nbytes(value), self.graph.mesh.shape[len(self.earlier)])
         return cost + COLLECTIVE_LATENCY_BYTES * (cost > 0 and value in self.graph.weights)
 
-    def _cheapest(self, node: Node, made: Set[Move]) -> Way:
+    def _cheapest(self, node: Node, made: Set[Move]) -> Strategy:
         workers = self.graph.mesh.shape[len(self.earlier)]
         held = list(map(self._held, node.operands))
 
-        def followed(way: Way) -> list[SSAValue]:
-            triples = zip(node.operands, held, way.operands, strict=True)
+        def followed(strategy: Strategy) -> list[SSAValue]:
+            triples = zip(node.operands, held, strategy.operands, strict=True)
             return [value for value, have, want in triples if have == want != R]
 
-        def is_candidate(way: Way) -> bool:
-            if way.passes_partials:
-                return self._should_stay_partial(node, way, held)
-            if way is node.ways[0] or followed(way):
+        def is_candidate(strategy: Strategy) -> bool:
+            if strategy.passes_partials:
+                return self._should_stay_partial(node, strategy, held)
+            if strategy is node.strategies[0] or followed(strategy):
                 return True
-            is_new = all(way is not choice.ways[node] for choice in self.earlier)
-            return way.is_free and is_new and any(isinstance(entry, Shard) for entry in held)
+            is_new = all(strategy is not choice.strategies[node] for choice in self.earlier)
+            return strategy.is_free and is_new and any(isinstance(entry, Shard) for entry in held)
 
-        def cost(way: Way) -> tuple[bool, bool, int, bool]:
-            moves = set(zip(node.operands, held, way.operands, strict=True))
+        def cost(strategy: Strategy) -> tuple[bool, bool, int, bool]:
+            moves = set(zip(node.operands, held, strategy.operands, strict=True))
             shared = {m for m in moves if m[1] != m[2] and not made.isdisjoint([m, (*m[:2], R)])}
             now = sum(self._price(*move) for move in moves - shared)
-            later = list(map(self.outlook.after, node.results, way.results))
+            later = list(map(self.lookahead.after, node.results, strategy.results))
             # A few numbers for each row are sent rather than the rows, whatever the latency.
-            sends = now > 0 or sum(exchanged_bytes(way)) > sum(map(nbytes, followed(way)))
-            stranded = bool(shared) or not way.is_free or any(each.stranded for each in later)
-            total = now + exchange_cost(way, workers) + sum(each.regret for each in later)
-            return sends, stranded and not sends, total, not way.axes
+            sends = now > 0 or sum(exchanged_bytes(strategy)) > sum(map(nbytes, followed(strategy)))
+            stranded = bool(shared) or not strategy.is_free or any(each.stranded for each in later)
+            total = now + exchange_cost(strategy, workers) + sum(each.extra_cost for each in later)
+            return sends, stranded and not sends, total, not strategy.axes
 
-        found = self._open_ways(node)
+        found = self._open_strategies(node)
         return min(list(filter(is_candidate, found)) or found, key=cost)
 
-    def _should_stay_partial(self, node: Node, way: Way, held: list[Entry]) -> bool:
+    def _should_stay_partial(self, node: Node, strategy: Strategy, held: list[Entry]) -> bool:
         """A whole operand is made partial only if that saves a later reduction."""
         whole = R if all(value in self.joining for value in node.results) else Partial()
         fits = all(
             have in (want, whole) if isinstance(want, Partial) else not isinstance(have, Partial)
-            for have, want in zip(held, way.operands, strict=True)
+            for have, want in zip(held, strategy.operands, strict=True)
         )
         sums = [v for v, have in zip(node.operands, held, strict=True) if have == Partial()]
-        return fits and bool(sums) and can_stay_partial(node, way, sums)
+        return fits and bool(sums) and can_stay_partial(node, strategy, sums)
 
-    def _as_demanded(self, node: Node, wanted: list[set[Entry]]) -> Way:
+    def _as_demanded(self, node: Node, wanted: list[set[Entry]]) -> Strategy:
         """The operands are whole, so dividing is free. It pays if every consumer wants the same."""
-        found = self._open_ways(node)
-        for way in found if any(wanted) else ():
-            is_local = not (way.is_partial or way.exchanges or way.is_pinned)
+        found = self._open_strategies(node)
+        for strategy in found if any(wanted) else ():
+            is_local = not (strategy.is_partial or strategy.exchanges or strategy.is_pinned)
             if is_local and all(
-                each <= {entry} for each, entry in zip(wanted, way.results, strict=True)
+                each <= {entry} for each, entry in zip(wanted, strategy.results, strict=True)
             ):
-                return way
+                return strategy
         return found[0]

@@ -12,16 +12,16 @@ from meshloom.passes.sharding.propagation.boundaries import Link
 from meshloom.passes.sharding.propagation.choose_strategies import Choice
 from meshloom.passes.sharding.propagation.graph import Graph, Node
 from meshloom.passes.sharding.spans import Span
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.strategy import Strategy
 from meshloom.passes.sharding.union_find import UnionFind
 
 
 class Dimensions:
     """A member is `(value, dim)`, `(node, position, dim)` for an operand or result as its op needs
-    it, or a part of a way's work. A cut does not depend on the number of workers, so the classes
-    span all mesh axes.
+    it, or a part of a strategy's work. A cut does not depend on the number of workers, so the
+    classes span all mesh axes.
 
-    `given` has the cuts that are written out. An operand in `whole` is read as it is, undivided.
+    `given` has the cuts that are written out. An operand in `whole` is read as it is, unsharded.
     """
 
     def __init__(self, graph: Graph, choices: Sequence[Choice]) -> None:
@@ -30,13 +30,13 @@ class Dimensions:
         self._lengths: dict[Hashable, Size] = {}
         self._links: list[Link] = []
         self._given: list[tuple[Hashable, Cut]] = []
-        self.whole: set[tuple[Node, Way, int]] = set()
+        self.whole: set[tuple[Node, Strategy, int]] = set()
         for value, placement in graph.named.items():
             for entry in (entry for entry in placement if isinstance(entry, Shard)):
                 self._note((value, entry.dim), value, entry)
         for node in graph.nodes:
-            for way in dict.fromkeys(choice.ways[node] for choice in choices):
-                self._add(node, way)
+            for strategy in dict.fromkeys(choice.strategies[node] for choice in choices):
+                self._add(node, strategy)
             for position, placement in enumerate(node.given or ()):
                 for entry in (entry for entry in placement if isinstance(entry, Shard)):
                     member = node, position, entry.dim
@@ -53,30 +53,30 @@ class Dimensions:
         if entry.cut:
             self._given.append((member, entry.cut))
 
-    def _add(self, node: Node, way: Way) -> None:
-        choices = [choice for choice in self._choices if choice.ways[node] is way]
-        for position, (value, entry) in enumerate(zip(node.values, way.entries, strict=True)):
+    def _add(self, node: Node, strategy: Strategy) -> None:
+        choices = [choice for choice in self._choices if choice.strategies[node] is strategy]
+        for position, (value, entry) in enumerate(zip(node.values, strategy.entries, strict=True)):
             if isinstance(entry, Shard):
                 self._note((node, position, entry.dim), value, entry)
                 if any(choice.entries[value] == entry for choice in choices):
                     self._classes.union((value, entry.dim), (node, position, entry.dim))
-            if isinstance(entry, Shard) and way.searched is not None:
-                self._classes.union((node, way), (node, position, entry.dim))
-        work = node, way
-        for number, (position, edge, grouped) in enumerate(way.ties):
-            value, entry = node.values[position], way.entries[position]
+            if isinstance(entry, Shard) and strategy.searched is not None:
+                self._classes.union((node, strategy), (node, position, entry.dim))
+        work = node, strategy
+        for number, (position, edge, grouped) in enumerate(strategy.factors):
+            value, entry = node.values[position], strategy.entries[position]
             assert isinstance(entry, Shard)
             member = node, position, entry.dim
-            if edge.is_plain and edge.in_axis.length == way.length:
+            if edge.is_plain and edge.in_axis.length == strategy.length:
                 self._classes.union(work, member)
             elif not edge.is_plain and all(choice.entries[value] == R for choice in choices):
-                self.whole.add((node, way, position))
+                self.whole.add((node, strategy, position))
             else:
                 axis, digit = (work, "axis", number), (work, "digit", number)
-                base = Span(way.length, edge.in_axis.extent // way.length)
-                self._link(Link(work, axis, base, False, node, way))
-                self._link(Link(digit, axis, edge.in_axis, grouped, node, way))
-                self._link(Link(digit, member, edge.in_dim, False, node, way))
+                base = Span(strategy.length, edge.in_axis.extent // strategy.length)
+                self._link(Link(work, axis, base, False, node, strategy))
+                self._link(Link(digit, axis, edge.in_axis, grouped, node, strategy))
+                self._link(Link(digit, member, edge.in_dim, False, node, strategy))
 
     def _link(self, link: Link) -> None:
         self._lengths |= {link.short: link.span.length, link.long: link.span.extent}

@@ -1,4 +1,4 @@
-"""A function as sharding inference sees it: values, and the ways to run each op."""
+"""A function as sharding inference sees it: values, and each op's strategies."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, describe_location, kernel_name
 from meshloom.dialects.text.diagnostics import at, blaming
 from meshloom.dialects.tir.kernel import Kernel
-from meshloom.passes.sharding.axis_graph import ways
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.axis_graph import strategies
+from meshloom.passes.sharding.strategy import Strategy
 
 
 def without_cut(entry: Entry) -> Entry:
@@ -53,8 +53,8 @@ class Node:
         return self.operands + self.results
 
     @cached_property
-    def ways(self) -> tuple[Way, ...]:
-        return ways(self.kernel) if self.kernel else ()
+    def strategies(self) -> tuple[Strategy, ...]:
+        return strategies(self.kernel) if self.kernel else ()
 
     @property
     def reduces(self) -> bool:
@@ -65,10 +65,10 @@ class Node:
         op = self.op
         return kernel_name(op) if isinstance(op, TensorOp | KernelCallOp) else op.name
 
-    def given_way(self, axis: int) -> Way:
+    def given_strategy(self, axis: int) -> Strategy:
         assert self.given is not None
         entries = tuple(without_cut(placement[axis]) for placement in self.given)
-        return Way(entries[: len(self.operands)], entries[len(self.operands) :])
+        return Strategy(entries[: len(self.operands)], entries[len(self.operands) :])
 
     def cannot_update(self) -> ShardingError:
         where = ", ".join(filter(None, (self.name, describe_location(self.op))))

@@ -1,4 +1,4 @@
-"""The three steps of inference, repeated without the ways for which no cut exists."""
+"""The three steps of inference, repeated without the strategies for which no cut exists."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +12,10 @@ from meshloom.passes.sharding.division import MisfitError, divide
 from meshloom.passes.sharding.propagation.choose_cuts import Cuts
 from meshloom.passes.sharding.propagation.choose_strategies import Choice, Chooser
 from meshloom.passes.sharding.propagation.graph import Graph, Node
-from meshloom.passes.sharding.propagation.lookahead import Outlook
-from meshloom.passes.sharding.propagation.multi_query import lone_heads
+from meshloom.passes.sharding.propagation.lookahead import Lookahead
+from meshloom.passes.sharding.propagation.multi_query import mqa_heads
 from meshloom.passes.sharding.propagation.partial_sums import joining_values
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.strategy import Strategy
 
 
 @dataclass(frozen=True)
@@ -50,26 +50,26 @@ def _as_state_lies(
 class _Inference:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.outlooks = [Outlook(graph, axis) for axis in range(len(graph.mesh.axes))]
+        self.lookaheads = [Lookahead(graph, axis) for axis in range(len(graph.mesh.axes))]
         self.joining = joining_values(graph)
-        self.banned: set[tuple[Node, Way]] = set()
+        self.banned: set[tuple[Node, Strategy]] = set()
 
     def choose(self) -> list[Choice]:
         choices: list[Choice] = []
-        for outlook in self.outlooks:
-            chooser = partial(Chooser, self.graph, choices, outlook, self.joining, self.banned)
+        for lookahead in self.lookaheads:
+            chooser = partial(Chooser, self.graph, choices, lookahead, self.joining, self.banned)
             choice = chooser(frozenset()).choose()
-            while found := lone_heads(self.graph, choice):
-                choice = chooser(choice.lone | found).choose()
+            while found := mqa_heads(self.graph, choice):
+                choice = chooser(choice.mqa | found).choose()
             choices.append(choice)
         return choices
 
     def attempt(self) -> Inferred | None:
-        """Bans at least one more way if it fails."""
+        """Bans at least one more strategy if it fails."""
         graph, choices = self.graph, self.choose()
         cuts = Cuts(graph, choices)
         if cuts.faults:
-            self.banned.update((link.node, link.way) for link in cuts.faults)
+            self.banned.update((link.node, link.strategy) for link in cuts.faults)
             return None
 
         def placed(value: SSAValue, placement: Placement) -> Layout:
@@ -87,7 +87,7 @@ class _Inference:
                 if node.kernel:
                     divide(node.kernel, found)
             except MisfitError as error:
-                self.banned.add((node, choices[error.axes[-1]].ways[node]))
+                self.banned.add((node, choices[error.axes[-1]].strategies[node]))
                 fits = False
         return Inferred(graph, choices, layouts, needs) if fits else None
 

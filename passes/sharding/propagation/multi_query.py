@@ -1,6 +1,6 @@
-"""Letting attention claim a lone key or value head, which every worker then holds whole.
+"""Multi-query attention (MQA): finding a single KV head, which every worker must hold whole.
 
-A factor of size 1 cannot be divided, so such a head first arrives divided along its width.
+A factor of size 1 cannot be sharded, so such a head first arrives sharded along its width.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from meshloom.passes.sharding.propagation.graph import Graph
 
 
 class _Origin(NamedTuple):
-    """Of a value that is divided only because weights are.
+    """Of a value that is sharded only because weights are.
 
     `ones` are the dimensions, counted from the end, that have had size 1 since its projection.
     """
@@ -28,8 +28,8 @@ def _from_end(value: SSAValue, dim: int) -> int:
     return dim - len(spec_of(value).shape)
 
 
-def lone_heads(graph: Graph, choice: Choice) -> set[SSAValue]:
-    """The projections that conflict, in a batch of products, with an operand that is divided
+def mqa_heads(graph: Graph, choice: Choice) -> set[SSAValue]:
+    """The projections that conflict, in a batched matmul, with an operand that is sharded
     where they have one element, or copies of one.
     """
     found: set[SSAValue] = set()
@@ -37,11 +37,11 @@ def lone_heads(graph: Graph, choice: Choice) -> set[SSAValue]:
     origins = {value: _Origin(False) for value in graph.arguments if role_of(value) == "weight"}
     held = {v: _from_end(v, e.dim) for v in graph.named if isinstance(e := entries[v], Shard)}
     for node in graph.nodes:
-        divided = [value for value in node.operands if value in held and value not in choice.lone]
+        divided = [value for value in node.operands if value in held and value not in choice.mqa]
         for value in () if node in choice.optional else node.results:
             if isinstance(entry := entries[value], Shard):
                 held[value] = _from_end(value, entry.dim)
-        pairs = zip(node.operands, choice.ways[node].operands, strict=True)
+        pairs = zip(node.operands, choice.strategies[node].operands, strict=True)
         sources = {value: origins[value] for value in divided if value in origins}
         if any(value in divided and entries[value] != wanted for value, wanted in pairs):
             activations = (v for v in divided if v not in sources or sources[v].is_projected)

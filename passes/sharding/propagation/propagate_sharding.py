@@ -29,11 +29,11 @@ from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import KernelCallOp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import editing_kernels, kernel_name, rewrite_graphs
+from meshloom.passes.sharding.propagation.f32_partials import RoundAfterwards, needs_other_type
 from meshloom.passes.sharding.propagation.graph import Graph
 from meshloom.passes.sharding.propagation.inference import Inferred, infer
-from meshloom.passes.sharding.propagation.rematerialize_constants import remake_constants
+from meshloom.passes.sharding.propagation.rematerialize_constants import rematerialize_constants
 from meshloom.passes.sharding.propagation.top_k import SelectLocallyFirst, divided_selections
-from meshloom.passes.sharding.propagation.wide_partials import RoundAfterwards, needs_other_type
 from meshloom.passes.sharding.reshard_steps import sends
 from meshloom.passes.simplify.flatten import flatten
 
@@ -43,12 +43,14 @@ def _infer(module: ModuleOp, function: func.FuncOp, mesh: Mesh) -> Inferred:
     while True:
         with editing_kernels(module) as kernels:
             inferred = infer(Graph.of(function, mesh, kernels))
-            taken = (pair for choice in inferred.choices for pair in choice.ways.items())
-            if mistyped := {node.op for node, way in taken if needs_other_type(node, way)}:
+            taken = (pair for choice in inferred.choices for pair in choice.strategies.items())
+            if mistyped := {
+                node.op for node, strategy in taken if needs_other_type(node, strategy)
+            }:
                 rewrite_graphs(module, RoundAfterwards(kernels, mistyped))
             elif selections := divided_selections(inferred):
                 rewrite_graphs(module, SelectLocallyFirst(kernels, selections))
-            elif not remake_constants(inferred):
+            elif not rematerialize_constants(inferred):
                 return inferred
 
 
@@ -141,7 +143,7 @@ def _is_placed(function: func.FuncOp) -> bool:
 
 @dataclass(frozen=True)
 class PropagateSharding(ModulePass):
-    """Gives every tensor a `!dist.tensor` type, and puts a `dist.reshard` where ends disagree.
+    """Gives every tensor a `!dist.tensor` type, and puts a `dist.reshard` where placements differ.
 
     Annotations are binding. Results are replicated unless they are annotated. An op that cannot
     run on its operands as they are gets them through the cheapest reshard.

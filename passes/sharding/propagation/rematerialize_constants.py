@@ -9,7 +9,7 @@ from meshloom.passes.sharding.propagation.inference import Inferred
 from meshloom.passes.sharding.reshard_steps import sends
 
 
-def remake_constants(inferred: Inferred) -> bool:
+def rematerialize_constants(inferred: Inferred) -> bool:
     """Only an annotation divides a constant against a reader's need, so that reader gets a copy
     made without annotations. Says whether any did.
     """

@@ -1,4 +1,4 @@
-"""Top-k along a divided axis, as the best of each worker's own best."""
+"""Top-k along a sharded axis, as the best of each worker's own best."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer, Term, cast, index_value, is_less, select
-from meshloom.passes.sharding.frames import Frame
+from meshloom.passes.sharding.index_maps import IndexMap
 from meshloom.passes.sharding.propagation.inference import Inferred
 
 _EXACT_BELOW = {DType.F32: 1 << 24, DType.I32: 1 << 31}
@@ -69,7 +69,7 @@ class TopK:
 
     @staticmethod
     def of(selection: Selection, rows: Layout, dtype: DType) -> TopK | None:
-        """None unless the axis is divided, and the rows can be more bytes than the candidates."""
+        """None unless the axis is sharded, and the rows can be more bytes than the candidates."""
         if rows.division(selection.axis) is None:
             return None
         reduced = tuple(R if isinstance(entry, Partial) else entry for entry in rows.placement)
@@ -100,7 +100,7 @@ class TopK:
         return short if fits and self.dtype is not long else long
 
     def _placed(self, length: Size, dtype: DType, gathered: bool, *more: Size) -> DistTensorType:
-        """The rows with another length. The other dimensions are divided as they were."""
+        """The rows with another length. The other dimensions are sharded as they were."""
         axis, layout = self.selection.axis, self.layout
         placement = tuple(
             (R if gathered else Shard(axis)) if mesh_axis in self._division.axes else entry
@@ -123,7 +123,9 @@ class TopK:
     def proposing(self) -> Kernel:
         """One worker's candidates. Those that it lacks come after every element of the row."""
         (axis, count, largest), part = self.selection, self._division
-        held, owned = (Frame.of(c, part.worker, part.workers) for c in (part.cut, part.cut.owned))
+        held, owned = (
+            IndexMap.of(c, part.worker, part.workers) for c in (part.cut, part.cut.owned)
+        )
         k = KernelBuilder([x := Buffer("x", self.layout.local_shape, self.dtype)])
 
         def own(i: Shape) -> Term:
@@ -132,7 +134,7 @@ class TopK:
         def in_row(at: Term) -> Term:
             if part.cut.single:
                 return at + index_value(owned.firsts[0])
-            row = Frame.of(part.cut)
+            row = IndexMap.of(part.cut)
             return k.compute((owned.size,), lambda i: index_value(owned.into(row, i[0])), "at")[at]
 
         rows = x if owned == held else k.compute(resized(x.shape, axis, owned.size), own, "owned")

@@ -1,6 +1,6 @@
 // RUN: meshloom-opt %s --split-input-file --verify-diagnostics --parsing-diagnostics | filecheck %s
 
-// CHECK: ccl.all_gather gives pieces of <[2, 4], f32>, and those of its result are <[8], f32>
+// CHECK: ccl.all_gather gives shards of <[2, 4], f32>, and those of its result are <[8], f32>
 func.func @pieces_are_stacked(%x: !dist.tensor<[8], f32, mesh<tp=2>, "S[0]">) {
   %y = ccl.all_gather %x along "tp" : !dist.tensor<[8], f32, mesh<tp=2>, "R">
   func.return

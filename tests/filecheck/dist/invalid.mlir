@@ -95,7 +95,7 @@ func.func @global_type_outside_the_local_view(%x: !relax.tensor<[4], f32> {dist.
 
 // -----
 
-// CHECK: a piece of {{.*}} is !relax.tensor<[4], f32>, not !relax.tensor<[8], f32>
+// CHECK: a shard of {{.*}} is !relax.tensor<[4], f32>, not !relax.tensor<[8], f32>
 !whole = !dist.tensor<[8], f32, mesh<tp=2>, "S[0]">
 builtin.module attributes {dist.mesh = #dist.mesh<tp=2>, dist.local_view} {
   func.func @piece_of_another_size(%x: !relax.tensor<[8], f32> {dist.global = !whole}) {

@@ -1,6 +1,6 @@
 // RUN: meshloom-opt %s --split-input-file --verify-diagnostics --parsing-diagnostics | filecheck %s
 
-// CHECK: @copy needs <[8], f32> where the call has <[4], f32>, one worker's piece of !dist.tensor<[8], f32, mesh<tp=2>, "S[0]">
+// CHECK: @copy needs <[8], f32> where the call has <[4], f32>, one worker's shard of !dist.tensor<[8], f32, mesh<tp=2>, "S[0]">
 tir.func @copy(%a: !tir.buffer<[8], f32>) -> (%b: !tir.buffer<[8], f32>) {
   tir.block spatial(i: 8) {
     %v = tir.load %a[i]
@@ -30,7 +30,7 @@ func.func @right_for_one_worker_only(%x: !pieces) {
 
 // -----
 
-// CHECK: @copy needs <[4], f32> where the call has <[8], f32>, one worker's piece of !dist.tensor<[8], f32, mesh<tp=2>, "P(sum)">
+// CHECK: @copy needs <[4], f32> where the call has <[8], f32>, one worker's shard of !dist.tensor<[8], f32, mesh<tp=2>, "P(sum)">
 tir.func @copy(%a: !tir.buffer<[n], f32>) -> (%b: !tir.buffer<[n], f32>) {
   tir.block spatial(i: n) {
     %v = tir.load %a[i]

@@ -9,7 +9,7 @@
 // CPU-NEXT: relax.call_tir
 // CPU-NEXT: func.return
 
-// On a card, one launch computes the overlaps again.
+// On a GPU, one launch computes the overlaps again.
 // GPU:      tir.grid
 // GPU-NOT:  tir.alloc
 // GPU-NOT:  tir.grid

@@ -1,4 +1,4 @@
-"""Every tiling that a search may pick, on a card so small that little tensors fill it."""
+"""Every tiling that a search may pick, on a GPU so small that little tensors fill it."""
 
 from dataclasses import replace
 

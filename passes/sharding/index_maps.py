@@ -1,4 +1,4 @@
-"""Local indices: where the elements of a cut dimension lie in one worker's piece."""
+"""Local index maps: where the elements of a cut dimension lie in one worker's shard."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from meshloom.core.sizes import Size, ceildiv, maximum, minimum, total
 
 
 def at_least_one(divisor: Size) -> Size:
-    """An empty piece has no element to index, but its sizes are still divided by."""
+    """An empty shard has no element to index, but its sizes are still sharded by."""
     return divisor if is_nonnegative(divisor - 1) else maximum(divisor, 1)
 
 
 @dataclass(frozen=True)
-class Frame:
+class IndexMap:
     """Of each segment of a cut, `lengths` elements from `firsts` on, laid end to end."""
 
     firsts: tuple[Size, ...]
@@ -24,17 +24,17 @@ class Frame:
     repeat: Size
 
     @staticmethod
-    def of(cut: Cut, worker: Size = 0, workers: int = 1) -> Frame:
+    def of(cut: Cut, worker: Size = 0, workers: int = 1) -> IndexMap:
         """What a worker holds. By default it is the only one, and local indices are global."""
         firsts = tuple(segment.first(worker, workers) for segment in cut.segments)
-        return Frame(firsts, tuple(s.held(worker, workers) for s in cut.segments), cut.repeat)
+        return IndexMap(firsts, tuple(s.held(worker, workers) for s in cut.segments), cut.repeat)
 
     @staticmethod
-    def padded(cut: Cut, worker: Size, workers: int) -> Frame:
+    def padded(cut: Cut, worker: Size, workers: int) -> IndexMap:
         """What a worker holds, with as much room for each segment as any worker needs."""
         units = (ceildiv(s.count, workers) + (s.shared and s.count != 1) for s in cut.segments)
         lengths = tuple(n * segment.unit for n, segment in zip(units, cut.segments, strict=True))
-        return Frame(Frame.of(cut, worker, workers).firsts, lengths, cut.repeat)
+        return IndexMap(IndexMap.of(cut, worker, workers).firsts, lengths, cut.repeat)
 
     @property
     def period(self) -> Size:
@@ -54,8 +54,8 @@ class Frame:
         period = at_least_one(self.period)
         return (0, index) if self.repeat == 1 else (index // period, index % period)
 
-    def into(self, other: Frame, index: Size) -> Size:
-        """The index in another frame of the same cut, for an element that both have."""
+    def into(self, other: IndexMap, index: Size) -> Size:
+        """The index in another map of the same cut, for an element that both have."""
         if self == other:
             return index
         run, at = self.split(index)

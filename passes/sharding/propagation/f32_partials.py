@@ -19,24 +19,24 @@ from meshloom.dialects.tir.kernel import Block, Kernel, map_blocks
 from meshloom.dialects.tir.terms import Apply, Load, Term, cast, transform
 from meshloom.passes.precision.retyping import retyped
 from meshloom.passes.sharding.propagation.graph import Node
-from meshloom.passes.sharding.strategy import Way
+from meshloom.passes.sharding.strategy import Strategy
 
 
-def needs_other_type(node: Node, way: Way) -> bool:
+def needs_other_type(node: Node, strategy: Strategy) -> bool:
     """Whether dividing its reduction leaves a partial sum or product in a type that is unwanted."""
-    if not (way.reducing and node.kernel):
+    if not (strategy.reducing and node.kernel):
         return False
-    partial = [*way.exchanges]
-    for buffer, entry in zip(node.kernel.outputs, way.results, strict=True):
+    partial = [*strategy.exchanges]
+    for buffer, entry in zip(node.kernel.outputs, strategy.results, strict=True):
         partial += [(buffer, entry.reduction)] if isinstance(entry, Partial) else []
     types = {buffer.dtype for buffer, reduction in partial if reduction in ("sum", "prod")}
-    if (chosen := partial_sums_of(node.op)) and not way.exchanges:
+    if (chosen := partial_sums_of(node.op)) and not strategy.exchanges:
         return any(dtype.is_float and dtype is not chosen for dtype in types)
     return DType.F16 in types
 
 
 def _unrounded(kernel: Kernel) -> Kernel:
-    """The kernel with f32 in place of its narrow outputs and scratch."""
+    """The kernel with f32 in place of its 16-bit outputs and scratch."""
     narrow = (b for b in (*kernel.outputs, *kernel.scratch) if b not in kernel.inputs)
     wide = {b: replace(b, dtype=DType.F32) for b in narrow if b.dtype.is_narrow}
 
