@@ -128,7 +128,7 @@ class _Proof:
             return holds(rest if rising else rest + scale * (right - 1))
         if scale == 1:
             return holds(left + right * rest)
-        if scale == -1 or (isinstance(scale, int) and isinstance(rest, int) and not rising):
+        if isinstance(scale, int) and not rising and isinstance(rest % -scale, int):
             return holds(right * (rest // -scale + 1) - 1 - left)
         if rising:
             return (holds(left) and holds(rest)) or holds(scale * (left - right + 1) + right * rest)

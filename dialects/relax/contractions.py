@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from meshloom.core.dtypes import DType
-from meshloom.core.sizes import Shape, Size, format_shape
+from meshloom.core.sizes import Shape, Size, ceildiv, format_shape
 from meshloom.dialects.relax.operator import ALWAYS, expect, operator
 from meshloom.dialects.relax.rules import (
     broadcast_index,
@@ -65,11 +66,23 @@ def linear(k: KernelBuilder, x: Buffer, weight: Buffer, *, dtype: DType | None =
     return _rounded(k, product, dtype or operand_type)
 
 
-def _tapped(at: Size, tap: Size, stride: int, reach: Size) -> tuple[Size, Term]:
-    """The element that a transposed convolution spreads to `at` by a tap, and whether one does."""
+class _Tap(NamedTuple):
+    """Along one dimension, the input and the weight that a transposed convolution multiplies."""
+
+    source: Size
+    weight: Size
+    hits: Term | None = None
+
+
+def _tapped(at: Size, number: Size, stride: int, gap: int, taps: Size) -> _Tap:
+    """Without dilation only every `stride`-th tap reaches `at`, and `number` counts those."""
+    if gap == 1:
+        tap = at % stride + stride * number
+        return _Tap(at // stride - number, tap, is_less(tap, taps) if taps % stride != 0 else None)
     # Nothing that is divided is negative, so no target has to mend its rounding.
-    moved = at - tap + reach * stride
-    return moved // stride - reach, is_less(moved % stride, 1)
+    moved = at - number * gap + taps * gap * stride
+    hits = is_less(moved % stride, 1) if stride > 1 else None
+    return _Tap(moved // stride - taps * gap, number, hits)
 
 
 @operator(ALWAYS)
@@ -113,13 +126,15 @@ def convolution(
             window = (p * stride + t * gap - pad for p, t, stride, pad, gap, _ in steps)
             factor = weight[(group * gives + out, channel, *tap)]
             return widen(x[(batch, source, *window)]) * widen(factor)
-        found = [_tapped(p + pad, t * gap, stride, n * gap) for p, t, stride, pad, gap, n in steps]
-        value: Term = x[(batch, source, *(index for index, _ in found))]
-        for _, hits in found:
+        found = [_tapped(p + pad, t, stride, gap, n) for p, t, stride, pad, gap, n in steps]
+        value: Term = x[(batch, source, *(each.source for each in found))]
+        for hits in filter(None, (each.hits for each in found)):
             value = select(hits, value, const(0, operand_type))
-        return widen(value) * widen(weight[(source, out, *tap)])
+        return widen(value) * widen(weight[(source, out, *(each.weight for each in found))])
 
-    dtype, extents = dtype or operand_type, (reads, *taps)
+    spans = zip(taps, strides, dilation, strict=True)
+    counted = (ceildiv(n, stride) if transposed and gap == 1 else n for n, stride, gap in spans)
+    dtype, extents = dtype or operand_type, (reads, *counted)
     if groups == 1:
         whole = k.reduce("sum", shape, extents, lambda i, r: element((i[0], 0, *i[1:]), r), "sums")
         return _rounded(k, whole, dtype)

@@ -6,9 +6,10 @@ The order is fixed, so a sum of floats is the same in every run and on every tar
 from collections.abc import Callable
 from functools import partial
 
-from meshloom.core.bounds import Axis
+from meshloom.core.bounds import Axis, is_nonnegative
+from meshloom.core.dtypes import DType
 from meshloom.core.precision import PrecisionClass
-from meshloom.core.sizes import Shape, format_shape, var
+from meshloom.core.sizes import Shape, Size, ceildiv, format_shape, minimum, var
 from meshloom.dialects.relax.operator import FOLLOW, NEVER, expect, operator
 from meshloom.dialects.relax.rules import (
     broadcast_index,
@@ -29,9 +30,13 @@ from meshloom.dialects.tir.terms import (
     apply,
     cast,
     const,
+    identity,
+    is_less,
     select,
     widen,
 )
+
+_CHUNK = 512
 
 
 def _rounded(k: KernelBuilder, wide: Buffer, x: Buffer) -> Buffer:
@@ -39,23 +44,61 @@ def _rounded(k: KernelBuilder, wide: Buffer, x: Buffer) -> Buffer:
 
 
 def _scan(
-    k: KernelBuilder, x: Buffer, axis: int, combine: Callable[[Term, Term], Term] | None
+    k: KernelBuilder,
+    x: Buffer,
+    axis: int,
+    combiner: str,
+    combine: Callable[[Term, Term], Term] | None = None,
 ) -> Buffer:
-    running = k.scan(x.shape, dimension(x, axis), lambda i: widen(x[i]), "running", combine)
-    return _rounded(k, running, x)
+    """Chunks of a long row run side by side, each from the total of those before it.
+
+    `combine` takes the place of the combiner, whose identity it shares. A row is then one chunk.
+    """
+    axis, length = dimension(x, axis), x.shape[dimension(x, axis)]
+    is_exact = combiner in ("min", "max") and combine is None
+    dtype = DType.F64 if x.dtype.is_float and not is_exact else x.dtype.wide
+    is_one_chunk = combine is not None or is_nonnegative(_CHUNK - length)
+    size, chunks = (length, 1) if is_one_chunk else (_CHUNK, ceildiv(length, _CHUNK))
+    shape, step = resized(x.shape, axis, chunks), combine or partial(apply, COMBINERS[combiner])
+    # Minus zero leaves either zero as it is.
+    nothing = const(-0.0, dtype) if combiner == "sum" else identity(combiner, dtype)
+
+    def in_chunk(i: Shape, at: Size) -> Shape:
+        return resized(i, axis, i[axis] * size + at)
+
+    def element(i: Shape, r: Shape) -> Term:
+        return cast(x[in_chunk(i, r[0])], dtype)
+
+    def start(i: Shape) -> Term:
+        if before is None:
+            return nothing
+        return select(is_less(i[axis], 1), nothing, before[resized(i, axis, i[axis] - 1)])
+
+    before = None
+    if not is_one_chunk:
+        totals = k.reduce(combiner, shape, (size,), element, "totals")
+        before = k.scan(shape, axis, lambda i: totals[i], "before", step)
+    carry, out = k.compute(shape, start, "carry"), k.buffer(x.shape, x.dtype, "out")
+    (axes, i), t = axes_over(shape), Axis(var("t"), minimum(size, length))
+    k.repeat(
+        t,
+        Block(axes, carry[i], step(carry[i], element(i, (t.var,)))),
+        Block(axes, out[in_chunk(i, t.var)], cast(cast(carry[i], x.dtype.wide), x.dtype)),
+    )
+    return out
 
 
 @operator(NEVER)
 def cumsum(k: KernelBuilder, x: Buffer, *, axis: int) -> Buffer:
-    """The running result along `axis`, which includes each element itself."""
-    return _scan(k, x, axis, None)
+    """The running result along `axis`, which includes each element itself. Floats add in f64."""
+    return _scan(k, x, axis, "sum")
 
 
 def _running(combiner: str, precision: PrecisionClass) -> None:
     @operator(precision, f"cum{combiner}")
     def define(k: KernelBuilder, x: Buffer, *, axis: int) -> Buffer:
         """The running result along `axis`, which includes each element itself."""
-        return _scan(k, x, axis, partial(apply, COMBINERS[combiner]))
+        return _scan(k, x, axis, combiner)
 
 
 def _log_add_exp(a: Term, b: Term) -> Term:
@@ -68,7 +111,7 @@ def _log_add_exp(a: Term, b: Term) -> Term:
 def logcumsumexp(k: KernelBuilder, x: Buffer, *, axis: int) -> Buffer:
     """The running `logsumexp` along `axis`."""
     expect_float(x)
-    return _scan(k, x, axis, _log_add_exp)
+    return _scan(k, x, axis, "max", _log_add_exp)
 
 
 def _places(

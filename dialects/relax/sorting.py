@@ -1,40 +1,45 @@
-"""Sorting and selection. Their kernels have no loops, so every step runs in parallel.
+"""Sorting, selection and searching. Their kernels have no loops, so every step runs in parallel.
 
 Elements are ordered by key, with NaN the greatest, and then by position. No two are equal in that
-order, so an element's place is the number of those that come before it.
+order, so an element's place is the number of those that come before it. Keys are compared as
+*ordinals*: integers that rise in the wanted order.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from meshloom.core.bounds import is_nonnegative, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Shape, Size, ceildiv, format_shape, maximum, minimum, power_of_two
-from meshloom.dialects.relax.operator import FOLLOW, expect, operator
-from meshloom.dialects.relax.rules import dimension, reindexed, resized
+from meshloom.dialects.relax.operator import FOLLOW, NEVER, expect, operator
+from meshloom.dialects.relax.rules import common_dtype, dimension, reindexed, resized
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.terms import (
     Buffer,
-    Subscript,
     Term,
     apply,
+    bitcast,
     cast,
     const,
     identity,
     index_value,
     is_less,
     select,
+    widen,
 )
 
 _FIRST_RUN = 256
 """Up to here, comparing every pair takes no longer than merging."""
 
-_FAN_IN = 8
+_FAN_IN = 4
 _LARGEST_GROUP = 32
 _LONGEST_RUN = 1 << 20
 """The kernel is unrolled for runs and groups up to this length. Its last step takes all of them."""
+
+_MOST_SEARCHED_BITS = 32
+"""A search is unrolled for rows of up to 2^32 elements."""
 
 
 class Entries(NamedTuple):
@@ -49,17 +54,45 @@ class Sorted(NamedTuple):
     positions: Buffer
 
 
-class Entry(NamedTuple):
-    key: Term
-    position: Term
-
-
-def _not(condition: Term) -> Term:
-    return apply("xor", condition, 1)
-
-
 def _is_at_most(length: Size, limit: int) -> bool:
     return (bound := upper_bound(length)) is not None and bound <= limit
+
+
+def ordinal(key: Term, descending: bool = False) -> Term:
+    """An i32 that is never the greatest one, or else an i64. Both zeros have one, as all NaNs do."""
+    if not key.dtype.is_float:
+        wide = cast(key, DType.I32 if key.dtype.itemsize < 4 else DType.I64)
+        return apply("xor", wide, -1) if descending else wide
+    value = widen(key) + 0.0
+    bits = bitcast(value, DType.I64 if value.dtype is DType.F64 else DType.I32)
+    greatest = int(bits.dtype.limits[1])
+    magnitude = apply("and", bits, greatest)
+    number = select(apply("lt", bits, 0), -magnitude, magnitude)
+    rising = select(apply("eq", value, value), number, const(greatest - 1, bits.dtype))
+    return -rising if descending else rising
+
+
+def _precedes(other: Term, own: Term, wins_tie: Term) -> Term:
+    if own.dtype is DType.I32:
+        return apply("lt", other, own + cast(wins_tie, own.dtype))
+    return apply("or", apply("lt", other, own), apply("and", apply("eq", other, own), wins_tie))
+
+
+def _last_ordinal(dtype: DType) -> Term:
+    return const(int(dtype.limits[1]) - (dtype is DType.I32), dtype)
+
+
+def _bisected(start: Term, end: Term, bits: int, is_ahead: Callable[[Term], Term]) -> Term:
+    """The first slot from `start` that is not ahead, or else `end`, which is under `2^bits` on."""
+    found = start
+    for bit in reversed(range(bits)):
+        probe = found + ((1 << bit) - 1)
+        found = select(apply("and", apply("lt", probe, end), is_ahead(probe)), probe + 1, found)
+    return found
+
+
+_Row: TypeAlias = Callable[[Shape, Size | Term], Term]
+"""The element in a slot of the row through an index."""
 
 
 @dataclass(frozen=True)
@@ -83,81 +116,88 @@ class Sorter:
             return identity("max", dtype)
         return const(math.nan, dtype) if dtype.is_float else identity("min", dtype)
 
-    def entry(self, entries: Entries, i: Shape, slot: Size | Term) -> Entry:
-        """That slot of the row through `i`."""
-        index = reindexed(i, self.axis, (slot,))
-        if entries.positions:
-            return Entry(entries.keys[index], entries.positions[index])
-        return Entry(entries.keys[index], slot if isinstance(slot, Term) else index_value(slot))
-
-    def _precedes(self, a: Entry, b: Entry) -> Term:
-        def is_below(low: Term, high: Term) -> Term:
-            if not low.dtype.is_float:
-                return apply("lt", low, high)
-            return apply("and", _not(apply("le", high, low)), apply("eq", low, low))
-
-        low, high = (b.key, a.key) if self.descending else (a.key, b.key)
-        wins_tie = apply("and", apply("lt", a.position, b.position), _not(is_below(high, low)))
-        return apply("or", is_below(low, high), wins_tie)
-
     def sort(self, entries: Entries, count: Size) -> Sorted:
-        """The first `count` in order: a merge sort, with `n log^2 n` comparisons for a row."""
-        length, run = entries.keys.shape[self.axis], _FIRST_RUN
-        places = self._places_in_runs(entries, run)
-        while run <= _LONGEST_RUN and not _is_at_most(length, run):
-            entries = Entries(*self._moved(entries, places, length))
-            places = self._places_in_merged_runs(entries, run)
+        """The first `count` in order."""
+        keys, positions = entries
+        if positions:
+            by_position = self._order(positions.shape, self._row(positions), keys.shape[self.axis])
+            keys, positions = (self._taken(each, by_position) for each in (keys, positions))
+        slots = self._order(keys.shape, self._ordinals(keys), count)
+        return Sorted(
+            self._taken(keys, slots), self._taken(positions, slots) if positions else slots
+        )
+
+    def first(self, keys: Buffer, count: Size) -> Sorted:
+        """The first `count` in order, with work in proportion to the row's length."""
+        slots = self._select(keys.shape, self._ordinals(keys), count, _LONGEST_RUN)
+        return Sorted(self._taken(keys, slots), slots)
+
+    def _row(self, buffer: Buffer) -> _Row:
+        return lambda i, slot: buffer[reindexed(i, self.axis, (slot,))]
+
+    def _ordinals(self, keys: Buffer) -> _Row:
+        return lambda i, slot: ordinal(self._row(keys)(i, slot), self.descending)
+
+    def _taken(self, source: Buffer, slots: Buffer) -> Buffer:
+        return self.k.compute(slots.shape, lambda i: self._row(source)(i, slots[i]), "taken")
+
+    def _moved(self, shape: Shape, row: _Row, places: Buffer, count: Size, name: str) -> Buffer:
+        return self.k.scatter(
+            resized(shape, self.axis, count),
+            shape,
+            lambda i: reindexed(i, self.axis, (places[i],)),
+            lambda i: row(i, i[self.axis]),
+            name,
+        )
+
+    def _order(self, shape: Shape, row: _Row, count: Size, merges: bool = True) -> Buffer:
+        """The slots of the `count` least ordinals: a stable merge sort, of `n log^2 n` steps."""
+        length, run = shape[self.axis], _FIRST_RUN
+        keys = self.k.compute(shape, lambda i: row(i, i[self.axis]), "ordinals")
+        places = self._places_in_runs(keys, run if merges else None)
+
+        def own_slot(i: Shape, slot: Size | Term) -> Term:
+            return slot if isinstance(slot, Term) else index_value(slot)
+
+        slots: _Row = own_slot
+        while merges and run <= _LONGEST_RUN and not _is_at_most(length, run):
+            keys = self._moved(shape, self._row(keys), places, length, "ordinals")
+            slots = self._row(self._moved(shape, slots, places, length, "slots"))
+            places = self._places_in_merged_runs(keys, run)
             run *= _FAN_IN
-        return self._moved(entries, places, count)
+        return self._moved(shape, slots, places, count, "slots")
 
-    def _moved(self, entries: Entries, places: Buffer, count: Size) -> Sorted:
-        shape, axis = entries.keys.shape, self.axis
-
-        def place(i: Shape) -> Subscript:
-            return reindexed(i, axis, (places[i],))
-
-        def moved(part: int, name: str) -> Buffer:
-            return self.k.scatter(
-                resized(shape, axis, count),
-                shape,
-                place,
-                lambda i: self.entry(entries, i, i[axis])[part],
-                name,
-            )
-
-        return Sorted(moved(0, "keys"), moved(1, "positions"))
-
-    def _places_in_runs(self, entries: Entries, run: int | None) -> Buffer:
+    def _places_in_runs(self, keys: Buffer, run: int | None) -> Buffer:
         """Where each entry goes, for every `run` of them, or else the whole row, to be in order."""
-        shape, axis = entries.keys.shape, self.axis
+        shape, axis, at = keys.shape, self.axis, self._row(keys)
         length = shape[axis]
         if run is None or _is_at_most(length, run):
 
             def precedes(i: Shape, r: Shape) -> Term:
-                other, own = (self.entry(entries, i, at) for at in (r[0], i[axis]))
-                return cast(self._precedes(other, own), DType.I32)
+                return cast(_precedes(at(i, r[0]), keys[i], is_less(r[0], i[axis])), DType.I32)
 
             return self.k.reduce("sum", shape, (length,), precedes, "places")
 
         def precedes_in_run(i: Shape, r: Shape) -> Term:
             start, row = i[axis] * run, (*i[:axis], *i[axis + 1 :])
-            other, own = (self.entry(entries, row, start + at) for at in (r[0], i[axis + 1]))
+            other, own = (at(row, start + slot) for slot in (r[0], i[axis + 1]))
+            ahead = _precedes(other, own, is_less(r[0], i[axis + 1]))
             inside = is_less(start + r[0], length)
-            return cast(apply("and", self._precedes(other, own), inside), DType.I32)
+            return cast(ahead if length % run == 0 else apply("and", ahead, inside), DType.I32)
 
         width = minimum(length, run)
         in_runs = (*shape[:axis], ceildiv(length, run), width, *shape[axis + 1 :])
         ahead = self.k.reduce("sum", in_runs, (width,), precedes_in_run, "ahead")
 
         def place(i: Shape) -> Term:
-            at = i[axis] // run, i[axis] % run
-            return cast(ahead[reindexed(i, axis, at)], DType.I64) + index_value(at[0] * run)
+            slot = i[axis] // run, i[axis] % run
+            return cast(ahead[reindexed(i, axis, slot)], DType.I64) + index_value(slot[0] * run)
 
         return self.k.compute(shape, place, "places")
 
-    def _places_in_merged_runs(self, entries: Entries, run: int) -> Buffer:
+    def _places_in_merged_runs(self, keys: Buffer, run: int) -> Buffer:
         """Each entry counts what precedes it in the runs that join its own, by binary search."""
-        shape, axis = entries.keys.shape, self.axis
+        shape, axis = keys.shape, self.axis
         length, is_last = shape[axis], run * _FAN_IN > _LONGEST_RUN
         runs = ceildiv(length, run) if is_last else minimum(ceildiv(length, run), _FAN_IN)
 
@@ -165,73 +205,60 @@ class Sorter:
             return 0 if is_last else i[axis] // (run * _FAN_IN) * (run * _FAN_IN)
 
         def count_ahead(i: Shape, r: Shape) -> Term:
-            own, first = self.entry(entries, i, i[axis]), origin(i) + r[0] * run
+            first = origin(i) + r[0] * run
             is_earlier = is_less(first + run, i[axis] + 1)
-            start = found = select(is_earlier, index_value(first), index_value(first + run))
+            start = select(is_earlier, index_value(first), index_value(first + run))
             end = apply("min", start + run, index_value(length))
-            for bit in reversed(range(run.bit_length())):
-                probe = found + ((1 << bit) - 1)
-                ahead = self._precedes(self.entry(entries, i, probe), own)
-                found = select(apply("and", apply("lt", probe, end), ahead), probe + 1, found)
-            return found - start
+
+            def is_ahead(probe: Term) -> Term:
+                return _precedes(self._row(keys)(i, probe), keys[i], is_earlier)
+
+            return _bisected(start, end, run.bit_length(), is_ahead) - start
 
         ahead = self.k.reduce("sum", shape, (maximum(runs - 1, 0),), count_ahead, "ahead")
         return self.k.compute(
             shape, lambda i: ahead[i] + index_value(origin(i) + i[axis] % run), "places"
         )
 
-    def first(self, keys: Buffer, count: Size, reach: int = _LONGEST_RUN) -> Sorted:
-        """The first `count` in order, with work in proportion to the row's length.
-
-        They lie in the `count` groups of neighbours whose own first keys come first. Those groups
-        are found in the same way, and only their members are sorted.
+    def _select(self, shape: Shape, row: _Row, count: Size, reach: int) -> Buffer:
+        """The least `count` lie in the `count` groups of neighbours whose own least are the least.
+        Those groups are found in the same way, and only their members are sorted.
         """
-        axis, length, entries = self.axis, keys.shape[self.axis], Entries(keys)
+        axis, length = self.axis, shape[self.axis]
         bound, most = upper_bound(length), upper_bound(count)
         if not most or _is_at_most(length, max(_FIRST_RUN // 2, 16 * most)):
-            return self.sort(entries, count)
+            return self._order(shape, row, count)
         if bound is None and reach == 1:
-            return self._moved(entries, self._places_in_runs(entries, None), count)
+            return self._order(shape, row, count, merges=False)
         size = _LARGEST_GROUP
         size = size if bound is None else min(size, power_of_two(math.isqrt(bound // most)))
-        leaders = self._leaders(keys, size)
-        taken = minimum(count, leaders.shape[axis])
-        groups = self.first(leaders, taken, reach // size).positions
 
-        def position(i: Shape) -> Term:
-            return groups[resized(i, axis, i[axis] // size)] * size + index_value(i[axis] % size)
+        def padded(i: Shape, slot: Size | Term, inside: Term) -> Term:
+            key = row(i, slot)
+            return key if length % size == 0 else select(inside, key, _last_ordinal(key.dtype))
 
-        def key(i: Shape) -> Term:
-            inside = apply("lt", position(i), index_value(length))
-            return select(inside, self.entry(entries, i, position(i)).key, last_key)
+        def member(i: Shape, r: Shape) -> Term:
+            return padded(i, slot := i[axis] * size + r[0], is_less(slot, length))
 
-        shape, last_key = resized(keys.shape, axis, taken * size), self.last_key(keys.dtype)
-        members = self.k.compute(shape, key, "members"), self.k.compute(shape, position, "at")
-        return self.sort(Entries(*members), count)
+        of_groups = resized(shape, axis, ceildiv(length, size))
+        leaders = self.k.reduce("min", of_groups, (size,), member, "leaders")
+        taken = minimum(count, of_groups[axis])
+        best = self._select(of_groups, self._row(leaders), taken, reach // size)
+        # In the order of the row, so that a tie among their members goes to the earlier.
+        groups = self._row(self._taken(best, self._order(best.shape, self._row(best), taken)))
 
-    def _leaders(self, keys: Buffer, size: int) -> Buffer:
-        """The first key in order of each `size` neighbours."""
-        axis, length, dtype = self.axis, keys.shape[self.axis], keys.dtype
-        shape = resized(keys.shape, axis, ceildiv(length, size))
+        def chosen(i: Shape, n: Size | Term) -> Term:
+            assert not isinstance(n, Term)
+            slot = groups(i, n // size) * size + index_value(n % size)
+            return padded(i, slot, apply("lt", slot, index_value(length)))
 
-        def reduced(combiner: str, element: Callable[[Term], Term]) -> Buffer:
-            def member(i: Shape, r: Shape) -> Term:
-                at = i[axis] * size + r[0]
-                value = element(keys[resized(i, axis, at)])
-                return select(is_less(at, length), value, identity(combiner, value.dtype))
+        order = self._order(resized(shape, axis, taken * size), chosen, count)
 
-            return self.k.reduce(combiner, shape, (size,), member, "leaders")
+        def slot_in_row(i: Shape) -> Term:
+            group = groups(i, apply("shr", order[i], size.bit_length() - 1))
+            return group * size + apply("and", order[i], size - 1)
 
-        if self.descending or not dtype.is_float:
-            return reduced("max" if self.descending else "min", lambda key: key)
-        # A minimum is NaN if any member is, but NaN leads only a group that has nothing else.
-        least = reduced("min", lambda x: select(apply("eq", x, x), x, identity("min", dtype)))
-        numbers = reduced("sum", lambda x: cast(apply("eq", x, x), DType.I32))
-        return self.k.compute(
-            shape,
-            lambda i: select(apply("lt", 0, numbers[i]), least[i], self.last_key(dtype)),
-            "leaders",
-        )
+        return self.k.compute(order.shape, slot_in_row, "slots")
 
 
 @operator(FOLLOW)
@@ -242,8 +269,7 @@ def topk(k: KernelBuilder, x: Buffer, *, shape: Shape, axis: int, largest: bool 
     expect(same, f"{format_shape(shape)} may differ from {format_shape(x.shape)} only on the axis")
     length, count = x.shape[axis], shape[axis]
     expect(not is_nonnegative(count - length - 1), f"it cannot take {count} of {length} elements")
-    sorter = Sorter(k, axis, largest)
-    return sorter.first(sorter.comparable(x), count).positions
+    return Sorter(k, axis, largest).first(x, count).positions
 
 
 @operator(FOLLOW)
@@ -252,3 +278,27 @@ def argsort(k: KernelBuilder, x: Buffer, *, axis: int, descending: bool = False)
     NaN is the greatest.
     """
     return topk(k, x, shape=x.shape, axis=axis, largest=descending)
+
+
+@operator(NEVER)
+def searchsorted(
+    k: KernelBuilder, rows: Buffer, values: Buffer, *, after_equals: bool = False
+) -> Buffer:
+    """The `i64` position at which each value would go into its sorted row, or into the only row.
+    NaN is the greatest.
+    """
+    common_dtype(rows, values)
+    rank = len(rows.shape)
+    fits = rank == 1 or (rank == len(values.shape) > 0 and rows.shape[:-1] == values.shape[:-1])
+    expect(fits, "the rows have rank 1, or differ from the values only in their last dimension")
+    length = rows.shape[-1]
+    bits = _MOST_SEARCHED_BITS if (bound := upper_bound(length)) is None else bound.bit_length()
+
+    def position(i: Shape) -> Term:
+        def is_ahead(probe: Term) -> Term:
+            entry = ordinal(rows[(*i[: rank - 1], probe)])
+            return apply("le" if after_equals else "lt", entry, ordinal(values[i]))
+
+        return _bisected(index_value(0), index_value(length), bits, is_ahead)
+
+    return k.compute(values.shape, position)

@@ -21,7 +21,7 @@ from meshloom.dialects.tile.types import (
     tile_spec,
 )
 from meshloom.dialects.tir.scalars import FLOAT_OPS, INTEGER_OPS
-from meshloom.dialects.tir.terms import COMBINERS, COMPARISONS
+from meshloom.dialects.tir.terms import BITCASTS, COMBINERS, COMPARISONS
 
 MIN_DOT_DEPTH = 16
 
@@ -102,7 +102,7 @@ class MapOp(TileOp):
         if kind == "cast":
             return True
         if kind == "bitcast":
-            return (given[0], result) == (DType.I16, DType.F16)
+            return (given[0], result) in BITCASTS
         if given[0].is_narrow:
             return False
         if kind in COMPARISONS:

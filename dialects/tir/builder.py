@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Shape, var
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop, Statement, blocks, buffers_used
@@ -37,7 +38,7 @@ class KernelBuilder:
     ) -> Buffer:
         (spatial, i), (reduce, r) = axes_over(shape), axes_over(extents, "r")
         value = element(i, r)
-        buffer = Buffer(self._name(name), shape, value.dtype)
+        buffer = self.buffer(shape, value.dtype, name)
         self.add(Block(spatial, buffer[i], value, reduce, combiner if reduce else None))
         return buffer
 
@@ -52,7 +53,7 @@ class KernelBuilder:
         """Stores each element of `extents` at its `place`. Each place is taken exactly once."""
         spatial, i = axes_over(extents)
         value = element(i)
-        buffer = Buffer(self._name(name), shape, value.dtype)
+        buffer = self.buffer(shape, value.dtype, name)
         self.add(Block(spatial, buffer[place(i)], value))
         return buffer
 
@@ -69,7 +70,7 @@ class KernelBuilder:
         spatial, i = axes_over((*shape[:axis], 1, *shape[axis + 1 :]))
         here, before = ((*i[:axis], at, *i[axis + 1 :]) for at in (step.var, step.var - 1))
         value = element(here)
-        buffer = Buffer(self._name(name), shape, value.dtype)
+        buffer = self.buffer(shape, value.dtype, name)
         if combine:
             value = select(is_less(step.var, 1), value, combine(buffer[before], value))
         else:
@@ -77,9 +78,13 @@ class KernelBuilder:
         self.repeat(step, Block(spatial, buffer[here], value))
         return buffer
 
-    def repeat(self, step: Axis, block: Block) -> None:
-        """Runs the block for each value of `step`, in order."""
-        self._body.append(Loop((step,), (block,)))
+    def buffer(self, shape: Shape, dtype: DType, name: str) -> Buffer:
+        """One that the caller's own blocks will write."""
+        return Buffer(self._name(name), shape, dtype)
+
+    def repeat(self, step: Axis, *body: Block) -> None:
+        """Runs the blocks for each value of `step`, in order."""
+        self._body.append(Loop((step,), body))
 
     def add(self, block: Block) -> None:
         self._body.append(block.simplified())

@@ -15,6 +15,7 @@ from meshloom.dialects.syntax import dtype_of, require
 from meshloom.dialects.tir import ops, scalars
 from meshloom.dialects.tir.kernel import Bind, Block, Counts, Grid, Kernel, Loop, Statement
 from meshloom.dialects.tir.terms import (
+    BITCASTS,
     COMBINERS,
     Buffer,
     Load,
@@ -194,7 +195,7 @@ class _Reader:
                 return apply(_PREDICATES[predicate], *args)
         if len(args) == 1 and type(op) is scalars.cast_op(args[0].dtype, dtype):
             return cast(args[0], dtype)
-        if isinstance(op, arith.BitcastOp) and (args[0].dtype, dtype) == (DType.I16, DType.F16):
+        if isinstance(op, arith.BitcastOp) and (args[0].dtype, dtype) in BITCASTS:
             return bitcast(args[0], dtype)
         name = _OPERATIONS.get(type(op))
         if name is None or (dtype is DType.BOOL and name not in ("and", "or", "xor")):

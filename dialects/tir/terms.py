@@ -24,6 +24,8 @@ SHIFTS = ("shl", "shr")
 
 COMBINERS = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
 """Each reduction, and the operation that it repeats."""
+BITCASTS = {(DType.I16, DType.F16), (DType.F32, DType.I32), (DType.F64, DType.I64)}
+"""The types between which the same bits can pass, from the first to the second."""
 
 _instances: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 

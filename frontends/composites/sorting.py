@@ -20,11 +20,7 @@ def first(x: Value, axis: int, count: Size, largest: bool) -> tuple[Value, Value
 
 def insertion_points(rows: Value, values: Value, after_equals: bool) -> Value:
     """Where each value would go in its sorted row, or in the only row. NaN is the greatest."""
-    entries = rows.reshape((*rows.shape[:-1], 1, rows.shape[-1])) if rows.rank > 1 else rows
-    values = values.reshape((*values.shape, 1))
-    is_later = values < entries if after_equals else values <= entries
-    is_earlier = ~is_later & (~is_nan(entries) | (is_nan(values) & after_equals))
-    return rows.graph.emit("sum", is_earlier.cast(DType.I64), axes=(is_earlier.rank - 1,))
+    return rows.graph.emit("searchsorted", rows, values, after_equals=after_equals)
 
 
 def median(x: Value, axis: int, skip_nan: bool) -> tuple[Value, Value]:

@@ -158,7 +158,9 @@ class Builder:
     def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         a, b = self.alike(then, otherwise)
         a, b = (self.splat(value, max(a.lanes, condition.lanes)) for value in (a, b))
-        return self.pure(f"select {condition}, {a}, {b}", a.element, a.lanes, condition, a, b)
+        # Otherwise LLVM makes branches of the selects in a search, and half of those mispredict.
+        text = f"select {condition}, {a}, {b}" + ", !unpredictable !{}" * (condition.lanes == 1)
+        return self.pure(text, a.element, a.lanes, condition, a, b)
 
     def convert(self, op: str, value: Value, element: str) -> Value:
         """`op` is a conversion of each lane, such as `sitofp` or `bitcast`."""

@@ -73,8 +73,12 @@ class Indices:
             return b.compare("slt", self.vector(size, lanes), limit)
         if limit.number is None:
             limit = self._clamped(limit, 1 << 62)
-        room = self._clamped(b.binary("sub", limit, self.scalar(found.start)), _FAR * lanes)
-        steps = integers([found.stride * lane for lane in range(lanes)], "i32")
+        # With the constant among the steps, the vectors of a tile share one broadcast.
+        near = dict(terms(found.start)).get((), 0)
+        near *= abs(near) < _FAR
+        room = b.binary("sub", limit, self.scalar(found.start - near))
+        room = self._clamped(room, _FAR * (lanes + 1))
+        steps = integers([near + found.stride * lane for lane in range(lanes)], "i32")
         return b.compare("slt", steps, b.convert("trunc", room, "i32"))
 
     def _clamped(self, value: Value, bound: int) -> Value:

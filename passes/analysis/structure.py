@@ -27,6 +27,7 @@ from meshloom.dialects.tir.terms import (
     substitute_term,
     unwidened,
 )
+from meshloom.passes.analysis.reindex import groupings
 from meshloom.passes.fusion.inlining import as_one_term, inline, inline_pointwise
 
 MAX_HEAD_WIDTH = 256
@@ -270,4 +271,21 @@ def _nests(kernel: Kernel) -> tuple[Block, ...]:
         if len(whole) == 1 and Attention.match(whole[0]):
             return whole
     merged = as_nests(inline(kernel, pays_to_inline))
-    return merged if all(map(has_one_tiling, merged)) else as_nests(kernel)
+    return tuple(map(_by_groups, merged if all(map(has_one_tiling, merged)) else as_nests(kernel)))
+
+
+def _reuse(nest: Block) -> int:
+    """The rows times the columns of its matmuls."""
+    sides = (axis.extent for match in matmuls(nest)[:1] for axis in match.rows + match.columns)
+    return typical(product(sides))
+
+
+def _by_groups(nest: Block) -> Block:
+    """Gives an axis of its own to what shares an operand: the filters of one group of a
+    convolution, or the positions of a transposed one that take the same taps.
+    """
+    sums = [term for term in reductions(nest.value) if term.combiner == "sum"]
+    for split in groupings(nest, sums[-1]) if sums else ():
+        if matmuls(split) and has_one_tiling(split) and _reuse(split) >= 2 * _reuse(nest):
+            return _by_groups(split)
+    return nest

@@ -5,12 +5,12 @@ from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import reductions
+from meshloom.passes.analysis.reindex import capped, groupings, merge_axes
 from meshloom.passes.analysis.structure import Attention, has_at_most
 from meshloom.passes.fusion.multi_output import MultiOutput, updated_rows
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.online_softmax import write_attention
-from meshloom.passes.schedule.reindex import capped, groupings, merge_axes
 from meshloom.passes.schedule.tiling import Tiling
 
 _SEPARATE_QUERIES = 128

@@ -7,12 +7,12 @@ from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Load, Term, reductions, replace_terms, unwidened
+from meshloom.passes.analysis.reindex import capped, merge_axes, reindexed
 from meshloom.passes.analysis.structure import matmuls, most_points, used_by
 from meshloom.passes.fusion.multi_output import MultiOutput
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.norm_folding import fold_norms
-from meshloom.passes.schedule.reindex import capped, merge_axes, reindexed
 
 _LOW_ROWS = 64
 _BUCKETS = ((_LOW_ROWS, _LOW_ROWS), (1024, 512), (None, 2048))

@@ -7,7 +7,7 @@ from meshloom.core.sizes import Size, ceildiv, leaves
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.lanes import stride_along
 from meshloom.dialects.tir.terms import Apply, Load, Term, loads, sizes_in, walk
-from meshloom.passes.schedule.reindex import merge_axes
+from meshloom.passes.analysis.reindex import merge_axes
 
 _COSTLY = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "pow", "fmod"})
 _COSTLY_WEIGHT = 16

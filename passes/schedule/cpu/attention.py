@@ -5,12 +5,12 @@ whether it is decoded alone or prefilled with others.
 from meshloom.core.bounds import upper_bound
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block, Grid
+from meshloom.passes.analysis.reindex import capped, merge_axes
 from meshloom.passes.analysis.structure import Attention, has_at_most, most_points
 from meshloom.passes.schedule.attention_launches import grouped, matched, unbounded
 from meshloom.passes.schedule.cpu.accesses import even_tile
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.online_softmax import write_attention
-from meshloom.passes.schedule.reindex import capped, merge_axes
 from meshloom.passes.schedule.tiling import Tiling, cover, head_tiles, widest
 
 _KEYS = 64

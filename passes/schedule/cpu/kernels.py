@@ -1,8 +1,7 @@
 """From a kernel to its native launches, each chosen by the structure of a nest."""
 
 from meshloom.dialects.tir.kernel import Bind, Block, Grid, Kernel, Loop
-from meshloom.dialects.tir.terms import reductions
-from meshloom.passes.analysis.structure import Attention, has_one_tiling, matmuls, nests
+from meshloom.passes.analysis.structure import Attention, matmuls, nests
 from meshloom.passes.buffers.compact_buffers import compact
 from meshloom.passes.fusion.inlining import as_one_term
 from meshloom.passes.fusion.stencils import recomputed
@@ -10,28 +9,17 @@ from meshloom.passes.schedule.cpu.attention import launch_attention
 from meshloom.passes.schedule.cpu.loops import launch_loop, write_in_order
 from meshloom.passes.schedule.cpu.matmuls import launch_matmuls
 from meshloom.passes.schedule.cpu.rows import launch_rows
+from meshloom.passes.schedule.cpu.staging import without_repeats
 from meshloom.passes.schedule.launches import Launches
-from meshloom.passes.schedule.reindex import groupings
-
-
-def _by_groups(nest: Block) -> Block:
-    """In a grouped convolution, the filters of one group are the side of a matmul."""
-
-    def sides(each: Block) -> int:
-        return min((bool(m.rows) + bool(m.columns) for m in matmuls(each)), default=0)
-
-    if not reductions(nest.value) or sides(nest) == 2:
-        return nest
-    return max((nest, *filter(has_one_tiling, groupings(nest, nest.value))), key=sides)
 
 
 def _launch(out: Launches, nest: Block) -> None:
     if Attention.match(nest):
         launch_attention(out, nest)
-    elif matmuls(nest := _by_groups(nest)):
+    elif matmuls(nest):
         launch_matmuls(out, nest)
     else:
-        launch_rows(out, nest)
+        launch_rows(out, without_repeats(out, nest))
 
 
 def launch_kernel(out: Launches, kernel: Kernel) -> None:

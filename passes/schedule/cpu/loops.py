@@ -1,11 +1,12 @@
 """Kernels with loops of their own, such as scans: threads share what the loop treats apart."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from meshloom.core.bounds import Axis, Ranges, is_nonnegative
-from meshloom.core.sizes import has_variables, substitute
+from meshloom.core.bounds import Axis, Ranges, is_nonnegative, is_within
+from meshloom.core.sizes import Size, has_variables, linear_in, substitute
 from meshloom.dialects.tir.kernel import Bind, Block, Grid, Loop, Statement, blocks, statements
-from meshloom.dialects.tir.terms import Buffer
+from meshloom.dialects.tir.terms import Buffer, Term
 from meshloom.passes.buffers.regions import touched_region
 from meshloom.passes.fusion.inlining import as_one_term
 from meshloom.passes.schedule.cpu.accesses import in_memory_order, strides
@@ -73,7 +74,7 @@ def _independent_axes(loop: Loop) -> Ranges:
 
     def is_independent(axis: Axis, buffer: Buffer) -> bool:
         subscripts = (access.index for access in accesses if access.buffer is buffer)
-        return any(set(entries) == {axis.var} for entries in zip(*subscripts, strict=True))
+        return any(_divides(axis, entries, loop.axes) for entries in zip(*subscripts, strict=True))
 
     def is_shared(axis: Axis, block: Block) -> bool:
         return axis in block.spatial and not has_variables(axis.extent)
@@ -84,3 +85,11 @@ def _independent_axes(loop: Loop) -> Ranges:
         if all(is_shared(axis, block) for block in found)
         and all(is_independent(axis, buffer) for buffer in written)
     )
+
+
+def _divides(axis: Axis, entries: Sequence[Size | Term], steps: Ranges) -> bool:
+    """Whether each value of the axis has a run of the dimension, inside which the entries stay."""
+    parts = [None if isinstance(entry, Term) else linear_in(entry, axis.var) for entry in entries]
+    known = [part for part in parts if part and isinstance(part[0], int)]
+    is_alike = len(known) == len(parts) and len({scale for scale, _ in known}) == 1
+    return is_alike and all(is_within(rest, scale, steps) for scale, rest in known)

@@ -21,7 +21,8 @@ from meshloom.dialects.tir.terms import (
     reductions,
     replace_terms,
 )
-from meshloom.passes.analysis.structure import Matmul, matmuls, most_points
+from meshloom.passes.analysis.reindex import capped
+from meshloom.passes.analysis.structure import Matmul, has_at_most, matmuls, most_points, used_by
 from meshloom.passes.schedule.cpu.accesses import (
     even_tile,
     in_memory_order,
@@ -30,11 +31,10 @@ from meshloom.passes.schedule.cpu.accesses import (
     merge_while,
     strides,
 )
-from meshloom.passes.schedule.cpu.rows import launch_rows, reduce_all
-from meshloom.passes.schedule.cpu.staging import staged
+from meshloom.passes.schedule.cpu.rows import reduce_all
+from meshloom.passes.schedule.cpu.staging import launch_with_padding, staged
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
-from meshloom.passes.schedule.reindex import capped
 from meshloom.passes.schedule.tiler import Tiler
 from meshloom.passes.schedule.tiling import Tiling
 from meshloom.passes.schedule.work import bytes_moved, flops
@@ -72,7 +72,7 @@ class _Sides(NamedTuple):
         for term in reductions(self.nest.value):
             if Matmul.match(term, self.nest.spatial) and isinstance(term.body, Apply):
                 left, right = term.body.args
-                is_swapped = self.columns[-1].var in left.leaves
+                is_swapped = bool(used_by(left, self.columns))
                 found.append((term, right, left) if is_swapped else (term, left, right))
         return found
 
@@ -96,6 +96,12 @@ def _merged(nest: Block, rows: Ranges, columns: Ranges, lanes: int) -> _Sides:
         was = strides([nest.target], rows[-1], lanes) == {1}
         return not was or strides([merged.target], axis, lanes) == {1}
 
+    def suits_lanes(axis: Axis) -> bool:
+        is_long = not has_at_most((axis,), lanes // 2)
+        return is_long and all(is_contiguous(right, axis, lanes) for right in rights(nest))
+
+    if not suits_lanes(columns[-1]):
+        columns = tuple(sorted(columns, key=suits_lanes))
     nest, columns = merge_while(nest, columns, keeps_columns)
     nest, rows = merge_while(nest, rows, keeps_target)
     return _Sides(nest, rows, columns)
@@ -133,9 +139,12 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
     match = matmuls(nest)[0]
     pairs = ((match.rows, match.columns), (match.columns, match.rows))
     options = [_merged(nest, rows, columns, cpu.lanes) for rows, columns in pairs if columns]
-    windowed = [m for m in matmuls(nest) if is_windowed(m.right, m.columns, m.term.axes)]
+    windowed = {
+        m.right: m.term.axes for m in matmuls(nest) if is_windowed(m.right, m.columns, m.term.axes)
+    }
     if windowed and (most_points(match.rows) or cpu.panel) < cpu.panel // 2:
-        launch_rows(out, _with_padded_windows(out, nest, windowed))
+        # Too few filters share an input to fill the lanes, so those run along the input.
+        launch_with_padding(out, nest, windowed)
         return
     best = min(options, key=partial(_cost, cpu=cpu))
     rows, columns = pairs[options.index(best)]
@@ -150,18 +159,6 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
         conditions = ((least, count), (count, limit))
         _launch(out, _Sides(few, (*sides.rows[:-1], row), sides.columns), limit, conditions)
     _launch(out, sides, None, ((_FEW_ROWS + 1, count),))
-
-
-def _with_padded_windows(out: Launches, nest: Block, found: list[Matmul]) -> Block:
-    """Too few filters share an input to fill the lanes, as in a depthwise convolution. The lanes
-    then run along the input, which needs no masks once it is held with its padding.
-    """
-    padded = {
-        match.right: staged(out, match.right, nest.spatial, match.term.axes, depth_last=False)
-        for match in found
-        if not _is_direct(match.right, nest.spatial + match.term.axes, match.term.axes[-1])
-    }
-    return replace(nest, value=replace_terms(nest.value, padded))
 
 
 def _after_staging(out: Launches, sides: _Sides) -> Block:

@@ -19,6 +19,7 @@ from meshloom.dialects.tir.terms import (
     transform,
     walk,
 )
+from meshloom.passes.analysis.reindex import merged_axis
 from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
 from meshloom.passes.fusion.inlining import height
 from meshloom.passes.schedule.cpu.accesses import (
@@ -30,7 +31,6 @@ from meshloom.passes.schedule.cpu.accesses import (
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.cpu.vectorize import reduction_lanes
 from meshloom.passes.schedule.launches import Conditions, Launches
-from meshloom.passes.schedule.reindex import merged_axis
 from meshloom.passes.schedule.row_launches import after_pieces
 from meshloom.passes.schedule.tiler import Tiler, Tiles
 from meshloom.passes.schedule.tiling import Tiling, cover, grid_axes, share, volume, widest
@@ -48,6 +48,9 @@ _FAR_STRIDE = 256
 _COLUMNS = 256
 """A reduction across rows reads at least this many neighbours of each."""
 
+_WHOLE_AXIS = 1 << 40
+"""A stride that holds for this many lanes holds everywhere."""
+
 _TRANSPOSED_SIDE = 64
 _LONG_ROW = 1 << 17
 _FEW_ROWS = 8
@@ -56,7 +59,7 @@ _FEW_ROWS = 8
 def launch_rows(out: Launches, nest: Block, conditions: Conditions = ()) -> None:
     lanes = out.target.cpu.lanes
     nest = _with_long_vectors(replace(nest, spatial=in_memory_order(nest)), lanes)
-    nest = replace(nest, value=transform(nest.value, partial(_with_long_rows, lanes=lanes)))
+    nest = replace(nest, value=transform(nest.value, _with_long_rows))
     if spread := _would_idle(nest, lanes):
         nest = after_pieces(out, nest, partial(_launch, out, conditions=conditions), _outermost)
     _launch(out, nest, conditions, spread)
@@ -170,20 +173,20 @@ def _with_long_vectors(nest: Block, lanes: int) -> Block:
         return nest
 
     def is_linear(merged: Block, axis: Axis) -> bool:
-        accesses = (merged.target, *merged.reads)
-        return not _counts(merged.value, axis) and None not in strides(accesses, axis, lanes)
+        steps = strides((merged.target, *merged.reads), axis, _WHOLE_AXIS)
+        return None not in steps and not _counts(merged.value, axis)
 
     return merge_while(nest, axes, is_linear)[0]
 
 
-def _with_long_rows(term: Term, lanes: int) -> Term:
+def _with_long_rows(term: Term) -> Term:
     """The same for the axes of a reduction."""
     if not isinstance(term, Reduce):
         return term
     for count in range(len(term.axes), 1, -1):
         axis, values = merged_axis(term.axes[-count:])
         body = substitute_term(term.body, values)
-        if not _counts(body, axis) and strides(loads(body), axis, lanes) <= {1}:
+        if not _counts(body, axis) and strides(loads(body), axis, _WHOLE_AXIS) <= {1}:
             return replace(term, axes=(*term.axes[:-count], axis), body=body)
     return term
 

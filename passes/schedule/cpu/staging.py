@@ -1,14 +1,36 @@
-"""Computing a matmul's operand ahead of it, into workspace that is laid out for its reader."""
+"""Computing a reduction's operand ahead of it, into memory that is laid out for its reader."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, typical
-from meshloom.core.sizes import Expr, Size, linear_in, maximum, var
-from meshloom.dialects.tir.kernel import Block
-from meshloom.dialects.tir.terms import Term, loads, reductions, sizes_in, substitute_term
-from meshloom.passes.analysis.structure import used_by
-from meshloom.passes.schedule.cpu.rows import launch_rows
+from meshloom.core.sizes import Expr, Size, leaves, linear_in, maximum, power_of_two, var
+from meshloom.dialects.tir.kernel import Block, Grid
+from meshloom.dialects.tir.terms import (
+    Load,
+    Reduce,
+    Term,
+    loads,
+    reductions,
+    replace_terms,
+    sizes_in,
+    substitute_term,
+)
+from meshloom.passes.analysis.reindex import reindexed
+from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
+from meshloom.passes.schedule.cpu.accesses import arithmetic, in_memory_order
+from meshloom.passes.schedule.cpu.rows import launch_rows, write_rows
 from meshloom.passes.schedule.launches import Launches
+from meshloom.passes.schedule.tiling import share
+from meshloom.passes.schedule.work import bytes_moved, flops
+
+_USUALLY_HELD, _MOST_HELD = 1 << 11, 1 << 16
+"""The elements of padded planes in one program's scratch."""
+
+_FEW_REPEATS, _CHEAP = 8, 3
+"""So many instructions may be repeated for so many results."""
 
 
 def _window(term: Term, position: Axis, tap: Axis) -> tuple[Term, Axis, Size] | None:
@@ -35,12 +57,17 @@ def _window(term: Term, position: Axis, tap: Axis) -> tuple[Term, Axis, Size] | 
     return None
 
 
-def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last: bool) -> Term:
-    """Launches the term into workspace, and gives the load that reads it.
+class Operand(NamedTuple):
+    """A term on axes of its own. `places` gives the new ones in terms of its reader's."""
 
-    A convolution's input is held once, with its padding, and not once for each tap. With
-    `depth_last`, what is left of the reduction axes is innermost, as channels are in NHWC.
-    """
+    term: Term
+    spatial: Ranges
+    depth: Ranges
+    places: dict[Expr, Size]
+
+
+def _without_overlaps(term: Term, spatial: Ranges, depth: Ranges) -> Operand:
+    """A convolution's input is held once, with its padding, and not once for each tap."""
     spatial, depth = used_by(term, spatial), used_by(term, depth)
     places: dict[Expr, Size] = {}
     for tap in () if reductions(term) else depth:
@@ -50,11 +77,67 @@ def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last
                 spatial = tuple(joined if axis == position else axis for axis in spatial)
                 depth = tuple(axis for axis in depth if axis != tap)
                 break
-    axes = spatial + depth if depth_last else depth + spatial
-    element = out.new_workspace("operand", term, axes)
-    # A reduction's variables are named by its height, which this nest's own axes must not share.
+    return Operand(term, spatial, depth, places)
+
+
+def _filling(element: Load, term: Term, axes: Ranges) -> Block:
+    """A reduction's variables are named by its height, which this nest's axes must not share."""
     names = {axis.var: var(f"s{n}") for n, axis in enumerate(axes)}
     own = tuple(Axis(names[axis.var], axis.extent) for axis in axes)
-    target = element.buffer[tuple(names.values())]
-    launch_rows(out, Block(own, target, substitute_term(term, names)).simplified())
+    return reindexed(Block(axes, element, term), own, names)
+
+
+def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last: bool) -> Term:
+    """Launches the term into workspace, and gives the load that reads it.
+
+    With `depth_last`, what is left of the reduction axes is innermost, as channels are in NHWC.
+    """
+    term, spatial, depth, places = _without_overlaps(term, spatial, depth)
+    axes = spatial + depth if depth_last else depth + spatial
+    element = out.new_workspace("operand", term, axes)
+    launch_rows(out, _filling(element, term, axes))
     return substitute_term(element, places)
+
+
+def launch_with_padding(out: Launches, nest: Block, windowed: Mapping[Term, Ranges]) -> None:
+    """For reductions that read these terms through windows on those axes. With their padding in
+    memory they need no masks. A program holds small planes in its own scratch.
+    """
+    nest = replace(nest, spatial=in_memory_order(nest))
+    operands = {t: _without_overlaps(t, nest.spatial, depth) for t, depth in windowed.items()}
+    slid = leaves(*(place for each in operands.values() for place in each.places.values()))
+    count = next((n for n, axis in enumerate(nest.spatial) if axis.var in slid), 0)
+    outer = tuple(a for a in nest.spatial[:count] if any(a.var in t.leaves for t in windowed))
+    planes = {t: (*o.depth, *(a for a in o.spatial if a not in outer)) for t, o in operands.items()}
+    largest = max(most_points(axes) or math.inf for axes in planes.values())
+    if largest > _MOST_HELD:
+        held = {t: staged(out, t, nest.spatial, depth, False) for t, depth in windowed.items()}
+        launch_rows(out, replace(nest, value=replace_terms(nest.value, held)))
+        return
+    grid = Grid(cost=(bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)))
+    with out.tiler.loop(outer, share(outer, _USUALLY_HELD // power_of_two(int(largest))), grid):
+        held = {}
+        for term, operand in operands.items():
+            element = out.tiler.allocate("padded", operand.term, planes[term])
+            write_rows(out, _filling(element, operand.term, planes[term]))
+            held[term] = substitute_term(element, operand.places)
+        inner = tuple(axis for axis in nest.spatial if axis not in outer)
+        write_rows(out, Block(inner, nest.target, replace_terms(nest.value, held)))
+
+
+def without_repeats(out: Launches, nest: Block) -> Block:
+    """Stages arithmetic that a reduction would do again for each of many results."""
+    held: dict[Term, Term] = {}
+    for term in reductions(nest.value):
+        around, pending, seen = used_by(term, nest.spatial), [term.body], set(held)
+        while pending:
+            part = pending.pop()
+            if part in seen or not used_by(part, term.axes) or isinstance(part, Reduce):
+                continue
+            seen.add(part)
+            ignored = tuple(axis for axis in around if axis.var not in part.leaves)
+            if has_at_most(ignored, _FEW_REPEATS):
+                pending += part.operands
+            elif arithmetic(part) > _CHEAP and loads(part):
+                held[part] = staged(out, part, nest.spatial, term.axes, depth_last=True)
+    return replace(nest, value=replace_terms(nest.value, held))

@@ -114,7 +114,10 @@ class _Vectoriser:
             return replace(block, reduce=depth, vectorize=vector, unroll=unroll)
         along = min((None, *reversed(block.spatial)), key=self.cost)
         if along is None:
-            return block
+            last = block.spatial[-1:]
+            is_short = all(isinstance(a.extent, int) and 0 < a.extent <= _DEPTH_STEPS for a in last)
+            is_small = is_short and arithmetic(block.value) <= _SMALL_BODY
+            return replace(block, unroll=tuple((a.var, _length(a)) for a in last if is_small))
         others = tuple(axis for axis in block.spatial if axis != along)
         block = replace(
             block, spatial=(*others, along), vectorize=((along.var, self.lanes(along)),)
@@ -171,9 +174,13 @@ class _Vectoriser:
             steps = max(depth.extent, 1)
         elif steps == 1 and known_factor(depth.extent) % _DEPTH_STEPS == 0:
             steps = _DEPTH_STEPS
+        if row is None and block.spatial[:-1]:
+            # Rows that share nothing still add side by side, which hides the latency.
+            row = block.spatial[-2]
+            rows = -(_length(row) // (_length(row) // -max(_CHAINS // count, 1)))
         counts = [*([(row.var, rows)] if row else []), (along.var, count), (depth.var, steps)]
         # The rows are the inner loop, so that one panel serves them all while it is in the cache.
-        order = (*(axis for axis in block.spatial if axis != row), *([row] if row else []))
+        order = tuple(sorted(block.spatial, key=lambda axis: bool(sharing) and axis == row))
         return replace(block, spatial=order, unroll=tuple((v, n) for v, n in counts if n > 1))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from meshloom.core.bounds import Axis, Ranges
-from meshloom.core.sizes import Call, Expr, Size, atoms, minimum, product, var
+from meshloom.core.sizes import Call, Expr, Size, atoms, ceildiv, minimum, product, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Load, Term, loads, sizes_in, substitute_term
 
@@ -16,22 +16,27 @@ def reindexed(nest: Block, spatial: Ranges, values: Mapping[Expr, Size]) -> Bloc
     return Block(spatial, target, substitute_term(nest.value, values)).simplified()
 
 
-def split_axis(nest: Block, axis: Axis, factor: int) -> Block:
-    """`factor` must divide the axis's extent."""
-    outer = Axis(var(f"{axis.var.leaf.name}.group"), axis.extent // factor)
+def _split(nest: Block, axis: Axis, factor: int, offset: int) -> Block:
+    """With `axis + offset` as a group and a place in it."""
+    outer = Axis(var(f"{axis.var.leaf.name}.group"), ceildiv(axis.extent + offset, factor))
     inner, at = Axis(axis.var, factor), nest.spatial.index(axis)
     spatial = (*nest.spatial[:at], outer, inner, *nest.spatial[at + 1 :])
-    return reindexed(nest, spatial, {axis.var: outer.var * factor + inner.var})
+    return reindexed(nest, spatial, {axis.var: outer.var * factor + inner.var - offset})
 
 
 def groupings(nest: Block, term: Term) -> Iterator[Block]:
-    """For each `axis // size` at which the term loads, the nest with an axis for those groups."""
+    """For each `(axis + offset) // size` at which the term loads, the nest with an axis for those
+    groups. Points that this adds at the ends store outside the buffer, and so do nothing.
+    """
     entries = (entry for read in loads(term) for entry in sizes_in(read.index))
+    dimensions = set(zip(nest.target.index, nest.buffer.shape, strict=True))
     for atom in dict.fromkeys(atom for entry in entries for atom in atoms(entry)):
         if isinstance(atom, Call) and atom.function == "floordiv" and isinstance(atom.right, int):
             for axis in nest.spatial:
-                if axis.var == atom.left and axis.extent % atom.right == 0:
-                    yield split_axis(nest, axis, atom.right)
+                offset = atom.left - axis.var
+                is_even = offset == 0 and axis.extent % atom.right == 0
+                if isinstance(offset, int) and offset >= 0 and (is_even or axis in dimensions):
+                    yield _split(nest, axis, atom.right, offset)
 
 
 def merged_axis(axes: Ranges) -> tuple[Axis, dict[Expr, Size]]:
