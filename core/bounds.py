@@ -30,6 +30,9 @@ TYPICAL_SIZE = 128
 _MOST_EXTREMES = 6
 """Each `min` or `max` doubles the cases of a proof. With more than these, none is tried."""
 
+_SAMPLES = (0, 1, 2, 5, 33, 1000, 1 << 20 | 1)
+"""A counterexample among these ends a proof far sooner than its cases would."""
+
 _MOST_RESIDUES = 1024
 _MOST_STEPS = 2 * _MOST_RESIDUES
 """Nested calls multiply the cases without end. A proof that takes more steps than these fails."""
@@ -89,7 +92,11 @@ class _Proof:
         if axis is None:
             if (cases := _each_rank(size)) is not None:
                 return all(is_nonnegative(case, self._ranges) for case in cases)
-            return bool(calls) and (self._without_call(size, calls[0]) or self._by_residue(size))
+            if not calls or any(
+                evaluate(size, dict.fromkeys(size.leaves, n)) < 0 for n in _SAMPLES
+            ):
+                return False
+            return self._without_call(size, calls[0]) or self._by_residue(size)
         for call in calls:
             if axis.var in of(call).leaves:
                 return self._without_call(size, call)

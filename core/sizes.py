@@ -359,10 +359,25 @@ def substitute(size: Size, values: Mapping[Expr, Size]) -> Size:
 
 
 def evaluate(size: Size, values: Mapping[Expr, int]) -> int:
-    result = substitute(size, values)
-    if isinstance(result, Expr):
-        raise CompileError(f"no input gives a value to {in_order(result.leaves)[0]}")
+    if isinstance(size, int):
+        return size
+    result = 0
+    for monomial, term in size.terms:
+        for atom in monomial:
+            term *= _evaluate_atom(atom, values)
+        result += term
     return result
+
+
+def _evaluate_atom(atom: Atom, values: Mapping[Expr, int]) -> int:
+    if isinstance(atom, Leaf):
+        if (value := values.get(of(atom))) is None:
+            raise CompileError(f"no input gives a value to {of(atom)}")
+        return value
+    left, right = evaluate(atom.left, values), evaluate(atom.right, values)
+    if atom.function in ("min", "max"):
+        return min(left, right) if atom.function == "min" else max(left, right)
+    return 0 if right == 0 else left // right if atom.function == "floordiv" else left % right
 
 
 def evaluate_shape(shape: Shape, values: Mapping[Expr, int]) -> tuple[int, ...]:

@@ -102,7 +102,7 @@ class MapOp(TileOp):
         if kind == "cast":
             return True
         if kind == "bitcast":
-            return (given[0], result) in BITCASTS
+            return (tile_spec(self.args[0]).dtype, self.spec.dtype) in BITCASTS
         if given[0].is_narrow:
             return False
         if kind in COMPARISONS:
