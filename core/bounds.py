@@ -133,10 +133,13 @@ class _Proof:
             return False
         if call.function == "mod":
             return holds(rest if rising else rest + scale * (right - 1))
-        if scale == 1:
-            return holds(left + right * rest)
-        if isinstance(scale, int) and not rising and isinstance(rest % -scale, int):
-            return holds(right * (rest // -scale + 1) - 1 - left)
+        # With a constant scale, the bound on the quotient is exactly one on its dividend.
+        if isinstance(scale, int) and scale != 0:
+            whole = rest // abs(scale)
+            exact = left + right * whole if rising else right * (whole + 1) - 1 - left
+            is_settled = isinstance(rest % abs(scale), int)
+            if is_settled or holds(exact):
+                return holds(exact)
         if rising:
             return (holds(left) and holds(rest)) or holds(scale * (left - right + 1) + right * rest)
         return holds(scale * left + right * rest)
@@ -180,7 +183,8 @@ def simplify(size: Size, ranges: Ranges) -> Size:
     for atom in atoms(size):
         if isinstance(atom, Call) and atom.function == "mod" and (p := linear_in(size, of(atom))):
             joined = p[1] + p[0] * (atom.left - atom.left // atom.right * atom.right)
-            if len(atoms(joined)) < len(atoms(size)) or set(atoms(joined)) <= set(atoms(atom.left)):
+            before, after = set(atoms(size)), set(atoms(joined))
+            if len(after) < len(before) or after.isdisjoint(atoms(atom.left // atom.right)):
                 size = joined
     return size
 

@@ -99,6 +99,7 @@ class Grid:
     stages: int = 1
     programs: int = 0
     band: int = 0
+    prefetch: int = 0
     reversed: bool = False
     streaming: bool = False
     load_boxes: bool = False

@@ -99,7 +99,7 @@ class SubscriptAttr(Data[tuple["Size | None", ...]]):
         printer.print_string(f"<[{', '.join('?' if s is None else str(s) for s in self.data)}]>")
 
 
-_COUNTS = ("warps", "stages", "programs", "band")
+_COUNTS = ("warps", "stages", "programs", "band", "prefetch")
 _FLAGS = ("reversed", "streaming", "load_boxes", "store_boxes", "joined")
 
 

@@ -7,7 +7,7 @@ repeating its last point.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TypeAlias
@@ -31,7 +31,6 @@ from meshloom.lowering.llvm.memory import Memory, Point
 from meshloom.lowering.llvm.register_tile import RegisterTile, TileValues
 
 _CACHE_LINE = 64
-_PREFETCH_DISTANCE = 1024
 
 
 _Step: TypeAlias = Callable[[RegisterTile, list[Value]], list[Value]]
@@ -39,7 +38,7 @@ _Step: TypeAlias = Callable[[RegisterTile, list[Value]], list[Value]]
 
 
 class BlockWriter:
-    """`streamed` are the buffers whose vectors a reduction prefetches."""
+    """`ahead` says how many bytes early a reduction prefetches the vectors of a buffer."""
 
     def __init__(
         self,
@@ -48,11 +47,11 @@ class BlockWriter:
         pointers: Mapping[Buffer, Value],
         spare: Value,
         outer: Ranges,
-        streamed: Sequence[Buffer] = (),
+        ahead: Mapping[Buffer, int],
     ) -> None:
         self.block, self.b, self.indices, self._outer = block, indices.b, indices, outer
         self._memory = Memory(indices, pointers, spare, outer + block.axes)
-        self._streamed = streamed
+        self._ahead = ahead
         self._vector, self._lanes = block.vectorize[0] if block.vectorize else (None, 1)
         self._unroll = dict(block.unroll)
         self._reduces_lanes = self._vector in (axis.var for axis in block.reduce)
@@ -198,9 +197,9 @@ class BlockWriter:
         return self._combined(self.b.extract(value, 0), self.b.extract(value, 1))
 
     def _prefetch(self, tile: RegisterTile) -> None:
-        """Once for each cache line that the tile reads of a streamed buffer."""
+        """Once for each cache line that the tile reads of such a buffer."""
         for read in self.block.reads:
-            if read.buffer not in self._streamed or read.operands:
+            if not self._ahead.get(read.buffer) or read.operands:
                 continue
             offset, lines = flat_offset(read, self._memory.ranges), {}
             for point in tile.points:
@@ -208,4 +207,4 @@ class BlockWriter:
                     near = dict(terms(found.start)).get((), 0)
                     lines[found.start - near, near * read.dtype.itemsize // _CACHE_LINE] = point
             for point in lines.values():
-                self._memory.prefetch(read, point, _PREFETCH_DISTANCE)
+                self._memory.prefetch(read, point, self._ahead[read.buffer])

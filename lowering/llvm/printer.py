@@ -84,10 +84,8 @@ class _Launch:
             self._loops(statement, 0, ranges)
         elif isinstance(statement, Block):
             assert self.loop.grid
-            streamed = self.kernel.inputs if self.loop.grid.streaming else ()
-            BlockWriter(
-                statement, self.indices, self.pointers, self._memory, ranges, streamed
-            ).write()
+            ahead = dict.fromkeys(self.kernel.inputs, self.loop.grid.prefetch)
+            BlockWriter(statement, self.indices, self.pointers, self._memory, ranges, ahead).write()
         else:
             element = memory_type(statement.source.dtype)
             value = b.emit(

@@ -43,6 +43,12 @@ def _stage(tiler: Tiler, match: Attention, tiling: Tiling) -> None:
     """Native code runs its lanes across the keys for the scores, and then across the values."""
     with tiler.loop(match.scores.term.axes, tiling.tiles):
         tiler.hold("keys", match.scores.right, last=match.keys.var)
+    queries, key = {axis.var for axis in match.queries}, match.keys.var
+    by_query = (term for term in tiler.unknown(match.score) if not queries.isdisjoint(term.leaves))
+    for part in dict.fromkeys(part for term in by_query for part in term.operands):
+        is_shared = key in part.leaves and queries.isdisjoint(part.leaves)
+        if is_shared and part.operands and loads(part) and part not in tiler.computed:
+            tiler.hold("of_keys", part, last=key)
     for value in (each.value for each in match.sums if each.value and tiling.staging == "both"):
         tiler.hold("values", value, last=match.widths[0].var)
 

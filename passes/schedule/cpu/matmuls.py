@@ -4,6 +4,7 @@ Vector lanes run across the columns, and every element sums its depth in one fix
 bits of a row do not depend on the other rows, on the tiles or on the threads.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -45,12 +46,18 @@ _DEPTH = 256
 _FEW_ROWS = 24
 """Up to here the weights stream from memory past the rows, and are widened where they are used."""
 
+_STREAM_AHEAD = 1024
+_SOME_ROWS = 128
+"""Up to here a panel is used so briefly that the next one is worth prefetching."""
+
 _GEMV_PANELS = (2, 4, 1)
 _GEMM_TILES = ((264, 2), (132, 4), (264, 4), (528, 1), (96, 8))
 """The rows and the panels of one program. The default is first."""
 
 _COPY, _GATHER = 16, 64
 """What staging or transposing one element costs, in multiplications of one lane."""
+
+_SPARSE_LINES = 0.1
 
 _NEAR = 32
 """Rows whose elements are at most this far apart are read where they are."""
@@ -129,6 +136,11 @@ def _cost(sides: _Sides, cpu: Cpu) -> float:
     if has_padding or not is_contiguous(right, column, cpu.lanes):
         is_transposed = not has_padding and is_contiguous(right, depth[-1], cpu.lanes)
         cost += (_COPY if is_transposed else _GATHER) / min(rows, _GEMM_TILES[0][0])
+    elif not _is_panel(right, depth[-1], cpu):
+        cost += _COPY / min(rows, _GEMM_TILES[0][0])
+    if strides(loads(left), depth[-1], 1) == {cpu.panel}:
+        # Packed weights as rows use only part of each cache line at a time.
+        cost += _SPARSE_LINES
     if strides([sides.nest.target], column, cpu.lanes) != {1}:
         cost += _COPY / deep
     return cost
@@ -173,15 +185,20 @@ def _after_staging(out: Launches, sides: _Sides) -> Block:
     return replace(nest, value=replace_terms(nest.value, held))
 
 
+def _is_few(most_rows: int | None) -> bool:
+    return most_rows is not None and most_rows <= _FEW_ROWS
+
+
 def _tilings(sides: _Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
-    is_few = most_rows is not None and most_rows <= _FEW_ROWS
+    is_few = _is_few(most_rows)
     padded = ceildiv(sides.columns[-1].extent, cpu.panel) * cpu.panel
-    found = []
+    ahead = _DEPTH * cpu.panel * 4 if (most_rows or math.inf) <= _SOME_ROWS else 0
+    ahead, found = _STREAM_AHEAD if is_few else ahead, []
     for rows, panels in [(_FEW_ROWS, n) for n in _GEMV_PANELS] if is_few else _GEMM_TILES:
         tiles = {sides.columns[-1].var: even_tile(padded, panels * cpu.panel, cpu.panel)}
         tiles[sides.columns[-1].var] = max(tiles[sides.columns[-1].var], cpu.panel)
         tiles |= {axis.var: even_tile(axis.extent, rows, cpu.rows) for axis in sides.rows[-1:]}
-        found.append(Tiling(tiles, Grid(streaming=is_few)))
+        found.append(Tiling(tiles, Grid(prefetch=ahead)))
     return found
 
 
@@ -197,7 +214,7 @@ def _launch(out: Launches, sides: _Sides, most_rows: int | None, conditions: Con
         with tiler.extended(column.var, padded):
             for term, _, right in sides.operands():
                 depth = _depth(term)
-                is_cheap = tiling.grid.streaming or _is_panel(right, depth[-1], cpu)
+                is_cheap = _is_few(most_rows) or _is_panel(right, depth[-1], cpu)
                 prepare = partial(_stage_panels, tiler, right, column, cpu)
                 if is_cheap and is_contiguous(right, column, cpu.lanes):
                     reduce_in_tiles(tiler, term, depth_tiles(depth, _DEPTH), depth)

@@ -35,6 +35,9 @@ _DEPTH_STEPS, _MOST_STEPS, _MOST_TAPS = 4, 8, 7
 _SMALL_BODY = 48
 """A body of more instructions than these is not unrolled."""
 
+_TILE_OVERHEAD = 0.5
+"""What a register tile costs besides its rows, in rows."""
+
 _TINY = 256
 """Work on fewer points than these would not repay the time to compile it unrolled."""
 
@@ -166,8 +169,7 @@ class _Vectoriser:
             return block
         sharing = [a for a in block.spatial[:-1] if all(a.var not in v.leaves for v in vectors)]
         row = max(sharing, key=_length, default=None)
-        length = _length(row) if row else 1
-        rows = -(length // (length // -cpu.rows))
+        rows = _even_rows(row, cpu.rows) if row else 1
         count = self._vectors(along, min(cpu.rows * 2 // rows, _CHAINS))
         steps = _period(block, depth.var)
         if steps == 1 and isinstance(depth.extent, int) and depth.extent <= _MOST_TAPS:
@@ -177,11 +179,20 @@ class _Vectoriser:
         if row is None and block.spatial[:-1]:
             # Rows that share nothing still add side by side, which hides the latency.
             row = block.spatial[-2]
-            rows = -(_length(row) // (_length(row) // -max(_CHAINS // count, 1)))
+            rows = _even_rows(row, max(_CHAINS // count, 1))
         counts = [*([(row.var, rows)] if row else []), (along.var, count), (depth.var, steps)]
         # The rows are the inner loop, so that one panel serves them all while it is in the cache.
         order = tuple(sorted(block.spatial, key=lambda axis: bool(sharing) and axis == row))
         return replace(block, spatial=order, unroll=tuple((v, n) for v, n in counts if n > 1))
+
+
+def _even_rows(axis: Axis, most: int) -> int:
+    """A last tile repeats a row for each that it lacks, so a few less may waste less."""
+    if (length := upper_bound(axis.extent)) is None or length < 1:
+        return most
+    even = -(length // (length // -most))
+    counts = range(even, 3 * even // 4, -1)
+    return min(counts, key=lambda count: -(length // -count) * (count + _TILE_OVERHEAD))
 
 
 def _period(block: Block, name: Expr) -> int:
