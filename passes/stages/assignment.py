@@ -187,7 +187,7 @@ class Assignment:
 
     def _assign(self) -> None:
         loads: dict[Operation, Mapping[Hashable, int]] = {
-            op: {weight: _held_bytes(weight) for weight in self.remade.weights_of(op)}
+            op: {weight: _held_bytes(weight) for weight in self.rematerialized.weights_of(op)}
             for op in self._ops
         }
         if not (has_weights := any(loads.values())):
