@@ -137,9 +137,12 @@ class _Proof:
         if isinstance(scale, int) and scale != 0:
             whole = rest // abs(scale)
             exact = left + right * whole if rising else right * (whole + 1) - 1 - left
-            is_settled = isinstance(rest % abs(scale), int)
-            if is_settled or holds(exact):
+            if isinstance(rest % abs(scale), int):
                 return holds(exact)
+            # That has a quotient of its own, so it is tried only where the proof then ends.
+            is_plain = all(isinstance(atom, Leaf) for atom in atoms(rest) + atoms(left))
+            if is_plain and not rising and leaves(rest).isdisjoint(leaves(left)) and holds(exact):
+                return True
         if rising:
             return (holds(left) and holds(rest)) or holds(scale * (left - right + 1) + right * rest)
         return holds(scale * left + right * rest)

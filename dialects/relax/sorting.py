@@ -59,7 +59,7 @@ def _is_at_most(length: Size, limit: int) -> bool:
 
 
 def ordinal(key: Term, descending: bool = False) -> Term:
-    """An i32 that is never the greatest one, or else an i64. Both zeros have one, as all NaNs do."""
+    """An i32 that is never the greatest, or else an i64. Both zeros have one, as all NaNs do."""
     if not key.dtype.is_float:
         wide = cast(key, DType.I32 if key.dtype.itemsize < 4 else DType.I64)
         return apply("xor", wide, -1) if descending else wide
