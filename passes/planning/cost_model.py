@@ -99,8 +99,8 @@ class CostModel:
             return Work(0, 0, (0,) * (len(op.operands) + len(op.results)))
         stored = (v in residents or isinstance(unannotated(v), BlockArgument) for v in op.operands)
         work = self._work(kernels.of(op), tuple(stored))
-        shares = zip_longest(work.traffic, map(held_share, op.operands), fillvalue=1)
-        return work._replace(traffic=tuple(round(nbytes * share) for nbytes, share in shares))
+        shares = zip_longest(work.bytes, map(held_share, op.operands), fillvalue=1)
+        return work._replace(bytes=tuple(round(nbytes * share) for nbytes, share in shares))
 
     def _elements(self, shape: Shape) -> int:
         return math.prod(max(typical(substitute(size, self._sizes)), 0) for size in shape)
