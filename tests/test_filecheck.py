@@ -101,8 +101,12 @@ def runnable_cases():
 def test_pipeline_keeps_results(case, passes, tolerance):
     text = run_stage(["meshloom-opt", "-p", passes], case)
     assert run_stage(["meshloom-opt"], text) == text
-    for before, after in zip(run_module(parse(case)), run_module(parse(text)), strict=True):
-        assert (after.shape, after.dtype) == (before.shape, before.dtype)
-        np.testing.assert_allclose(
-            after.astype(float), before.astype(float), tolerance, tolerance, equal_nan=False
-        )
+    expected, result = run_module(parse(case)), parse(text)
+    # Tile kernels are Triton's alone, so native code starts from the case itself.
+    native = run_module(parse(case) if "tile.kernel" in text else result, "cpu")
+    for outputs in (run_module(result), native):
+        for before, after in zip(expected, outputs, strict=True):
+            assert (after.shape, after.dtype) == (before.shape, before.dtype)
+            np.testing.assert_allclose(
+                after.astype(float), before.astype(float), tolerance, tolerance, equal_nan=False
+            )

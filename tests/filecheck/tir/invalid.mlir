@@ -212,3 +212,54 @@ tir.func @joined_to_another_launch(%s: f32) -> (%b: !tir.buffer<[4], f32>) {
   tir.grid (p: 3) warps 8 { tir.block { tir.store %s, %b[p] } }
   tir.grid () joined { tir.block { tir.store %s, %b[3] } }
 }
+
+// -----
+
+// CHECK: t must name an axis of the block
+tir.func @vectorized_loop(%s: f32) -> (%b: !tir.buffer<[4, n], f32>) {
+  tir.for (t: 4) {
+    tir.block spatial(i: 4) vectorize(t: 4) { tir.store %s, %b[i, t] }
+  }
+}
+
+// -----
+
+// CHECK: i must name an axis of the block
+tir.func @axis_unrolled_twice(%s: f32) -> (%b: !tir.buffer<[4, n], f32>) {
+  tir.block spatial(i: 4, j: n) unroll(i: 2, i: 2) { tir.store %s, %b[i, j] }
+}
+
+// -----
+
+// CHECK: the count for i must be a positive number
+tir.func @unrolled_by_zero(%s: f32) -> (%b: !tir.buffer<[4, n], f32>) {
+  tir.block spatial(i: 4, j: n) unroll(i: 0) { tir.store %s, %b[i, j] }
+}
+
+// -----
+
+// CHECK: the count for i must be a positive number
+tir.func @unrolled_by_a_symbol(%s: f32) -> (%b: !tir.buffer<[4, n], f32>) {
+  tir.block spatial(i: 4, j: n) unroll(i: n) { tir.store %s, %b[i, j] }
+}
+
+// -----
+
+// CHECK: one axis can have 2, 4, 8 or 16 lanes
+tir.func @odd_lanes(%s: f32) -> (%b: !tir.buffer<[4, n], f32>) {
+  tir.block spatial(i: 4, j: n) vectorize(i: 3) { tir.store %s, %b[i, j] }
+}
+
+// -----
+
+// CHECK: one axis can have 2, 4, 8 or 16 lanes
+tir.func @two_vector_axes(%s: f32) -> (%b: !tir.buffer<[4, n], f32>) {
+  tir.block spatial(i: 4, j: n) vectorize(i: 2, j: 2) { tir.store %s, %b[i, j] }
+}
+
+// -----
+
+// CHECK: a block can be unrolled 256 times in all
+tir.func @unrolled_too_far(%s: f32) -> (%b: !tir.buffer<[4, n], f32>) {
+  tir.block spatial(i: 4, j: n) unroll(i: 32, j: 32) { tir.store %s, %b[i, j] }
+}

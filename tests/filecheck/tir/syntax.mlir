@@ -44,3 +44,12 @@ tir.func @loops(%a: !tir.buffer<[n], f32>, %count: !tir.buffer<[], i32>, %b: !ti
     }
   }
 }
+
+// CHECK-LABEL: tir.func @register_tile
+// CHECK-NEXT:  tir.block spatial(i: m, j: 64) reduce(k: 32) vectorize(j: 8) unroll(i: 6, j: 2, k: 4) {
+tir.func @register_tile(%a: !tir.buffer<[m, 32, 64], f32>) -> (%b: !tir.buffer<[m, 64], f32>) {
+  tir.block spatial(i: m, j: 64) reduce(k: 32) vectorize(j: 8) unroll(i: 6, j: 2, k: 4) {
+    %v = tir.load %a[i, k, j]
+    tir.store sum %v, %b[i, j]
+  }
+}
