@@ -4,5 +4,6 @@ import pytest
 
 HOST = ["cpu", "numpy"]
 TRITON = ["interpret", pytest.param("cuda", marks=pytest.mark.gpu)]
+on_host = pytest.mark.parametrize("target", HOST)
 on_triton = pytest.mark.parametrize("target", TRITON)
-on_every_target = pytest.mark.parametrize("target", ["cpu", *TRITON])
+on_every_target = pytest.mark.parametrize("target", [*HOST, *TRITON])

@@ -120,7 +120,9 @@ tir.func @lookup(%a: !tir.buffer<[8], f32>, %at: !tir.buffer<[8], i64>) -> (%b: 
       tir.store %v, %t[r]
     }
     tir.block {
-      %i = tir.load %at[r]
+      %wanted = tir.load %at[r]
+      %newest = tir.index r
+      %i = arith.minsi %wanted, %newest : i64
       %v = tir.load %t[%i]
       tir.store %v, %b[r]
     }

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 from graphs import Graph, N, check
-from targets import on_every_target
+from targets import on_every_target, on_host
 from transformer_graphs import Outline, Transformer
 
 import meshloom as ml
@@ -95,11 +95,11 @@ def test_views_take_no_launch_and_no_memory(target):
     assert (report.launches, report.arena_bytes) == (1, [0])
 
 
-def two_products(**options):
+def two_products(target="cpu", **options):
     g = Graph(n=2)
     hidden = g.tanh(g.linear(g.input("x", N, 256), g.weight("up", 512, 256)))
     y = g.linear(hidden, g.weight("down", 256, 512))
-    return ml.compile(g.module(y), weights=g.weights, target="cpu", **options)
+    return ml.compile(g.module(y), weights=g.weights, target=target, **options)
 
 
 def test_a_larger_call_grows_the_arena_once(monkeypatch):
@@ -111,38 +111,41 @@ def test_a_larger_call_grows_the_arena_once(monkeypatch):
     assert sizes == [4 * 512 * 4, 50 * 512 * 4]
 
 
+@on_host
 @pytest.mark.parametrize("shard", [None, {"x": "S[0]"}, {"up": "S[0]", "down": "S[1]"}], ids=str)
-def test_a_later_call_allocates_its_result_and_tiles(shard):
+def test_a_later_call_allocates_its_result_and_tiles(target, shard):
     x = np.ones((16384, 256), np.float32)
-    with two_products(mesh=shard and ml.Mesh(tp=2), shard=shard) as program:
-        program(x)
+    with two_products(target, mesh=shard and ml.Mesh(tp=2), shard=shard) as program:
+        first = program(x)
         tracemalloc.start()
         result = program(x)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert result.nbytes <= peak < 1.25 * result.nbytes
+    assert result.nbytes <= peak < 1.25 * result.nbytes and not np.shares_memory(first, result)
 
 
-def test_what_the_caller_holds_is_never_overwritten_nor_kept():
+@on_host
+def test_what_the_caller_holds_is_never_overwritten_nor_kept(target):
     g = Graph(n=4)
     x = g.input("x", N, 8)
-    y = g.exp(x)
-    with ml.compile(g.module(y, g.reshape(y, shape=(8 * N,)), x), target="cpu") as program:
+    y = g.square(x)
+    with ml.compile(g.module(y, g.reshape(y, shape=(8 * N,)), x), target=target) as program:
         given = g.inputs["x"].copy()
         given.flags.writeable = False
         results = program(given)
         assert not any(np.shares_memory(a, b) for a, b in combinations((*results, given), 2))
         program(given + 1)
         program(given[::-1])
-        np.testing.assert_array_equal(results[0], np.exp(given))
-        np.testing.assert_array_equal(results[1], np.exp(given).ravel())
+        np.testing.assert_array_equal(results[0], np.square(given))
+        np.testing.assert_array_equal(results[1], np.square(given).ravel())
         held = weakref.ref(given := given + 2)
         program(given)
         del given
         assert held() is None
 
 
-def test_the_error_function_is_right_across_its_parts(monkeypatch):
+@on_host
+def test_the_error_function_is_right_across_its_parts(target, monkeypatch):
     monkeypatch.setenv("MESHLOOM_CHECK_MEMORY", "1")
     g = Graph()
-    check(g, g.gelu(g.transpose(g.input("x", 131, 257), order=(1, 0))))
+    check(g, g.gelu(g.transpose(g.input("x", 131, 257), order=(1, 0))), target=target)

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from graphs import Graph, N, check
-from targets import on_every_target
+from targets import on_every_target, on_host
 
 import meshloom as ml
 from meshloom.dialects.text.module import parse
@@ -26,17 +26,20 @@ def test_the_arena_does_not_grow_with_depth():
     assert residual_layers(12).arena_bytes[0] <= hidden + 2 * residual
 
 
-def test_attention_holds_no_matrix_of_scores():
+@on_host
+def test_attention_holds_no_matrix_of_scores(target):
     g = Graph(n=2048)
     q, k, v = (g.input(name, 1, N, 8) for name in "qkv")
     mixed = g.attention(q, k, v, scale=0.3, causal=True)
-    with ml.compile(g.module(mixed), target="cpu") as program:
+    with ml.compile(g.module(mixed), target=target) as program:
         tracemalloc.start()
         result = program(*g.inputs.values())
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     np.testing.assert_allclose(result, mixed.array, rtol=0, atol=2e-5)
-    assert (len(program.report.kernels), program.report.arena_bytes) == (1, [0])
+    # Native code has a second kernel, which runs in place of the first for a single query.
+    assert len(program.report.kernels) == {"numpy": 1, "cpu": 2}[target]
+    assert (program.report.launches, program.report.arena_bytes) == (1, [0])
     assert peak < 2048 * 2048 * 4 / 2
 
 

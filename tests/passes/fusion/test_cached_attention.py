@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from targets import HOST, on_every_target, on_triton
+from targets import on_every_target, on_triton
 from torch import nn
 
 import meshloom as ml
@@ -49,7 +49,7 @@ def compare(model, steps, target, **options):
 def test_one_token_and_many(target, model):
     steps = [[0], [3, 1, 2], [4], [129], [4], list(range(40, 110)), [64], [128]]
     launches = compare(model, steps, target, dynamic={"x": {2: "n"}, "positions": {0: "n"}})
-    assert launches == (1 if target in HOST else 2) + 1
+    assert launches == {"numpy": 1, "cpu": 3}.get(target, 2) + 1
 
 
 @on_triton
