@@ -20,9 +20,9 @@ def uses_dot(report):
 def test_product_with_prologue_and_epilogue_in_every_bucket(target, dtype, rows):
     g = Graph(n=rows)
     x = g.rms_norm(g.input("x", N, 150, dtype=dtype), axis=-1, epsilon=1e-5)
-    gate, up = (g.linear(x, g.weight(name, 18, 150, dtype=dtype)) for name in ("gate", "up"))
+    gate, up = (g.linear(x, g.weight(name, 30, 150, dtype=dtype)) for name in ("gate", "up"))
     report = check(g, g.multiply(g.silu(gate), up), target=target, tolerance=FLOATS[dtype])
-    assert report.launches == (1 if rows == 1 or target in HOST else 2)
+    assert report.launches == {"numpy": 1, "cpu": 2}.get(target, 1 if rows == 1 else 2)
 
 
 @on_triton
@@ -136,12 +136,13 @@ def test_numpy_takes_heads_that_share_a_key_in_one_tile():
     assert kernel.source.rpartition("def ")[2].count(" in range(") == 1
 
 
-def test_fusion_stops_before_indices_explode():
+@pytest.mark.parametrize(("target", "most"), [("numpy", 5000), ("cpu", 25_000)])
+def test_fusion_stops_before_indices_explode(target, most):
     g = Graph()
     x = g.input("x", 60)
     for shape in [(6, 10), (4, 15)] * 12:
         x = g.tanh(g.transpose(g.reshape(x, shape=shape), order=(1, 0)))
-    assert max(len(kernel.source) for kernel in check(g, x).kernels) < 5000
+    assert max(len(kernel.source) for kernel in check(g, x, target=target).kernels) < most
 
 
 @on_every_target

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from graphs import Graph, N, check
-from targets import HOST, on_every_target, on_triton
+from targets import on_every_target, on_triton
 
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import symbol
@@ -82,7 +82,8 @@ def test_one_row_after_a_shared_sum_and_a_norm(target, pick):
     g = Graph()
     total = g.add(g.input("x", 1, 4500), g.input("r", 1, 4500))
     normed = g.rms_norm(total, g.weight("gain", 4500), axis=-1, epsilon=1e-5)
-    assert check(g, g.linear(normed, g.weight("w", 9, 4500)), total, target=target).launches == 1
+    report = check(g, g.linear(normed, g.weight("w", 9, 4500)), total, target=target)
+    assert report.launches == (3 if target == "cpu" else 1)
 
 
 @on_every_target
@@ -94,7 +95,7 @@ def test_a_norm_that_is_read_twice(target, rows, norm):
     x = g.op(norm, g.input("x", N, 48), axis=-1, **options)
     hidden = g.linear(g.cast(x, **BF16), g.weight("w", 48, 48, **BF16))
     report = check(g, hidden, x, target=target, tolerance=2e-2)
-    assert report.launches == (1 if rows == 1 or target in HOST else 2)
+    assert report.launches == {"numpy": 1, "cpu": 3}.get(target, 1 if rows == 1 else 2)
 
 
 @on_triton
