@@ -19,9 +19,12 @@ from meshloom.runtime.session.options import SessionChoice
 def compile_generator(
     model: str | PathLike[str],
     *,
+    revision: str | None = None,
+    adapter: str | PathLike[str] | None = None,
     context: int | None = None,
     slots: int | None = None,
     sampling: bool | None = None,
+    scoring: bool = False,
     mesh: Mesh | None = None,
     shard: Literal["auto"] | None = None,
     precision: Precision | str | None = None,
@@ -36,9 +39,12 @@ def compile_generator(
     """Compiles a causal language model with a KV cache, and loads it on the workers.
 
     model: a name on the Hugging Face Hub, a local folder, or a saved program.
+    revision: a branch, tag or commit on the Hub.
+    adapter: the name or folder of a LoRA adapter, which is merged into the weights.
     context: the tokens that a slot holds. The default is 4096, up to the model's limit.
     slots: how many sequences the cache holds at a time. The default is 1.
     sampling: with False, a step draws no noise, and `stream` is only greedy.
+    scoring: a step gives the logits of all its tokens, which makes `logprobs` fast.
     shard: "auto" has the compiler choose. The default is transformers' plan, if it has one.
 
     The rest are as in `compile`. A saved program has its own settings, and refuses others.
@@ -58,7 +64,8 @@ def compile_generator(
         tune=tune,
         session=choose_session(session, None, None, threads),
     )
-    opened = open_model(fspath(model), progress or silent)
+    added = None if adapter is None else fspath(adapter)
+    opened = open_model(fspath(model), progress or silent, revision, added)
     context = opened.usual_context if context is None else context
     sampling = isinstance(opened, LanguageModel) if sampling is None else sampling
-    return opened.compile(context, options, sampling, slots)
+    return opened.compile(context, options, sampling, slots, scoring)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import secrets
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,6 +17,8 @@ from meshloom.core.errors import ExecutionError
 from meshloom.driver.fitting import PREFILL_CHUNK
 from meshloom.inspection.program import Program
 from meshloom.inspection.report import Report
+from meshloom.llm.choosing import choose, log_softmax
+from meshloom.llm.logit_rules import LogitRules
 from meshloom.llm.prompts import (
     NEW_TOKENS,
     Piece,
@@ -34,6 +39,24 @@ if TYPE_CHECKING:
 
 _TOKEN = "output.1"
 _FEED = {"tokens": _TOKEN, "positions": "output.2"}
+_SCORED_CHUNK = 64
+"""Each of these tokens has a whole row of logits."""
+
+_Chosen = list[tuple[int, float | None]]
+"""A token for each prompt that is running, with its log-probability."""
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """How the prompts of one stream get their tokens."""
+
+    sampling: Sampling
+    rules: LogitRules
+    logprobs: bool = False
+
+    @property
+    def needs_logits(self) -> bool:
+        return bool(self.rules or self.logprobs or self.sampling.min_p)
 
 
 class Generator:
@@ -47,10 +70,11 @@ class Generator:
         self.step, self.decoder, self.tokenizer = step, decoder, tokenizer
         self.context, self.slots = decoder.context, decoder.slots
         self.vocabulary, self.stop_tokens = decoder.vocabulary, frozenset(decoder.stop_tokens)
-        fixed = list(step_inputs(decoder, [Row(0, 0, [0])]).items())[2:]
-        self.program = step.narrowed(dict(fixed), result=0)
+        inputs = step_inputs(decoder, [Row(0, 0, [0])]).items()
+        fixed = {name: x for name, x in inputs if name not in ("tokens", "positions", "past")}
+        self.program = step.narrowed(fixed, result=0)
         """The step in the first slot, from `tokens` and `positions` to the logits alone."""
-        self._lengths = [0] * self.slots
+        self._held: list[list[int]] = [[] for _ in range(self.slots)]
         self._lock = threading.RLock()
         self._writer: object = None
 
@@ -61,7 +85,7 @@ class Generator:
     @property
     def lengths(self) -> tuple[int, ...]:
         """How many tokens `prefill` and `decode` have put into each slot."""
-        return tuple(self._lengths)
+        return tuple(map(len, self._held))
 
     def close(self) -> None:
         self.step.close()
@@ -76,11 +100,7 @@ class Generator:
         """Appends tokens to a slot. Gives the logits of the token after them, as `[vocabulary]`."""
         tokens = check_prompt(tokens, self.context, self.vocabulary)
         with self._lock:
-            row = self._appended(slot, tokens)
-            self._writer = None
-            last = (len(tokens) - 1) // PREFILL_CHUNK * PREFILL_CHUNK
-            self._fill(row._replace(tokens=tokens[:last]))
-            return np.asarray(self._logits([Row(row.slot, row.start + last, tokens[last:])])[0])
+            return np.asarray(self._append({self._slot(slot): tokens})[0])
 
     def decode(self, tokens: Mapping[int, int]) -> Array:
         """Appends a token to each of these slots, in one step. Gives a row of logits for each, in
@@ -90,17 +110,31 @@ class Generator:
             raise ExecutionError("decode takes a token for each of some slots, as {slot: token}")
         ids = check_tokens("the step", tokens.values(), self.vocabulary)
         with self._lock:
-            rows = [self._appended(slot, [token]) for slot, token in zip(tokens, ids, strict=True)]
-            if not rows:
-                return np.empty((0, self.vocabulary), np.float32)
+            added = {self._slot(slot): [token] for slot, token in zip(tokens, ids, strict=True)}
+            return self._append(added) if added else np.empty((0, self.vocabulary), np.float32)
+
+    def logprobs(self, text: str | Sequence[int]) -> Array:
+        """The log-probability of each token of a text but the first, given those before it.
+
+        It runs in an empty slot. Without `scoring`, that takes a step for each token.
+        """
+        tokens = check_prompt(self._encoded(text, chat=False), self.context, self.vocabulary)
+        size = min(_SCORED_CHUNK, self._chunk) if self.decoder.scoring else 1
+        found = [np.empty(0)]
+        with self._lock:
             self._writer = None
-            return self._logits(rows)
+            for row in Row(self._empty_slots()[0], 0, tokens[:-1], length=len(tokens)).chunks(size):
+                results = self.step.session.call(self._inputs([row]))
+                logits = results[-1][0] if self.decoder.scoring else results[0]
+                following = tokens[row.start + 1 :][: len(logits)]
+                found.append(log_softmax(logits)[np.arange(len(logits)), following])
+        return np.concatenate(found)
 
     def reset(self, slot: int | None = None) -> None:
         """Empties a slot, or all of them."""
         with self._lock:
             for each in range(self.slots) if slot is None else [self._slot(slot)]:
-                self._lengths[each] = 0
+                self._held[each] = []
 
     def stream(
         self,
@@ -111,9 +145,14 @@ class Generator:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
         seed: int | Sequence[int] | None = None,
         stop: str | Iterable[str] = (),
         stop_tokens: Iterable[int] = (),
+        logprobs: bool = False,
     ) -> Iterator[Piece]:
         """Continues a prompt, or a list of them, and gives each new token as soon as it is there.
 
@@ -121,23 +160,34 @@ class Generator:
         max_new_tokens: for each prompt. The default is 128, or as many as fit the context. If the
             context is too short for this many, the stream raises after its last piece.
         chat: a text is a user's message, to be answered through the chat template.
-        temperature: 0 takes the most likely token. The default is 0, or 1 with `top_k` or `top_p`.
+        temperature: 0 takes the most likely token. The default is 0, or 1 with the next three.
         top_k, top_p: samples are among the `top_k` most likely tokens, and of those among the
             fewest that have the share `top_p` of their probability.
-        seed: for all prompts, or one for each. A prompt draws the same whatever runs beside it.
+        min_p: of those, samples leave out any less likely than this share of the most likely.
+        repetition_penalty: divides the positive logits of all tokens so far, and multiplies the
+            negative ones. The default is that of the model's generation config.
+        presence_penalty, frequency_penalty: are subtracted from the logit of a token that has been
+            generated, once and for each time.
+        seed: for all prompts, or one for each. With it, a prompt samples the same in any batch.
         stop: texts that end a continuation, and are left out of it.
         stop_tokens: ids that end a continuation, besides the model's own `stop_tokens`.
+        logprobs: gives each piece its `logprob`.
 
         The prompts run in the empty slots, and those that find none wait for one.
         """
-        sampling = Sampling.of(temperature, top_k, top_p)
+        sampling = Sampling.of(temperature, top_k, top_p, min_p)
+        rules = self._rules.changed(
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+        )
         ends = check_tokens("stop_tokens", stop_tokens, self.vocabulary)
-        stops = [stop] if isinstance(stop, str) else as_list("stop", stop)
+        stops = [*_texts(stop), *_texts(self._generation.get("stop_strings") or ())]
         encoded = [self._encoded(prompt, chat) for prompt in each_prompt(prompts)]
         requests = self._requests(encoded, max_new_tokens, sampling, seed, ends)
         for request in requests:
             request.text = self.tokenizer.continuation(request.prompt, stops)
-        return self._continued(requests, sampling)
+        return self._continued(requests, _Choice(sampling, rules, logprobs))
 
     def generate(
         self,
@@ -152,7 +202,21 @@ class Generator:
         """`stream` from the ids of one prompt to the new ids, with no text."""
         sampling = Sampling.of(temperature, top_k, top_p)
         requests = self._requests([prompt], max_new_tokens, sampling, seed)
-        return (piece.token for piece in self._continued(requests, sampling))
+        if stops := _texts(self._generation.get("stop_strings") or ()):
+            requests[0].text = self.tokenizer.continuation(requests[0].prompt, stops)
+        return (piece.token for piece in self._continued(requests, _Choice(sampling, self._rules)))
+
+    @cached_property
+    def _generation(self) -> dict[str, Any]:
+        return dict(json.loads(self.decoder.generation))
+
+    @cached_property
+    def _rules(self) -> LogitRules:
+        return LogitRules.of(self._generation, self.vocabulary)
+
+    @property
+    def _chunk(self) -> int:
+        return min(PREFILL_CHUNK, self.decoder.chunk or PREFILL_CHUNK)
 
     def _encoded(self, prompt: Any, chat: bool) -> Sequence[int]:
         if not isinstance(prompt, str):
@@ -192,71 +256,120 @@ class Generator:
             requests.append(Request(number, tokens, wanted, self.context, own, ends, None))
         return requests
 
-    def _continued(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Piece]:
-        """The workers loop by themselves until a prompt ends. Then the next one takes its slot."""
+    def _continued(self, requests: Sequence[Request], choice: _Choice) -> Iterator[Piece]:
+        """Steps go on until a prompt ends. Then the next one takes its slot."""
         waiting, running = deque(r for r in requests if r.wanted), dict[int, Request]()
         cut: list[int] = []
+        on_host = choice.needs_logits or self.decoder.growing
+        # A GPU runs steps ahead. They can be repeated, unless they have moved a recurrent state.
+        leaves_early = any if self.decoder.chunk != 1 or on_host else all
         with self._lock:
-            self._writer = this_stream = object()
+            self._writer, turns = (this_stream := object()), None
         while waiting or running:
             with self._lock:
                 # A loop notices other uses of the cache, but only while it runs.
-                if self._writer is not this_stream:
+                if self._writer is not this_stream or turns not in (None, self.step.session.turns):
                     raise ExecutionError(
                         "the model was used while this stream was paused, so its cache has "
                         "changed; finish one loop or generation before the next call"
                     )
                 self._admit(waiting, running)
-                rows = [Row(slot, r.position, [r.last], r.seed) for slot, r in running.items()]
-                count = min(request.steps_left for request in running.values())
-                steps = self.step.session.repeat(
-                    self._inputs(rows, sampling), count, _FEED, [_TOKEN]
-                )
-            for (chosen,) in steps:
-                for request, token in zip(running.values(), chosen[:, 0].tolist(), strict=True):
-                    piece = request.accept(token)
-                    cut += [piece.prompt] * (piece.finish == "context")
-                    yield piece
-                if any(request.is_done for request in running.values()):
+                steps = (self._on_host if on_host else self._on_workers)(running, choice)
+                turns = self.step.session.turns if on_host else None
+            for chosen in steps:
+                for request, (token, logprob) in zip(running.values(), chosen, strict=True):
+                    if not request.is_done:
+                        piece = request.accept(token)
+                        piece.logprob = logprob
+                        cut += [piece.prompt] * (piece.finish == "context")
+                        yield piece
+                if leaves_early(request.is_done for request in running.values()):
                     break
             running = {slot: request for slot, request in running.items() if not request.is_done}
         check_complete(requests, cut)
 
     def _admit(self, waiting: deque[Request], running: dict[int, Request]) -> None:
-        for slot, length in enumerate(self._lengths):
-            if waiting and not length and slot not in running:
+        """The prompt's last token starts the loop, so that is captured before any result."""
+        for slot, request in running.items():
+            if self._restarts(request.position, request.position + 1):
+                self._fill(Row(slot, 0, request.tokens[:-1], length=request.position + 1))
+        for slot in self._empty_slots() if waiting else ():
+            if waiting and slot not in running:
                 running[slot] = request = waiting.popleft()
-                # The prompt's last token starts the loop, so that is captured before any result.
-                self._fill(Row(slot, 0, request.prompt[:-1]))
-        if not running:
-            raise ExecutionError("no slot is empty; reset one, or compile with more slots")
+                self._fill(Row(slot, 0, request.prompt[:-1], length=len(request.prompt)))
+
+    def _on_workers(self, running: Mapping[int, Request], choice: _Choice) -> Iterable[_Chosen]:
+        """They choose the tokens, and loop by themselves."""
+        rows = [Row(slot, r.position, [r.last], r.seed) for slot, r in running.items()]
+        counts = [request.steps_left for request in running.values()]
+        if self.decoder.restarts and (last := self.decoder.rescaled_after):
+            counts += [last - row.start for row in rows if row.start < last]
+        inputs = self._inputs(rows, choice.sampling)
+        steps = self.step.session.repeat(inputs, min(counts), _FEED, [_TOKEN])
+        return ([(token, None) for token in chosen[:, 0].tolist()] for (chosen,) in steps)
+
+    def _on_host(self, running: Mapping[int, Request], choice: _Choice) -> Iterable[_Chosen]:
+        """One step, whose logits come here."""
+        rows = [Row(slot, request.position, [request.last]) for slot, request in running.items()]
+        chosen: _Chosen = []
+        for r, logits in zip(running.values(), self._logits(rows), strict=True):
+            if not np.isfinite(logits).all():
+                chosen.append((-1, None))
+                continue
+            scores = choice.rules.apply(logits, r.prompt, r.made, r.wanted, r.stop_tokens)
+            token = choose(scores, choice.sampling, r.position + 1, r.seed)
+            chosen.append((token, float(log_softmax(logits)[token]) if choice.logprobs else None))
+        return [chosen]
 
     def _slot(self, slot: object) -> int:
         return whole_number("a slot", slot, 0, self.slots - 1)
 
-    def _appended(self, slot: object, tokens: Sequence[int]) -> Row:
-        held = self._lengths[slot := self._slot(slot)]
-        if held + len(tokens) > self.context:
-            raise ExecutionError(
-                f"slot {slot} holds {held} tokens, and its context of {self.context} has no room "
-                f"for {len(tokens)} more; reset it, or compile for a larger context"
-            )
-        return Row(slot, held, tokens)
+    def _empty_slots(self) -> list[int]:
+        if not (empty := [slot for slot, held in enumerate(self._held) if not held]):
+            raise ExecutionError("no slot is empty; reset one, or compile with more slots")
+        return empty
+
+    def _restarts(self, held: int, length: int) -> bool:
+        """Whether the keys of the tokens that are held are not those of so long a sequence."""
+        return self.decoder.restarts and held <= (self.decoder.rescaled_after or 0) < length
+
+    def _append(self, added: Mapping[int, list[int]]) -> Array:
+        """The logits after equally many tokens in each of these slots."""
+        for slot, tokens in added.items():
+            if (held := len(self._held[slot])) + len(tokens) > self.context:
+                raise ExecutionError(
+                    f"slot {slot} holds {held} tokens, and its context of {self.context} has no "
+                    f"room for {len(tokens)} more; reset it, or compile for a larger context"
+                )
+        self._writer, rows = None, []
+        for slot, tokens in added.items():
+            held = len(self._held[slot])
+            *first, last = Row(slot, held, tokens).chunks(self._chunk)
+            if self._restarts(held, last.length):
+                self._fill(Row(slot, 0, self._held[slot], length=last.length))
+            for row in first:
+                self._fill(row)
+            rows.append(last)
+        logits = self._logits(rows)
+        for slot, tokens in added.items():
+            self._held[slot] += tokens
+        return logits
 
     def _inputs(self, rows: Sequence[Row], sampling: Sampling = GREEDY) -> list[Array]:
         return list(step_inputs(self.decoder, rows, sampling).values())
 
     def _fill(self, row: Row) -> None:
         """Writes the cache, and fetches nothing."""
-        for at in range(0, len(row.tokens), PREFILL_CHUNK):
-            chunk = Row(row.slot, row.start + at, row.tokens[at : at + PREFILL_CHUNK])
+        for chunk in row.chunks(self._chunk):
             next(self.step.session.repeat(self._inputs([chunk]), 1, {}, []))
 
     def _logits(self, rows: Sequence[Row]) -> Array:
-        logits = self.step.session.call(self._inputs(rows))[0]
-        for row in rows:
-            self._lengths[row.slot] = row.start + len(row.tokens)
-        return logits
+        groups = [[row] for row in rows] if self.decoder.growing else [rows]
+        return np.concatenate([self.step.session.call(self._inputs(each))[0] for each in groups])
+
+
+def _texts(given: object) -> list[str]:
+    return [given] if isinstance(given, str) else as_list("stop", given)
 
 
 def _check_sampler(decoder: Decoder, sampling: Sampling) -> None:

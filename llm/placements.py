@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from meshloom.frontends.huggingface import CausalModel
     from meshloom.frontends.imported import Imported
 
+_USUAL_PAST = 16
+
 
 def placement_key(options: CompileOptions) -> tuple[object, ...]:
     """All that `place_step` reads of the options, for the cache."""
@@ -41,5 +43,6 @@ def place_step(
     imported = replace(import_model(step.module), modules=step.modules)
     distribute(imported, replace(options, mesh=mesh, shard=shard, stages=options.stages or None))
     # Most steps decode, so that is what a plan must make fast.
-    note_examples(imported.module, [(slots, 1)])
+    usual = {"tokens": (slots, 1), "past": (_USUAL_PAST,)}
+    note_examples(imported.module, [usual.get(name, ()) for name in step.convention.inputs])
     return replace(imported, aliases=step.aliases)

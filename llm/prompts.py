@@ -15,16 +15,21 @@ NEW_TOKENS = 128
 """How many a prompt gets unless the caller says, provided that they fit the context."""
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
+    prompt: int
+    token: int
+    text: str
+    finish: Literal["stop", "length", "context"] | None
+
+
+class Piece(_Piece):
     """A new token of one prompt, and the text that it completes, which may be none.
 
     `prompt` is the prompt's position among those given. Its last piece says why it is the last.
     """
 
-    prompt: int
-    token: int
-    text: str
-    finish: Literal["stop", "length", "context"] | None
+    logprob: float | None = None
+    """If asked for, the token's log-probability before any penalty or temperature."""
 
 
 @dataclass
@@ -40,32 +45,41 @@ class Request:
     text: Continuation | None
 
     def __post_init__(self) -> None:
-        self.last, self.made, self.is_done = self.prompt[-1], 0, False
+        self.made, self.is_done = list[int](), False
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.prompt, *self.made]
+
+    @property
+    def last(self) -> int:
+        return (self.made or self.prompt)[-1]
 
     @property
     def position(self) -> int:
         """That of `last`, the one token that is not in the cache yet."""
-        return len(self.prompt) + self.made - 1
+        return len(self.prompt) + len(self.made) - 1
 
     @property
     def steps_left(self) -> int:
-        return min(self.wanted - self.made, self.context - self.position)
+        return min(self.wanted - len(self.made), self.context - self.position)
 
     def accept(self, token: int) -> Piece:
         if token < 0:
             raise ExecutionError(
-                f"the logits of new token {self.made + 1} are not finite: the weights are damaged, "
-                "or the model overflows this precision (bf16 and f32 reach further than f16)"
+                f"the logits of new token {len(self.made) + 1} are not finite: the weights are "
+                "damaged, or the model overflows this precision (bf16 and f32 reach further than "
+                "f16)"
             )
-        self.last, self.made = token, self.made + 1
+        self.made.append(token)
         stops = token in self.stop_tokens
         text = self.text.add(token, is_last=stops or not self.steps_left) if self.text else ""
         stops = stops or bool(self.text and self.text.is_stopped)
         self.is_done = stops or not self.steps_left
-        if not self.is_done:
-            return Piece(self.number, token, text, None)
-        ran_out: Literal["length", "context"] = "context" if self.made < self.wanted else "length"
-        return Piece(self.number, token, text, "stop" if stops else ran_out)
+        if not self.is_done or stops:
+            return Piece(self.number, token, text, "stop" if stops else None)
+        is_cut = len(self.made) < self.wanted
+        return Piece(self.number, token, text, "context" if is_cut else "length")
 
 
 def check_complete(requests: Sequence[Request], cut: Sequence[int]) -> None:
@@ -73,8 +87,8 @@ def check_complete(requests: Sequence[Request], cut: Sequence[int]) -> None:
     for request in (requests[number] for number in cut):
         which = f"prompt {request.number} " * (len(requests) > 1)
         raise ExecutionError(
-            f"{which}stopped after {request.made} of {request.wanted} new tokens: the context of "
-            f"{request.context} is full; ask for fewer, or compile for a larger context"
+            f"{which}stopped after {len(request.made)} of {request.wanted} new tokens: the context "
+            f"of {request.context} is full; ask for fewer, or compile for a larger context"
         )
 
 

@@ -19,12 +19,15 @@ class Sampling:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
 
     @classmethod
-    def of(cls, temperature: object, top_k: object = None, top_p: object = None) -> Self:
+    def of(
+        cls, temperature: object, top_k: object = None, top_p: object = None, min_p: object = None
+    ) -> Self:
         """Whoever sets a limit wants samples, so the temperature then defaults to 1."""
         if temperature is None:
-            temperature = float(top_k is not None or top_p is not None)
+            temperature = float(any(limit is not None for limit in (top_k, top_p, min_p)))
         if not 0 <= (heat := _number(temperature)) <= _MAX_TEMPERATURE:
             raise ExecutionError(
                 f"the temperature must be a number from 0 to {_MAX_TEMPERATURE:g}, "
@@ -33,7 +36,9 @@ class Sampling:
         count = None if top_k is None else whole_number("top-k", top_k, 1)
         if not 0 < (mass := 1.0 if top_p is None else _number(top_p)) <= 1:
             raise ExecutionError(f"top-p must be a number above 0 and up to 1, not {top_p!r}")
-        return cls(heat, count, mass if mass < 1 else None) if heat else cls()
+        if not 0 <= (share := 0.0 if min_p is None else _number(min_p)) <= 1:
+            raise ExecutionError(f"min-p must be a number from 0 to 1, not {min_p!r}")
+        return cls(heat, count, mass if mass < 1 else None, share or None) if heat else cls()
 
 
 def _number(value: object) -> float:

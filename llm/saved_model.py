@@ -31,7 +31,9 @@ class SavedModel:
         self._decoder, self.usual_context = decoder, decoder.context
         self.tokenizer = Tokenizer(tokenizer)
 
-    def context_for(self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None) -> int:
+    def context_for(
+        self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None, slots: int = 1
+    ) -> int:
         self._expect("--context", wanted, self._decoder.context)
         check_prompt(prompt, self._decoder.context, self._decoder.vocabulary)
         return self._decoder.context
@@ -42,8 +44,9 @@ class SavedModel:
         options: CompileOptions,
         sampling: bool = False,
         slots: int | None = None,
+        scoring: bool = False,
     ) -> Generator:
-        """Only loads it."""
+        """Only loads it. It scores a text with or without `scoring`."""
         executable = self._compiled.description.executable
         self._expect("--context", context, self._decoder.context)
         self._expect("--slots", slots, self._decoder.slots)
@@ -86,8 +89,12 @@ def _flag(mesh: Mesh) -> str:
     return ",".join([f"pp={stages}"] * (stages > 1) + [f"tp={width}"] * (width > 1 or stages == 1))
 
 
-def open_model(name: str, progress: Progress) -> LanguageModel | SavedModel:
+def open_model(
+    name: str, progress: Progress, revision: str | None = None, adapter: str | None = None
+) -> LanguageModel | SavedModel:
     """`name` is a saved program, a Hugging Face folder, or a name on the Hub."""
-    if name and is_saved(folder := folder_at(name)):
-        return SavedModel(folder, progress)
-    return LanguageModel(name, progress)
+    if not (name and is_saved(folder := folder_at(name))):
+        return LanguageModel(name, progress, revision, adapter)
+    if revision is not None or adapter is not None:
+        raise ModelError(f"{name} is compiled already, so it takes no revision and no adapter")
+    return SavedModel(folder, progress)

@@ -14,24 +14,40 @@ GREEDY = Sampling()
 
 
 class Row(NamedTuple):
-    """Tokens that go into a slot of the cache, from the position `start` on."""
+    """Tokens that go into a slot of the cache, from the position `start` on.
+
+    `length` is that of the whole sequence, if more of it is to follow.
+    """
 
     slot: int
     start: int
     tokens: Sequence[int]
     seed: int = 0
+    length: int = 0
+
+    def chunks(self, size: int) -> list["Row"]:
+        length = max(self.length, self.start + len(self.tokens))
+        return [
+            self._replace(start=self.start + at, tokens=self.tokens[at : at + size], length=length)
+            for at in range(0, len(self.tokens), size)
+        ]
 
 
 def step_inputs(
     decoder: Decoder, rows: Sequence[Row], sampling: Sampling = GREEDY
 ) -> dict[str, Array]:
     """The rows have equally many tokens. A step for a single slot has no dimension for them."""
-    slots, starts, tokens, seeds = (np.array(each, np.int64) for each in zip(*rows, strict=True))
+    columns = zip(*rows, strict=True)
+    slots, starts, tokens, seeds, lengths = (np.array(each, np.int64) for each in columns)
     positions = starts[:, None] + np.arange(tokens.shape[1])
     if decoder.slots == 1:
         inputs, seeds = {"tokens": tokens, "positions": positions[0]}, seeds.reshape(())
     else:
         inputs, seeds = {"tokens": tokens, "positions": positions, "slots": slots}, seeds[:, None]
+    if decoder.growing:
+        inputs["past"] = np.zeros(starts.item(), np.int64)
+    if decoder.rescaled_after is not None:
+        inputs["length"] = lengths
     if decoder.sampling:
         inputs |= {"temperature": np.array(sampling.temperature, np.float64), "seed": seeds}
     if decoder.truncating:
@@ -43,11 +59,13 @@ def step_inputs(
 
 def at_the_end(decoder: Decoder, count: int, slots: int = 1) -> list[Array]:
     """Inputs for so many tokens in each of the first slots, which attend to a full cache."""
+    count, slots = min(count, decoder.chunk or count), 1 if decoder.growing else slots
     rows = [Row(slot, decoder.context - count, [0] * count) for slot in range(slots)]
     return list(step_inputs(decoder, rows, Sampling(1.0)).values())
 
 
 def usual_steps(decoder: Decoder) -> list[list[Array]]:
     """Decoding all slots, a short prefill and a long one."""
-    counts = dict.fromkeys(min(count, decoder.context) for count in (1, 32, PREFILL_CHUNK))
+    most = decoder.chunk or decoder.context
+    counts = dict.fromkeys(min(count, most) for count in (1, 32, PREFILL_CHUNK))
     return [at_the_end(decoder, n, decoder.slots if n == 1 else 1) for n in counts]

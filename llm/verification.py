@@ -9,7 +9,8 @@ from meshloom.core.errors import ModelError
 from meshloom.driver.options import CompileOptions, Progress
 from meshloom.inspection.verify.verdict import Verdict
 from meshloom.inspection.verify.verification import Verification
-from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.language_model import MAX_SLOTS, LanguageModel
+from meshloom.llm.step_inputs import Row, step_inputs
 from meshloom.runtime.saved.folder import is_saved
 
 _TOKENS, _DECODED = 16, 2
@@ -31,12 +32,11 @@ def verify_language_model(
         )
     model = LanguageModel(name, progress)
     tokens = _tokens(model, _TOKENS if prompt is None else prompt, verification.seed)
-    compilation = model.compilation(model.context_for(tokens, 0, context), options)
-    starts = [0, *range(max(len(tokens) - _DECODED, 1), len(tokens))]
-    calls = [
-        [np.array([tokens[start:stop]], np.int64), np.arange(start, stop, dtype=np.int64)]
-        for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True)
-    ]
+    compilation = model.compilation(model.context_for(tokens, 0, context, MAX_SLOTS), options)
+    decoder, first = compilation.decoder, max(len(tokens) - _DECODED, 1)
+    rows = Row(0, 0, tokens[:first], length=len(tokens)).chunks(decoder.chunk or first)
+    rows += Row(0, first, tokens[first:]).chunks(1)
+    calls = [list(step_inputs(decoder, [row]).values()) for row in rows]
     # Only the logits count: the least rounding can tip the choice between two tokens.
     return verification.verdict(compilation, lambda _: calls, count=1)
 

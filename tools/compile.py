@@ -6,6 +6,7 @@ from pathlib import Path
 
 from meshloom.core.errors import CompileError
 from meshloom.tools.flags import add_weights_flags, at_least, weights_in
+from meshloom.tools.generate import add_checkpoint_flags
 from meshloom.tools.model_flags import add_model_flags, model_in
 from meshloom.tools.terminal import progress_bars
 
@@ -23,6 +24,7 @@ def add_flags(parser: argparse.ArgumentParser, models: str = _MODELS) -> None:
     language.add_argument(
         "--slots", type=at_least(1), metavar="N", help="prompts that can run at once (default: 1)"
     )
+    add_checkpoint_flags(language)
     add_weights_flags(file, "the model's own")
 
 
@@ -44,7 +46,7 @@ def run(flags: argparse.Namespace, sharded: bool = False) -> None:
         else:
             from meshloom.llm.language_model import LanguageModel
 
-            language_model = LanguageModel(flags.model, progress)
+            language_model = LanguageModel(flags.model, progress, flags.revision, flags.adapter)
             context = flags.context or language_model.usual_context
             compilation = language_model.compilation(
                 context, model.options, flags.sampling, flags.slots

@@ -22,25 +22,29 @@ from meshloom.tools.flags import (
     options_in,
 )
 from meshloom.tools.terminal import progress_bars
+from meshloom.tools.text_files import read_messages, read_text
 
 _USUAL_SLOTS = 16
+_PENALTIES = "repetition", "presence", "frequency"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="a name on the Hugging Face Hub, a local folder, or a saved program",
-    )
-    add(
+    add_model_flags(parser)
+    given = parser.add_mutually_exclusive_group().add_argument
+    given(
         "--prompt",
-        required=True,
         action="append",
         metavar="TEXT",
-        help="the text to continue; repeat it for a batch",
+        help="the text to continue; repeat it for a batch (default: standard input)",
+    )
+    given(
+        "--messages",
+        metavar="FILE",
+        help='a conversation to reply to, as a JSON list of {"role": ..., "content": ...}',
     )
     add("--chat", action="store_true", help="answer the prompt, through the chat template")
+    add("--system", metavar="TEXT", help="a system message; it implies --chat")
     add(
         "--max-new-tokens",
         type=at_least(1),
@@ -51,7 +55,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=at_least(2),
         metavar="N",
-        help="tokens in the KV cache for each prompt (default: enough, up to the model's limit)",
+        help="tokens in the KV cache for each prompt (default: 4096 for all, or enough)",
     )
     add(
         "--slots",
@@ -63,7 +67,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--temperature",
         type=float,
         metavar="T",
-        help="sample at this temperature (default: 0, the most likely token; 1 with the next two)",
+        help="sample at this temperature (default: 0, which is greedy; 1 with the next three)",
     )
     add("--top-k", type=at_least(1), metavar="K", help="sample among the K most likely tokens")
     add(
@@ -72,6 +76,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="sample among the fewest tokens whose probabilities add up to P",
     )
+    add("--min-p", type=float, metavar="P", help="leave out tokens below P times the most likely")
+    add(
+        "--repetition-penalty",
+        type=float,
+        metavar="R",
+        help="weaken the logits of all tokens so far by this factor (default: the model's)",
+    )
+    for kind, how in (("presence", "once"), ("frequency", "for each time")):
+        text = f"subtract this from the logit of a token that was generated, {how}"
+        add(f"--{kind}-penalty", type=float, metavar="X", help=text)
     add("--seed", type=int, metavar="N", help="makes sampling repeatable (default: a fresh one)")
     add(
         "--stop",
@@ -93,6 +107,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_session_flag(parser)
     add_tune_flag(parser)
     add("--json", action="store_true", help="print one object with the text, tokens and figures")
+    add(
+        "--logprobs",
+        action="store_true",
+        help="add the log-probabilities of the prompt's and the new tokens; it implies --json",
+    )
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a name on the Hugging Face Hub, a local folder, or a saved program",
+    )
+    add_checkpoint_flags(parser)
+
+
+def add_checkpoint_flags(parser: argparse._ActionsContainer) -> None:
+    add = parser.add_argument
+    add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
+    add("--adapter", metavar="NAME", help="a LoRA adapter to merge into a language model")
 
 
 class _Record:
@@ -128,47 +162,54 @@ class _Record:
 
 def run(flags: argparse.Namespace) -> None:
     parallel_axis(mesh_in(flags) or Mesh())
-    for subject, texts in (("the prompt", flags.prompt), ("--stop", flags.stop)):
-        if not all(texts):
-            raise ExecutionError(f"{subject} is empty")
-    sampling = Sampling.of(flags.temperature, flags.top_k, flags.top_p)
+    given = _prompts_in(flags)
+    if not all(flags.stop):
+        raise ExecutionError("--stop is empty")
+    sampling = Sampling.of(flags.temperature, flags.top_k, flags.top_p, flags.min_p)
     whole_number("the seed", flags.seed or 0, 0)
+    from meshloom.llm.logit_rules import LogitRules
     from meshloom.llm.saved_model import SavedModel, open_model
 
+    penalties = {f"{kind}_penalty": getattr(flags, f"{kind}_penalty") for kind in _PENALTIES}
+    LogitRules().changed(**penalties)
     with progress_bars() as progress:
-        model = open_model(flags.model, progress)
-        prompts = [model.tokenizer.encode(text, chat=flags.chat) for text in flags.prompt]
-        wanted = flags.max_new_tokens or NEW_TOKENS
-        context = max(model.context_for(prompt, wanted, flags.context) for prompt in prompts)
-        slots = None if isinstance(model, SavedModel) else min(len(prompts), _USUAL_SLOTS)
+        model = open_model(flags.model, progress, flags.revision, flags.adapter)
+        prompts = [model.tokenizer.encode(each, chat=flags.chat) for each in given]
+        wanted, slots = flags.max_new_tokens or NEW_TOKENS, min(len(prompts), _USUAL_SLOTS)
+        slots = flags.slots or (None if isinstance(model, SavedModel) else slots)
+        context = max(model.context_for(p, wanted, flags.context, slots or 1) for p in prompts)
         start = time.perf_counter()
         options, samples = options_in(flags, flags.shard), sampling.temperature > 0
-        generator = model.compile(context, options, samples, flags.slots or slots)
+        generator = model.compile(context, options, samples, slots, flags.logprobs)
     compile_seconds, record = time.perf_counter() - start, _Record(len(prompts))
     with generator:
+        scores = [generator.logprobs(each).tolist() for each in prompts] if flags.logprobs else None
         pieces = generator.stream(
             prompts,
             flags.max_new_tokens,
             temperature=flags.temperature,
             top_k=flags.top_k,
             top_p=flags.top_p,
+            min_p=flags.min_p,
             seed=flags.seed,
             stop=flags.stop,
             stop_tokens=flags.stop_token,
+            logprobs=flags.logprobs,
+            **penalties,
         )
-        if flags.json:
+        if flags.json or flags.logprobs:
             list(record.watch(pieces))
         else:
             _print_in_order(record.watch(pieces), len(prompts))
     weight_bytes = list(generator.report.weight_bytes)
-    if flags.json:
+    if flags.json or flags.logprobs:
         figures = {
             "tokens_per_second": record.decode_rate,
             "prefill_seconds": record.prefill_seconds,
             "compile_seconds": compile_seconds,
             "weight_bytes": weight_bytes,
         }
-        print(json.dumps(_results(prompts, record.pieces) | figures), flush=True)
+        print(json.dumps(_results(prompts, record.pieces, scores) | figures), flush=True)
         return
     print(
         f"{sum(map(len, record.pieces))} tokens, {record.decode_rate:.1f} a second; "
@@ -178,7 +219,26 @@ def run(flags: argparse.Namespace) -> None:
     )
 
 
-def _results(prompts: list[list[int]], pieces: list[list[Piece]]) -> dict[str, Any]:
+def _prompts_in(flags: argparse.Namespace) -> list[Any]:
+    """Texts, or conversations."""
+    system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    if flags.messages is not None:
+        messages = read_messages(flags.messages)
+        if system and messages[0].get("role") == "system":
+            raise ExecutionError(f"{flags.messages} has a system message; leave out --system")
+        return [system + messages]
+    if flags.prompt is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise ExecutionError("give a prompt with --prompt, with --messages or on standard input")
+    # As in the shell's $(...), the end of the last line is no part of the text.
+    texts = flags.prompt or [read_text("-").removesuffix("\n")]
+    if not all(texts):
+        raise ExecutionError("the prompt is empty")
+    return [[*system, {"role": "user", "content": text}] if system else text for text in texts]
+
+
+def _results(
+    prompts: list[list[int]], pieces: list[list[Piece]], scores: list[list[float]] | None
+) -> dict[str, Any]:
     """With several prompts, each value is a list with an entry for each."""
     lists: dict[str, list[Any]] = {
         "text": ["".join(piece.text for piece in own) for own in pieces],
@@ -186,6 +246,9 @@ def _results(prompts: list[list[int]], pieces: list[list[Piece]]) -> dict[str, A
         "finish": [own[-1].finish for own in pieces],
         "prompt_tokens": list(map(len, prompts)),
     }
+    if scores is not None:
+        lists["prompt_logprobs"] = scores
+        lists["logprobs"] = [[piece.logprob for piece in own] for own in pieces]
     return lists if prompts[1:] else {key: value for key, (value,) in lists.items()}
 
 

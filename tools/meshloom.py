@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from meshloom.core.errors import CompileError
-from meshloom.tools import compile, explain, generate, profile, run, shard, verify
+from meshloom.tools import compile, explain, generate, perplexity, profile, run, shard, verify
 from meshloom.tools.command import add_version_flag, status_of
 from meshloom.tools.pass_flags import given_pass_flags, pass_context_in
 from meshloom.tools.sessions import in_session
@@ -16,6 +16,7 @@ from meshloom.tools.sessions import in_session
 # libraries, the API and the runtime inside `run`.
 _COMMANDS = {
     "generate": generate,
+    "perplexity": perplexity,
     "compile": compile,
     "shard": shard,
     "run": run,

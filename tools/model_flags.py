@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from meshloom.driver.graph_compilation import GraphCompilation
     from meshloom.driver.options import CompileOptions, Progress
 
-_FOR_LANGUAGE = "context", "sampling", "slots", "tokens", "prompt"
+_FOR_LANGUAGE = "context", "sampling", "slots", "tokens", "prompt", "revision", "adapter"
 _FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference"
 
 

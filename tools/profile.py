@@ -52,12 +52,13 @@ def run(flags: argparse.Namespace) -> None:
     parallel_axis(mesh_in(flags) or Mesh())
     from rich.console import Console
 
+    from meshloom.llm.language_model import MAX_SLOTS
     from meshloom.llm.saved_model import open_model
     from meshloom.llm.step_inputs import at_the_end
 
     with progress_bars() as progress:
         model = open_model(flags.model, progress)
-        context = model.context_for([0], max(_CONTEXT, flags.tokens) - 1, flags.context)
+        context = model.context_for([0], max(_CONTEXT, flags.tokens) - 1, flags.context, MAX_SLOTS)
         if flags.tokens > context:
             raise ExecutionError(f"--tokens is {flags.tokens}, but the context holds {context}")
         generator = model.compile(context, options_in(flags, flags.shard))

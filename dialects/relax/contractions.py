@@ -143,22 +143,27 @@ def convolution(
     return k.compute(shape, lambda i: cast(sums[(i[0], i[1] // size, i[1] % size, *i[2:])], dtype))
 
 
-@operator(ALWAYS, exempt=(3,))
+@operator(ALWAYS, exempt=(3, 4))
 def attention(
     k: KernelBuilder,
     query: Buffer,
     key: Buffer,
     value: Buffer,
     mask: Buffer | None = None,
+    sinks: Buffer | None = None,
     *,
     scale: float,
     causal: bool = False,
+    softcap: float = 0.0,
 ) -> Buffer:
     """`softmax(scale * query key^T) value`, on `[..., heads, tokens, width]`.
 
     Key and value may have fewer heads, each serving a run of query heads. A boolean mask keeps the
     scores where it is true, and a float mask is added to them. With `causal`, query `i` sees the
     keys up to `i`. A row with no score left gives zero.
+
+    With `softcap`, a score `s` is first limited to `softcap * tanh(s / softcap)`. `sinks` has a
+    further score for each head, which takes its share of the softmax and has no value.
     """
     dtype, rank = expect_float(query, key, value), len(query.shape)
     wide, mismatch = dtype.wide, _mismatch(query, key, value)
@@ -170,6 +175,8 @@ def attention(
     if mask:
         expect(broadcast_shapes(mask.shape, (*rows, keys)) == (*rows, keys), _mismatch(mask, query))
         expect(mask.dtype.is_float or mask.dtype is DType.BOOL, "the mask is i1 or a float")
+    if sinks:
+        expect(sinks.shape == (heads,) and sinks.dtype.is_float, "each head has one float sink")
 
     def head(i: Shape) -> Shape:
         return resized(i[: rank - 2], rank - 3, i[rank - 3] // group)
@@ -184,6 +191,8 @@ def attention(
 
     def score(row: Shape, j: Size) -> Term:
         result, hidden = scores[(*row, j)] * scale, const(-math.inf, wide)
+        if softcap:
+            result = apply("tanh", result * (1 / softcap)) * softcap
         if mask:
             given = mask[broadcast_index(mask.shape, (*row, j))]
             result = (
@@ -193,8 +202,11 @@ def attention(
 
     top = k.reduce("max", rows, (keys,), lambda i, r: score(i, r[0]), "top")
 
+    def relative(row: Shape, given: Term) -> Term:
+        return apply("exp", given - apply("max", top[row], wide.limits[0]))
+
     def weight(row: Shape, j: Size) -> Term:
-        return apply("exp", score(row, j) - apply("max", top[row], wide.limits[0]))
+        return relative(row, score(row, j))
 
     total = k.reduce("sum", rows, (keys,), lambda i, r: weight(i, r[0]), "total")
     shape = (*rows, value.shape[-1])
@@ -205,5 +217,10 @@ def attention(
         lambda i, j: (cast(weight(i[:-1], j), dtype), value[(*head(i), j, i[-1])]),
         "mixed",
     )
-    # The greatest score has weight 1, so the total is zero only if the whole row is hidden.
-    return k.compute(shape, lambda i: cast(mixed[i] / apply("max", total[i[:-1]], 0.5), dtype))
+
+    def divisor(row: Shape) -> Term:
+        # The greatest score has weight 1, so the total is zero only if the whole row is hidden.
+        seen = apply("max", total[row], 0.5)
+        return seen + relative(row, cast(sinks[row[-2:-1]], wide)) if sinks else seen
+
+    return k.compute(shape, lambda i: cast(mixed[i] / divisor(i[:-1]), dtype))

@@ -17,14 +17,15 @@ from meshloom.frontends.huggingface.experts import is_experts, mix_experts
 
 
 @contextmanager
-def exportable(model: nn.Module) -> Iterator[None]:
+def exportable(model: nn.Module, drops_cache: bool = True) -> Iterator[None]:
     """The model gives `None` for its KV cache, its attention serves one token as well as several,
     and its experts have shapes that no data decides.
 
     The cache is dropped from the results, and not switched off, since the model may read it itself.
     """
     with ExitStack() as undo:
-        if any(isinstance(each, transformers.PreTrainedModel) for each in model.modules()):
+        modules = model.modules() if drops_cache else ()
+        if any(isinstance(each, transformers.PreTrainedModel) for each in modules):
             undo.enter_context(model.register_forward_hook(_without_cache, with_kwargs=True))
         if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention.sdpa_attention_forward:
             ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend

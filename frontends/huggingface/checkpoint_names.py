@@ -1,68 +1,116 @@
 """Finding a model's weights among the names in its checkpoint."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
 from meshloom.frontends.failures import reported
 
+Conversion: TypeAlias = Any
+"""JSON: the name of a stored tensor, or a step with its inputs and options, as a list of three."""
+
+# Older checkpoints hold these, which today's models compute.
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
+
 
 class Match(NamedTuple):
     """`names` has the stored name for each in the state dict, and `aliases` for each other name
-    of a tied weight. `stacks` are weights that are stored an expert at a time: each run of names
-    is stacked, and the stacks are concatenated along their second dimension.
+    of a tied weight. `conversions` make the weights that are stored in another form, such as an
+    expert at a time. `unused` are the stored tensors that belong to no weight.
     """
 
     names: dict[str, str]
     aliases: dict[str, str]
-    stacks: dict[str, list[list[str]]]
+    conversions: dict[str, Conversion]
+    unused: list[str]
 
 
-def match(module: Any, stored: Collection[str]) -> Match:
-    """A checkpoint may hold a tied weight under any of its names, and lack the base's prefix."""
+def match(module: Any, stored: Collection[str] | None, untied: bool = False) -> Match:
+    """A checkpoint may hold a tied weight under any of its names, and lack the base's prefix.
+
+    If `untied`, each name of a tied weight is a weight of its own, made of the same tensor.
+    """
     ties: dict[int, list[str]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         ties.setdefault(id(tensor), []).append(name)
     with reported("cannot match the checkpoint to the model"):
-        renamed, stacks = _converted(module, stored)
-    found = Match({}, {}, stacks)
+        renamed, conversions, taken = _converted(module, stored or ())
+    found, held = Match({}, {}, conversions, []), {*(stored or ())} - taken | conversions.keys()
     for tied in ties.values():
-        short = (name.removeprefix(f"{module.base_model_prefix}.") for name in tied)
-        others = (renamed[name] for name in tied if name in renamed)
+        keys = [name if name in conversions else renamed.get(name, name) for name in tied]
         # One that is missing keeps its name, and the loader lists it with any other faults.
-        kept = next((name for name in (*tied, *short, *others) if name in stored), tied[0])
-        found.names.update(dict.fromkeys(tied, kept))
-        found.aliases.update({name: kept for name in tied if name != kept})
+        kept = next((key for key in keys if key in held), tied[0])
+        taken.update(keys)
+        for name, key in zip(tied, keys, strict=True):
+            found.names[name] = key if untied else kept
+            if untied and key not in held:
+                conversions[key] = conversions.get(kept, kept)
+            elif not untied and key != kept:
+                found.aliases[key] = kept
+    buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
+    prefix = f"{module.base_model_prefix}."
+    harmless = "|".join([*_OBSOLETE, *(module._keys_to_ignore_on_load_unexpected or ())])
+    for key in sorted({*(stored or ())} - taken, key=loading.dot_natural_key):
+        if buffers.isdisjoint((key, prefix + key)) and not re.search(harmless, key):
+            found.unused.append(key)
     return found
 
 
 def _converted(
     module: Any, stored: Collection[str]
-) -> tuple[dict[str, str], dict[str, list[list[str]]]]:
-    """By the model's names, what transformers would rename, and what it would stack."""
+) -> tuple[dict[str, str], dict[str, Conversion], set[str]]:
+    """By the model's names, what transformers would rename and what it would convert. Then the
+    stored tensors that it would convert.
+    """
     mapping = conversion_mapping.get_model_conversion_mapping(module)
     renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
-    stacking = {p: each for each in converters if _only_stacks(each) for p in each.source_patterns}
-    renamed, state = dict[str, str](), module.state_dict()
-    runs: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    owners = {pattern: each for each in converters for pattern in each.source_patterns}
+    state, renamed = module.state_dict(), dict[str, str]()
+    runs: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(
             key, renamings, converters, module.base_model_prefix, state
         )
-        if pattern is None:
+        if name in state and pattern is None:
             renamed[name] = key
-        elif pattern in stacking:
-            runs[name] = runs[name] or {each: [] for each in stacking[pattern].source_patterns}
+        elif name in state:
             runs[name][pattern].append(key)
-    whole = {name: list(each.values()) for name, each in runs.items() if all(each.values())}
-    return renamed, whole
+    shapes = {name: list(tensor.shape) for name, tensor in state.items()}
+    conversions: dict[str, Conversion] = {}
+    for name, own in runs.items():
+        conversions.update(_steps(name, owners[next(iter(own))], own, shapes))
+    taken = {key for own in runs.values() for run in own.values() for key in run}
+    return renamed, conversions, taken
 
 
-def _only_stacks(converter: Any) -> bool:
-    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
-    wanted = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
-    return len(converter.target_patterns) == 1 and steps == wanted[: len(converter.source_patterns)]
+def _steps(
+    name: str, converter: Any, runs: Mapping[str, list[str]], shapes: Mapping[str, list[int]]
+) -> Iterator[tuple[str, Conversion]]:
+    """`name` is the first of the weights that the converter makes of these runs of tensors."""
+    first = converter.target_patterns[0]
+    targets = [name.replace(first, each) for each in converter.target_patterns]
+    parts: list[list[Conversion]] = [runs[p] for p in converter.source_patterns if p in runs]
+    for step in converter.operations:
+        kind, flat = type(step), [each for run in parts for each in run]
+        if kind is loading.MergeModulelist:
+            parts = [[["stack", run, {"axis": step.dim}]] for run in parts]
+        elif kind is loading.Concatenate:
+            parts = [[["concatenate", flat, {"axis": step.dim}]]]
+        elif kind in (loading.Chunk, getattr(loading, "Split", None)):
+            sizes = [shapes[each][step.dim] for each in targets]
+            options = {"sizes": sizes, "axis": step.dim}
+            parts = [[["split", flat, options | {"part": n}]] for n in range(len(targets))]
+        elif kind is loading.Transpose:
+            unless = shapes[name] if step.check_dims else None
+            parts = [[["swap", flat, {"axes": [step.dim0, step.dim1], "unless": unless}]]]
+        elif kind is getattr(loading, "Interleave", None) and not step.inverse:
+            parts = [[["deinterleave", flat, {"axis": step.dim}]]]
+        else:
+            parts = [[[kind.__name__, flat, {}]] for _ in targets]
+            break
+    return zip(targets, (run[0] for run in parts), strict=False)

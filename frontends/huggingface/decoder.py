@@ -1,144 +1,221 @@
-"""One step of a causal model over a KV cache, which serves both prefill and decode."""
+"""One step of a causal model over its cache, which serves both prefill and decode."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import chain, product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from xdsl.dialects import func
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
-from meshloom.frontends.huggingface.model import CausalModel, cache_argument
+from meshloom.core.sizes import substitute, symbol
+from meshloom.dialects.relax.function import REQUIRES, entry_function, parameters, update_signature
+from meshloom.dialects.relax.types import SizesAttr
+from meshloom.frontends.huggingface.cache import StepCache
+from meshloom.frontends.huggingface.calling import logits_of
+from meshloom.frontends.huggingface.model import CausalModel
+from meshloom.frontends.huggingface.repeats import fill_in, skipping
 from meshloom.frontends.huggingface.selection import add_selection
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch import import_torch
 
 
 def import_decoder(
-    model: CausalModel, capacity: int, cache_dtype: DType, sampling: bool = False, slots: int = 1
+    model: CausalModel,
+    context: int,
+    cache_dtype: DType,
+    sampling: bool = False,
+    slots: int = 1,
+    scoring: bool = False,
 ) -> Imported:
     """A module from `tokens` [1, seq] and `positions` [seq] to the last token's logits [1, vocab],
-    the next token [1, 1] and its position [1]. `add_selection` says what `sampling` adds.
+    the next token [1, 1] and its position [1]. `add_selection` says what `sampling` adds. With
+    `scoring`, a fourth result has the logits of every token.
 
-    It writes each token's keys and values at its position, in a cache of `capacity` tokens, and
+    It writes each token's keys and values at its position, in a cache of `context` tokens, and
     attends to the positions up to that one. Weights have the checkpoint's names.
 
     With several `slots`, each is such a cache. Tokens and positions are then [batch, seq], and a
     third input, `slots` [batch], has each row's slot.
+
+    The model's `Form` may fix `batch` or `seq` at 1, and add two inputs: `past`, whose size is the
+    number of earlier tokens, and `length` [batch], that of the prompt which the tokens belong to.
     """
 
     def rename(path: str) -> str:
         head, _, rest = path.partition(".")
-        return model.stored_names.get(rest, rest) if head == "model" else path
+        return model.stored.names.get(rest, rest) if head == "model" else path
 
-    kind = _Step if slots == 1 else _BatchStep
-    step = kind(model, slots, capacity, getattr(torch, cache_dtype.library_name))
-    examples = [torch.zeros([2] * rank, dtype=torch.int64) for rank in (2, 2, 1)]
-    rows = {0: "batch", 1: "seq"}
-    dynamic = {"tokens": rows, "positions": rows, "slots": {0: "batch"}}
-    if slots == 1:
-        examples = [examples[0][:1], examples[2]]
-        dynamic = {"tokens": {1: "seq"}, "positions": {0: "seq"}}
+    form = model.survey.form
+    batch, seq = "batch" if slots > 1 and not form.growing else 1, 1 if form.stepwise else "seq"
+    shapes: dict[str, tuple[int | str, ...]] = {"tokens": (batch, seq), "positions": (seq,)}
+    if slots > 1:
+        shapes |= {"positions": (batch, seq), "slots": (batch,)}
+    if form.growing:
+        shapes["past"] = ("past",)
+    if form.rescales(context):
+        shapes["length"] = (batch,)
+    examples = {
+        name: torch.zeros([2 if isinstance(n, str) else n for n in shape], dtype=torch.int64)
+        for name, shape in shapes.items()
+    }
+    dynamic = {
+        name: {axis: n for axis, n in enumerate(shape) if isinstance(n, str)}
+        for name, shape in shapes.items()
+    }
+    step = _Step(model, slots, context, getattr(torch, cache_dtype.library_name), scoring)
     imported = import_torch(step, examples, dynamic, rename=rename)
+    function, repeats = entry_function(imported.module), model.survey.repeats
+    _check_sizes(function, model, context)
+    fill_in(function, repeats, {path: _counterparts(model, path, imported) for path in repeats})
     add_selection(imported.module, sampling, truncating=sampling)
-    return replace(imported, weights={**imported.weights, **model.computed}, aliases=model.aliases)
+    weights = {**imported.weights, **model.computed}
+    _drop_weights(function, keep={*weights, *model.stored_shapes})
+    return replace(imported, weights=weights, aliases=model.stored.aliases)
 
 
-class _Layer(nn.Module):
-    keys: Tensor
-    values: Tensor
+def _check_sizes(function: func.FuncOp, model: CausalModel, context: int) -> None:
+    """A model that the step could not always serve is refused now, and not at some later token."""
+    most = model.survey.form.chunk(context) or context
+    required = function.attributes.get(REQUIRES)
+    for seq, batch in product({1, most}, (1, 2)):
+        for past in {0, context - seq}:
+            sizes = {symbol("seq"): seq, symbol("batch"): batch, symbol("past"): past}
+            for size in required.data if isinstance(required, SizesAttr) else ():
+                if isinstance(value := substitute(size, sizes), int) and value < 0:
+                    raise ModelError(
+                        f"{type(model.module).__name__} is not supported with a context of "
+                        f"{context}: its code only works where {size} >= 0"
+                    )
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        super().__init__()
-        self.register_buffer("keys", torch.empty(shape, dtype=dtype, device="meta"))
-        self.register_buffer("values", torch.empty(shape, dtype=dtype, device="meta"))
+
+def _counterparts(model: CausalModel, path: str, imported: Imported) -> dict[str, str]:
+    """From the weights and state of the layer that this one repeats to its own."""
+    found, layer = model.survey, model.module.get_submodule(path)
+    paths = found.repeats[path], path
+
+    def weight(name: str) -> str:
+        stored = model.stored.names.get(name, name)
+        return imported.aliases.get(stored, stored)
+
+    held = chain(layer.named_parameters(), layer.named_buffers())
+    pairs = [[weight(f"{each}.{name}") for each in paths] for name, _ in held]
+    sequences = zip(*(found.owned[each] for each in paths), strict=True)
+    return dict([*pairs, *((f"cache.{old}", f"cache.{new}") for old, new in sequences)])
 
 
-@dataclass
-class _Cache:
-    """The part of transformers' `Cache` that attention layers use.
+def _drop_weights(function: func.FuncOp, keep: set[str]) -> None:
+    """Those that text never reaches, such as an image encoder's."""
+    kept = []
+    for each in parameters(function):
+        if each.role != "weight" or each.name in keep or each.value.uses:
+            kept.append(each.attributes)
+        else:
+            function.body.block.erase_arg(each.value)
+    update_signature(function, kept)
 
-    It cannot say how long the sequence is, so a model that would ask fails to export.
-    """
 
-    layers: nn.ModuleList
-    positions: Tensor
-    slots: Tensor | None
-    updated: list[int] = field(default_factory=list)
+class _Cache(StepCache):
+    """Its tensors are the buffers of `held`, each with a row for every slot."""
 
-    def update(
-        self, keys: Tensor, values: Tensor, index: int, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        layer = self.layers[index]
-        assert isinstance(layer, _Layer)
-        self.updated.append(index)
-        keys, values = self._write(layer.keys, keys), self._write(layer.values, values)
-        if self.slots is None:
-            return keys, values
+    def __init__(
+        self,
+        held: nn.Module,
+        positions: Tensor,
+        slots: Tensor | None,
+        context: int,
+        past: int | None,
+    ) -> None:
+        super().__init__(positions, context, past)
+        self._held, self._slots = held, slots
+
+    def append(self, name: str, new: Tensor) -> Tensor:
+        state = self._buffer(name)
+        capacity = state.shape[2]
+        places = self.positions if capacity == self.context else self.positions % capacity
+        stored = new if state.dtype == new.dtype else new.to(state.dtype)
+        if self._slots is None:
+            held = state.index_copy_(2, places, stored)
+        else:
+            index: Any = self._slots[:, None], None, places
+            held = torch.ops.aten.index_put_(state, index, stored.transpose(1, 2))
+            held = held.index_select(0, self._slots)
+        held = held if state.dtype == new.dtype else held.to(new.dtype)
+        if self.past is not None:
+            return held.narrow(2, 0, self.past + new.shape[2])
+        if self._slots is None or not name.endswith(".values"):
+            return held
         # Beside a longer row, a row weights what lies beyond its end by zero. That is not enough
         # if an earlier sequence in its slot has left values there that are not finite.
-        is_own = torch.arange(values.shape[2], device=values.device) <= self.positions[:, -1, None]
-        return keys, torch.where(is_own[:, None, :, None], values, 0)
+        is_own = torch.arange(capacity, device=held.device) <= self.positions[:, -1, None]
+        return torch.where(is_own[:, None, :, None], held, 0)
 
-    def _write(self, state: Tensor, new: Tensor) -> Tensor:
-        stored = new if state.dtype == new.dtype else new.to(state.dtype)
-        if self.slots is None:
-            held = state.index_copy_(2, self.positions, stored)
-        else:
-            index: Any = self.slots[:, None], None, self.positions
-            held = torch.ops.aten.index_put_(state, index, stored.transpose(1, 2))
-            held = held.index_select(0, self.slots)
-        return held if state.dtype == new.dtype else held.to(new.dtype)
+    def recall(self, name: str) -> Tensor:
+        """A sequence starts from zeros, whatever was in its slot."""
+        state = self._buffer(name)
+        rows = state if self._slots is None else state.index_select(0, self._slots)
+        return torch.where(self.positions.reshape(-1, *[1] * (rows.dim() - 1)) > 0, rows, 0)
 
+    def keep_states(self) -> None:
+        first = torch.arange(1, device=self.positions.device) if self.states else None
+        for name, value in self.states.items():
+            state = self._buffer(name)
+            state.index_copy_(0, first if self._slots is None else self._slots, value.to(state))
 
-class _Cached(nn.Module):
-    def __init__(self, model: CausalModel, slots: int, capacity: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        shape = (slots, model.kv_heads, capacity, model.head_width)
-        self.model = model.module
-        self.cache = nn.ModuleList(_Layer(shape, dtype) for _ in model.layer_types)
-        self._layer_types = sorted(set(model.layer_types))
-        self._capacity = capacity
-
-    def _logits(self, tokens: Tensor, positions: Tensor, slots: Tensor | None) -> Tensor:
-        count = tokens.shape[1]
-        _require(count == positions.shape[-1], count >= 1, count <= self._capacity)
-        cache = _Cache(self.cache, positions, slots)
-        masks = {kind: self._mask(kind, positions) for kind in self._layer_types}
-        logits: Tensor = self.model(
-            input_ids=tokens,
-            position_ids=positions[None] if slots is None else positions,
-            # Only the models that mix types of layers take a mask for each type.
-            attention_mask=masks if len(masks) > 1 else masks[self._layer_types[0]],
-            use_cache=True,
-            logits_to_keep=1,
-            return_dict=True,
-            **{cache_argument(self.model): cache},
-        ).logits
-        if cache.updated != list(range(len(self.cache))):
-            raise ModelError("the model does not keep one set of keys and values for each layer")
-        return logits[:, -1]
-
-    def _mask(self, layer_type: str, positions: Tensor) -> Tensor:
-        keys, queries = torch.arange(self._capacity, device=positions.device), positions[..., None]
-        visible = keys <= queries
-        if layer_type == "sliding_attention" and self.model.config.sliding_window < self._capacity:
-            visible = visible & (queries - self.model.config.sliding_window < keys)
-        return visible[None, None] if positions.dim() == 1 else visible[:, None]
+    def _buffer(self, name: str) -> Tensor:
+        layer, _, own = name.partition(".")
+        state: Tensor = getattr(getattr(self._held, layer), own)
+        return state
 
 
-class _Step(_Cached):
+class _Step(nn.Module):
     """With a single cache, its update and attention are one launch."""
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self._logits(tokens, positions, None)
+    def __init__(
+        self, model: CausalModel, slots: int, context: int, dtype: torch.dtype, scoring: bool
+    ) -> None:
+        super().__init__()
+        self.model, self.cache = model.module, nn.ModuleDict()
+        self._context, self._scoring = context, scoring
+        found, self._repeats = model.survey, model.survey.repeats
+        self._chunk = found.form.chunk(context) or context
+        for name, (heads, width, window) in found.sequences.items():
+            self._hold(name, (slots, heads, found.form.capacity(window, context), width), dtype)
+        for name, state in found.states.items():
+            self._hold(name, (slots, *state.shape[1:]), state.dtype)
 
+    def _hold(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        layer, _, own = name.partition(".")
+        if layer not in self.cache:
+            self.cache[layer] = nn.Module()
+        self.cache[layer].register_buffer(own, torch.empty(shape, dtype=dtype, device="meta"))
 
-class _BatchStep(_Cached):
-    def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        batch = tokens.shape[0]
-        _require(batch == positions.shape[0], batch == slots.shape[0], batch >= 1)
-        return self._logits(tokens, positions, slots)
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        slots: Tensor | None = None,
+        past: Tensor | None = None,
+        length: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        batch, count = tokens.shape
+        _require(count == positions.shape[-1], count >= 1, count <= self._chunk)
+        if slots is not None:
+            _require(batch == positions.shape[0], batch == slots.shape[0], batch >= 1)
+        if past is not None:
+            _require(past.shape[0] + count <= self._context)
+        if length is not None:
+            _require(batch == length.shape[0])
+            length = torch.maximum(length, positions[..., -1] + 1)
+            length = length[0] if slots is None else length[:, None, None]
+        earlier = None if past is None else past.shape[0]
+        cache = _Cache(self.cache, positions, slots, self._context, earlier)
+        with skipping(self.model, self._repeats):
+            logits = logits_of(self.model, tokens, cache, length, keep=0 if self._scoring else 1)
+        cache.keep_states()
+        return (logits[:, -1], logits) if self._scoring else logits[:, -1]
 
 
 def _require(*conditions: bool) -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from meshloom.core.dtypes import DType
-from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Size, minimum
 from meshloom.frontends.graph import Value
 from meshloom.frontends.pytorch.table import Call, Rule, add_rule
@@ -22,8 +21,6 @@ def mix_experts(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Stands in for `experts.forward`. Each token has a row of experts, and one of their shares."""
-    if getattr(experts, "has_post_expert_norm", False):
-        raise ModelError(f"{type(experts).__name__} has a norm for each expert: not supported")
 
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(experts, name)
@@ -35,6 +32,9 @@ def mix_experts(
     activate = experts._apply_gate if experts.has_gate else experts.act_fn
     up = project(hidden_states[:, None], "gate_up_proj" if experts.has_gate else "up_proj")
     down = project(activate(up), "down_proj")
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = down.flatten(0, 1), top_k_index.flatten()
+        down = experts._apply_post_expert_norm(*rows).reshape(down.shape)
     return (down * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 

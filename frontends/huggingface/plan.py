@@ -22,11 +22,11 @@ def default_plan(model: CausalModel, mesh: Mesh, automatic: bool = False) -> dic
     if (axis := parallel_axis(mesh)) is None:
         return {}
     module: Any = model.module
-    if automatic or not module.config.base_model_tp_plan:
+    if automatic or not module.config.get_text_config().base_model_tp_plan:
         # A step's results, which are whole, are the next one's inputs.
         return {"*": "auto", "tokens": "R", "positions": "R"}
     vocabulary = module.get_input_embeddings(), module.get_output_embeddings()
-    dimensions = {}
+    dimensions, head_widths = {}, {each.width for each in model.survey.sequences.values()}
     for path, layer in module.named_modules():
         styles = (style for glob, style in module.tp_plan.items() if fnmatchcase(path, glob))
         dimension = _DIMENSIONS.get(next(styles, "").partition("_")[0])
@@ -34,7 +34,7 @@ def default_plan(model: CausalModel, mesh: Mesh, automatic: bool = False) -> dic
             dimensions[f"{path}.weight"] = 0
         elif isinstance(layer, nn.Linear) and dimension is not None:
             # A single head cannot be cut, so every worker computes it.
-            if layer.weight.shape[dimension] == model.head_width:
+            if layer.weight.shape[dimension] in head_widths:
                 continue
             dimensions[f"{path}.weight"] = dimension
         elif is_experts(layer):
@@ -45,8 +45,9 @@ def default_plan(model: CausalModel, mesh: Mesh, automatic: bool = False) -> dic
             )
             dimensions |= {f"{path}.{name}": dimension for name, dimension in pairs}
     return {
-        model.stored_names[name]: ", ".join(
+        model.stored.names[name]: ", ".join(
             f"S[{dimension}]" if each == axis else "R" for each in mesh.of_stage.axes
         )
         for name, dimension in dimensions.items()
+        if name in model.survey.used
     }

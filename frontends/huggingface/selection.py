@@ -60,7 +60,7 @@ def add_selection(module: ModuleOp, sampling: bool, truncating: bool = False) ->
     best = graph.emit("argmax", scores, axes=(1,), keepdims=True)
     peak = graph.emit("max", graph.emit("abs", logits), axes=(1,), keepdims=True)
     token = graph.emit("where", graph.emit("less", peak, math.inf), best, -1)
-    returned.operands = [logits, token, position]
+    returned.operands = [logits, token, position, *returned.operands[1:]]
     update_signature(function)
 
 

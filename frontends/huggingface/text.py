@@ -11,6 +11,7 @@ import tokenizers
 import transformers
 
 from meshloom.core.errors import ModelError
+from meshloom.core.file_kinds import mistaken_for
 from meshloom.frontends.failures import reported
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -42,6 +43,9 @@ class Tokenizer:
         # Without its files, transformers would make a tokenizer that knows no words.
         if not any(any(source.glob(files)) for files in ("tokenizer.json", "vocab.*", "*.model")):
             raise ModelError(f"{source} has no tokenizer: tokenizer.json is missing")
+        for file in (file for files in FILES for file in source.glob(files)):
+            if file.stem in ("tokenizer", "vocab", "spiece") and (kind := mistaken_for(file)):
+                raise ModelError(f"{file} {kind}")
         with reported(f"cannot read the tokenizer in {source}"):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source, trust_remote_code=False
@@ -56,11 +60,13 @@ class Tokenizer:
         if isinstance(text, str) and not chat:
             with reported("cannot tokenise the prompt"):
                 return list(self._tokenizer.encode(text))
-        if not self._tokenizer.chat_template:
-            raise ModelError("the model has no chat template, so it can only continue plain text")
         messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
         if not isinstance(messages, Sequence) or not all(map(_is_message, messages)):
             raise ModelError('a conversation is a list of {"role": ..., "content": ...}')
+        for kind in (kind for message in messages for kind in _kinds(message) if kind != "text"):
+            raise ModelError(f'a message has a part of the type "{kind}"; only text is supported')
+        if not self._tokenizer.chat_template:
+            raise ModelError("the model has no chat template, so it can only continue plain text")
         with reported("cannot tokenise the prompt"):
             encoded = self._tokenizer.apply_chat_template(
                 list(messages), add_generation_prompt=True, **self._special_tokens
@@ -75,7 +81,13 @@ class Tokenizer:
     def continuation(self, prompt: Sequence[int], stops: Sequence[str] = ()) -> Continuation:
         if not all(isinstance(stop, str) and stop for stop in stops):
             raise ModelError(f"stop: expected texts that are not empty, not {stops!r}")
-        return Continuation(self._decode, prompt, stops)
+        added = self._tokenizer.added_tokens_decoder.items() if stops else ()
+        hidden = {
+            token: each.content
+            for token, each in added
+            if any(each.content in stop for stop in stops) and not self._decode([token])
+        }
+        return Continuation(self._decode, prompt, stops, hidden)
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text that `tokens` add to `prompt`, in pieces that never split a character."""
@@ -91,35 +103,54 @@ class Tokenizer:
 
 
 class Continuation:
-    """The text that new tokens add to a prompt, up to the first of `stops`."""
+    """The text that new tokens add to a prompt, up to the first of `stops`.
+
+    `hidden` has the text of special tokens, which a stop may hold but the result does not.
+    """
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        hidden: Mapping[int, str],
     ) -> None:
-        self._decode, self._stops = decode, stops
+        self._decode, self._stops, self._hidden = decode, stops, hidden
         self._before, self._pending = list(prompt), list[int]()
-        self._held = ""
+        self._held: list[tuple[str, bool]] = []
         self.is_stopped = False
 
-    def add(self, *tokens: int, is_last: bool = False) -> str:
+    def add(self, token: int | None = None, *, is_last: bool = False) -> str:
         """The text that is now certain. Half a character, or the start of a stop, has to wait.
 
         A token's text depends on what precedes it, so each piece is decoded behind the one before.
         """
-        self._pending += tokens
+        self._pending += [] if token is None else [token]
         piece = self._decode(self._before + self._pending)[len(self._decode(self._before)) :]
-        text = self._held + piece
+        special = "" if token is None else self._hidden.get(token, "")
+        letters = [*self._held, *((c, True) for c in piece), *((c, False) for c in special)]
+        text = "".join(letter for letter, _ in letters)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.is_stopped = True
-            return text[: min(found)]
-        if is_last:
-            return text
-        if not piece or piece.endswith(_INCOMPLETE):
+            self.is_stopped, end = True, min(found)
+        elif is_last:
+            end = len(text)
+        elif not special and (not piece or piece.endswith(_INCOMPLETE)):
             return ""
-        starts = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self._stops))
-        end = next(starts, len(text))
-        self._before, self._pending, self._held = self._pending, [], text[end:]
-        return text[:end]
+        else:
+            stops = self._stops
+            starts = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops))
+            end = next(starts, len(text))
+            self._held = letters[end:]
+            if piece:
+                self._before, self._pending = self._pending, []
+        return "".join(letter for letter, is_shown in letters[:end] if is_shown)
+
+
+def _kinds(message: Mapping[str, Any]) -> list[object]:
+    """The types of the parts of its content."""
+    parts = message.get("content")
+    listed = parts if isinstance(parts, list | tuple) else ()
+    return [part.get("type", "text") for part in listed if isinstance(part, Mapping)]
 
 
 def _is_message(message: object) -> bool:

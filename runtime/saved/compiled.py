@@ -37,6 +37,8 @@ class Decoder:
     """What generating text needs besides the program, whose cache has `slots` of `context` tokens.
 
     With `sampling` it takes a temperature and a seed, and with `truncating` also top-k and top-p.
+    With `scoring` it gives every token's logits too. A step has at most `chunk` tokens in a row.
+    `generation` is the model's generation config, as JSON. The rest are those of its `Form`.
     """
 
     context: int
@@ -48,6 +50,12 @@ class Decoder:
     group_size: int | None = None
     slots: int = 1
     truncating: bool = False
+    scoring: bool = False
+    generation: str = "{}"
+    chunk: int | None = None
+    growing: bool = False
+    rescaled_after: int | None = None
+    restarts: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,11 @@ class ProgramCalls:
     def is_closed(self) -> bool:
         return self._handle is None or self._controller.is_closed
 
+    @property
+    def turns(self) -> int:
+        """How often the workers have been used."""
+        return self._controller.turns
+
     def close(self) -> None:
         self._handle = None
         if self._is_owner:

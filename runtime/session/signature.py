@@ -1,14 +1,17 @@
 """Holding a call's arguments and results against an executable's ports."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from meshloom.core.binding import bind_symbols
+from meshloom.core.bounds import is_nonnegative
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import MAX_NARROW_INDEX, Executable, Launch, Port
 from meshloom.core.sizes import (
     Expr,
     Shape,
+    Size,
     evaluate,
     format_shape,
     in_order,
@@ -142,10 +145,19 @@ def bind_inputs(executable: Executable, shapes: Sequence[tuple[int, ...]]) -> di
     for size in executable.requires:
         if evaluate(size, values) < 0:
             given = ", ".join(f"{name} = {values[name]}" for name in in_order(leaves(size)))
-            raise ExecutionError(
-                f"the program does not accept {given}: the model needs {size} >= 0"
-            )
+            needed = _limit(size, values) or f"{size} >= 0"
+            raise ExecutionError(f"the program does not accept {given}: the model needs {needed}")
     return values
+
+
+def _limit(size: Size, values: Mapping[Expr, int]) -> str | None:
+    """The requirement as the most that its one symbol may be, if it can be proved to be that."""
+    name, *others = leaves(size)
+    if others:
+        return None
+    refused = bisect_left(range(values[name]), True, 1, key=lambda n: evaluate(size, {name: n}) < 0)
+    is_bound = is_nonnegative(-1 - substitute(size, {name: name + refused}))
+    return f"{name} to be at most {refused - 1}" if is_bound else None
 
 
 def _misfit(port: Port, shape: Shape, values: Mapping[Expr, int]) -> ExecutionError:

@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from meshloom.core.errors import Error, ModelError
+from meshloom.core.file_kinds import mistaken_for
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.weights.file_tensor import Contents
 from meshloom.runtime.weights.safetensors_file import read_header
@@ -127,6 +128,8 @@ def _chosen(path: Path) -> Path:
 
 
 def _read_file(file: Path) -> Contents:
+    if (kind := mistaken_for(file)) is not None:
+        raise ModelError(f"{file.name} {kind}")
     if file.suffix.lower() not in _TORCH_SUFFIXES:
         return read_header(file)
     from meshloom.runtime.weights.torch_file import read_torch_file

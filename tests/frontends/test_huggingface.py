@@ -38,7 +38,7 @@ def copy(llama, tmp_path):
 
 
 def read(folder):
-    return CausalModel.read(locate(str(folder), print), Checkpoint(folder).names)
+    return CausalModel.read(locate(str(folder), print).folder, Checkpoint(folder).names)
 
 
 def test_the_decoder_has_the_checkpoints_weights_and_a_cache(llama):
@@ -58,7 +58,7 @@ def test_a_checkpoint_may_hold_a_tied_weight_under_its_other_name(copy):
     tensors = load_file(copy / "model.safetensors")
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, copy / "model.safetensors")
-    assert read(copy).aliases == {"model.embed_tokens.weight": "lm_head.weight"}
+    assert read(copy).stored.aliases == {"model.embed_tokens.weight": "lm_head.weight"}
     assert default_plan(read(copy), Mesh(tp=2))["lm_head.weight"] == "S[0]"
 
 
@@ -97,11 +97,11 @@ def test_a_model_without_a_plan_leaves_it_to_the_compiler(tmp_path):
     ("changes", "message"),
     [
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
-        ({"model_type": "t5", "architectures": None}, "not a causal language model"),
+        ({"model_type": "vit", "architectures": None}, "not a causal language model"),
         ({"model_type": "unheard-of"}, "cannot read .*config.json"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "depend on the length"),
-        ({"layer_types": ["linear_attention"] * 2}, "linear_attention are not supported"),
+        ({"is_causal": False}, "its attention is not causal"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "does not run the code"),
     ],
 )
 def test_refused_configs(copy, changes, message):
@@ -122,7 +122,7 @@ def test_refused_configs(copy, changes, message):
 def test_missing_files(copy, file, message):
     (copy / file).unlink()
     with pytest.raises(ModelError, match=message):
-        Tokenizer(locate(str(copy), print))
+        Tokenizer(locate(str(copy), print).tokenizer)
 
 
 def test_a_missing_folder(tmp_path):
@@ -148,7 +148,7 @@ def test_a_download_reports_its_bytes(llama, monkeypatch):
 
     reports = []
     monkeypatch.setattr(hub, "snapshot_download", download)
-    assert locate("owner/model", lambda *report: reports.append(report)) == llama
+    assert locate("owner/model", lambda *report: reports.append(report)).folder == llama
     assert reports == [("download", 4, 10), ("download", 10, 10)]
 
 
@@ -179,6 +179,23 @@ def test_what_may_start_a_stop_text_waits(llama, stops, pieces):
     text, (*tokens, last) = tokenizer.continuation([0], stops), tokenizer.encode("aébéc")
     assert [*map(text.add, tokens), text.add(last, is_last=True)] == pieces
     assert text.is_stopped == any(stop in "aébéc" for stop in stops)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|end|>", "ab"), ("b<|end|>c", "a"), ("<|end|>x", "abc"), ("bc", "a")]
+)
+def test_a_stop_text_may_hold_a_special_token(llama, stop, text):
+    tokenizer = Tokenizer(llama)
+    continuation, shown = tokenizer.continuation([0], [stop]), ""
+    for token in tokenizer.encode("ab<|end|>c"):
+        shown += "" if continuation.is_stopped else continuation.add(token)
+    assert (shown, continuation.is_stopped) == (text, text != "abc")
+
+
+def test_an_image_in_a_message_is_refused_by_name(llama):
+    content = [{"type": "image", "url": "cat.png"}, {"type": "text", "text": "What is this?"}]
+    with pytest.raises(ModelError, match='type "image"; only text'):
+        Tokenizer(llama).encode([{"role": "user", "content": content}])
 
 
 def test_chat_uses_the_template(llama, copy):

@@ -233,7 +233,8 @@ def test_bad_prompts(generator, prompt, message):
 
 def test_the_default_context_fits_the_tokens_within_the_models_limit(llama):
     model = LanguageModel(str(llama))
-    assert [model.context_for(PROMPT, count) for count in (1, 60, 1000)] == [64, 128, 128]
+    assert {model.context_for(PROMPT, count) for count in (1, 60, 1000)} == {128}
+    assert [model.context_for(PROMPT, count, slots=100) for count in (1, 60)] == [64, 128]
     with pytest.raises(ml.Error, match="exceeds the model's 128 tokens"):
         model.compile(129, CompileOptions())
 

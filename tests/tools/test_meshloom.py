@@ -1,13 +1,17 @@
 """The `meshloom` command."""
 
 import contextlib
+import io
 import json
+import math
 import os
 import subprocess
 import sys
 
 import pytest
 import tiny_llama
+import torch
+import transformers
 
 from meshloom.runtime.session.session import ProgramSession
 from meshloom.tools.meshloom import main
@@ -52,6 +56,36 @@ def test_json(llama, capsys):
     assert (result["tokens"], result["text"]) == expected(llama, "[user]Hello[assistant]", 6)
     assert result["tokens_per_second"] > 0 and result["compile_seconds"] > 0
     assert len(result["weight_bytes"]) == 2
+
+
+def test_a_conversation_comes_from_flags_a_file_or_standard_input(
+    llama, capsys, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("MESHLOOM_CACHE_DIR", str(tmp_path))
+    said = [{"role": "system", "content": "Sé"}, {"role": "user", "content": "Hi"}]
+    (listed := tmp_path / "a.json").write_text(json.dumps(said, ensure_ascii=False), "utf-16")
+    (lines := tmp_path / "a.jsonl").write_text("\r\n".join(map(json.dumps, said)), "utf-8-sig")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\r\n")))
+    wanted = expected(llama, "[system]Sé[user]Hi[assistant]", 3)[0]
+    ways = ["--system", "Sé"], ["--messages", str(listed)], ["--messages", str(lines)]
+    for count, flags in enumerate(ways, 1):
+        common = "--target", "cpu", "--logprobs", "--max-new-tokens", str(count)
+        assert main(["generate", str(llama), *common, *flags]) == 0
+        out, err = capsys.readouterr()
+        result = json.loads(out)
+        assert result["tokens"] == wanted[:count] and ("importing" in err) == (count == 1)
+        assert len(result["logprobs"]) == count
+        assert len(result["prompt_logprobs"]) == result["prompt_tokens"] - 1
+
+
+def test_perplexity_scores_each_token_once(llama, capsys, tmp_path):
+    (file := tmp_path / "text.txt").write_text(text := "A text of three parts.")
+    assert main(["perplexity", str(llama), str(file), "--context", "9", "--json"]) == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    parts = (torch.tensor([tiny_llama.tokenizer().encode(text[n : n + 9])]) for n in (0, 8, 16))
+    loss = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in parts) / 21
+    wanted = {"perplexity": math.exp(loss), "loss": loss, "tokens": 21}
+    assert json.loads(capsys.readouterr().out) == pytest.approx(wanted, rel=1e-4)
 
 
 def test_a_batch_is_printed_in_order(llama, capsys, monkeypatch, tmp_path):

@@ -1,0 +1,214 @@
+"""Holds each causal architecture of transformers against its own uncached logits.
+
+A small random model of each is saved, compiled for two workers, and given a prefill and several
+decode steps. Sizes are shrunk by the names that configs use for them. Nothing is set for one model.
+"""
+
+import argparse
+import fnmatch
+import json
+import re
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import meshloom as ml
+from meshloom.core.errors import InternalError
+
+VERDICTS = ("passed", "refused", "wrong", "crashed", "unbuilt")
+"""An architecture is unbuilt if transformers itself cannot run it at these sizes."""
+
+TOLERANCE = 2e-4
+"""Of the greatest logit."""
+
+WORDS, CONTEXT = 96, 32
+_PREFILLS, _TOKENS = (5, 3), 12
+_MOST_PARAMETERS = 20_000_000
+
+# The first pattern that matches a key gives its value.
+_SIZES = {
+    r"(.*_)?vocab_size(_.*)?": WORDS,
+    r"hidden_size|d_model|n_embd|emb_dim|embedding_size|embed_dim|word_embed_proj_dim": 32,
+    r"hidden_size_per_layer_input|.*_rank|.*_state(_size|_dim)?|state_size": 8,
+    r"(num_|n_)?(.*_)?(key_value|kv)_heads(_.*)?|linear_num_key_heads": 2,
+    r"mamba_(n_heads|num_heads)|n_mamba_heads": 8,
+    r"(num_|n_)(.*_)?heads?|.*_attention_heads|.*_(num|n)_(.*_)?heads": 4,
+    r"qk_(rope|nope)_head_dim|rotary_dim": 4,
+    r"(.*_)?head_?dim|mamba_d_head|kv_channels|head_size|d_kv": 8,
+    r"mamba_d_ssm": 64,
+    r".*(intermediate_size|ffn_dim|ffn_hidden_size)(_.*)?|d_ff|dff|n_inner|lru_width": 32,
+    r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
+    r"(num_)?experts_per_tok(en)?|moe_topk|moe_top_k|moe_k|top_k_experts": 2,
+    r"n_group|topk_group|(mamba_)?n_groups|n_shared_experts|first_k_dense_replace": 1,
+    r".*_layer_period|num_kv_shared_layers": 2,
+    r".*_layer_offset|num_dense_layers": 1,
+    r"(sliding_)?window(_size)?|attention_chunk_size|attention_window_size|index_topk": 4,
+    r"(mamba_)?chunk_size": 4,
+    r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 64,
+}
+_LAYERS = r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers"
+_NEEDED = r"num_key_value_heads|.*experts.*|head_dim"
+"""These get their size even where the default is to have none."""
+
+# Configs tie their sizes together in different ways. The first of these that runs is taken.
+_VARIANTS: tuple[dict[str, Any], ...] = (
+    {},
+    {"num_key_value_heads": 4},
+    {"num_key_value_heads": 4, "head_dim": 4},
+    {"head_dim": 16},
+    {"layer_types": ["conv", "full_attention"]},
+)
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    message: str = ""
+
+
+def small_settings(config: Any, layers: int, variant: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that make a config like this one small."""
+    settings: dict[str, Any] = {}
+    depth = getattr(config, "num_hidden_layers", None)
+    for key, value in config.to_dict().items():
+        size = next((n for pattern, n in _SIZES.items() if re.fullmatch(pattern, key)), None)
+        if isinstance(inner := vars(config).get(key), transformers.PreTrainedConfig):
+            own = small_settings(inner, layers, variant)
+            settings[key] = {"model_type": inner.model_type} | own
+        elif key in variant:
+            settings[key] = variant[key]
+        elif re.fullmatch(_LAYERS, key):
+            settings[key] = layers
+        elif key.endswith("token_id") and isinstance(value, int):
+            settings[key] = min(value, WORDS - 1)
+        elif key.endswith("_layer_indices") and value is None:
+            settings[key] = [1]
+        elif size is not None and type(value) is int and value > 0:
+            settings[key] = min(size, value)
+        elif size is not None and value is None and re.fullmatch(_NEEDED, key):
+            settings[key] = size
+        elif isinstance(value, list) and len(value) == depth:
+            kinds = [size] if size else [x for n, x in enumerate(value) if x not in value[:n]]
+            settings[key] = [kinds[n % len(kinds)] for n in range(layers)]
+    return settings | ({"is_decoder": True} if hasattr(config, "is_decoder") else {})
+
+
+def build(model_type: str, **changes: Any) -> Any:
+    """A small model in which no weight is left constant, since that would hide a wrong one.
+
+    A multimodal one is built whole, as its checkpoints are.
+    """
+    kind = transformers.CONFIG_MAPPING[model_type]
+    is_whole = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind.sub_configs
+    auto: Any = transformers.AutoModelForImageTextToText
+    auto = auto if is_whole else transformers.AutoModelForCausalLM
+    failure: Exception | None = None
+    for layers, variant in product((2, 4), _VARIANTS):
+        try:
+            config = kind(**small_settings(kind(), layers, variant) | changes)
+            with torch.device("meta"):
+                if auto.from_config(config).num_parameters() > _MOST_PARAMETERS:
+                    raise ValueError("it stays large")
+            torch.manual_seed(0)
+            model = auto.from_config(config, dtype=torch.float32).eval()
+            for weight in model.parameters():
+                spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.1
+                weight.data += torch.randn_like(weight) * spread
+            uncached(model, [1, 1, 1])
+            return model
+        except Exception as error:
+            failure = failure or error
+    raise ValueError(failure)
+
+
+def save(model: Any, folder: Path) -> None:
+    model.save_pretrained(folder)
+    words = tokenizers.models.WordLevel({str(n): n for n in range(WORDS)}, "0")
+    tokenizer = tokenizers.Tokenizer(words)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)  # type: ignore[no-untyped-call]
+
+
+def uncached(model: Any, tokens: Sequence[int]) -> Any:
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1].numpy()
+
+
+def check(model_type: str, workers: int = 2, target: Any = "cpu", **changes: Any) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            save(model := build(model_type, **changes), Path(folder))
+        except Exception as error:
+            return Outcome("unbuilt", str(error))
+        tokens = np.random.default_rng(0).integers(3, WORDS - 1, _TOKENS).tolist()
+        options = {"mesh": ml.Mesh(tp=workers), "target": target, "precision": "f32"}
+        try:
+            with ml.compile_generator(folder, context=CONTEXT, sampling=False, **options) as ours:
+                form = _form(ours.decoder)
+                # What an earlier sequence has left in the slot must not show.
+                ours.prefill(0, tokens[::-1][: _PREFILLS[0]])
+                ours.reset()
+                for count in (*_PREFILLS, *[1] * (_TOKENS - sum(_PREFILLS))):
+                    end = ours.lengths[0] + count
+                    got = ours.prefill(0, tokens[end - count : end])
+                    wanted = uncached(model, tokens[:end])
+                    if not (gap := np.abs(got - wanted).max() / np.abs(wanted).max()) < TOLERANCE:
+                        return Outcome("wrong", f"off by {gap:.2g} after {end} tokens")
+        except ml.Error as error:
+            return Outcome("crashed" if isinstance(error, InternalError) else "refused", str(error))
+        except Exception as error:
+            return Outcome("crashed", f"{type(error).__name__}: {error}")
+    return Outcome("passed", form)
+
+
+def _form(decoder: Any) -> str:
+    kinds = ["stepwise"] * (decoder.chunk == 1) + ["growing"] * decoder.growing
+    return " and ".join(kinds) or "fixed"
+
+
+def table(outcomes: dict[str, Outcome]) -> str:
+    """The architectures by their form of step, or by the reason for which they are refused."""
+    groups: dict[tuple[int, str], list[str]] = {}
+    for name, (verdict, message) in sorted(outcomes.items()):
+        reason = re.sub(r"^\w+ is not supported: ", "", message.partition("\n")[0])
+        label = f"{verdict}: {reason}" if verdict != "unbuilt" else "not built small"
+        groups.setdefault((VERDICTS.index(verdict), label), []).append(name)
+    rows = (f"| {key[1]} | {len(own)} | {', '.join(own)} |" for key, own in sorted(groups.items()))
+    return "\n".join(["| outcome | count | `model_type` |", "| --- | --- | --- |", *rows])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", default=["*"], help="globs of model types")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--record", type=Path, help="a JSON file to add the outcomes to")
+    parser.add_argument("--resume", action="store_true", help="skip what has passed in the record")
+    flags = parser.parse_args(argv)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    known = json.loads(flags.record.read_text()) if flags.record and flags.record.exists() else {}
+    outcomes = {name: Outcome(*each) for name, each in known.items()}
+    for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        is_done = flags.resume and name in outcomes and outcomes[name].verdict == "passed"
+        if not is_done and any(fnmatch.fnmatch(name, glob) for glob in flags.only):
+            outcomes[name] = outcome = check(name, flags.workers, flags.target)
+            print(f"{name}: {outcome.verdict}: {outcome.message[:400]}", flush=True)
+            if flags.record:
+                flags.record.write_text(json.dumps(outcomes, indent=0))
+    counts = Counter(outcome.verdict for outcome in outcomes.values())
+    print(table(outcomes), ", ".join(f"{counts[each]} {each}" for each in VERDICTS), sep="\n\n")
+    return int(counts["wrong"] + counts["crashed"] > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,47 @@
+"""What a model's own code asks of the step that runs it. It imports no framework."""
+
+from dataclasses import dataclass
+
+_TILE = 16
+_WIDEST_CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Form:
+    """The default is a step of fixed shapes, for any number of rows and of tokens."""
+
+    growing: bool = False
+    """The model takes the number of earlier tokens for a size. So a step has one row, and its
+    keys are exactly those so far.
+    """
+
+    stepwise: bool = False
+    """A step has one token in a row, as where a layer carries a state that each token replaces."""
+
+    window: int | None = None
+    """The narrowest window through which a layer attends."""
+
+    rescaled_after: int | None = None
+    """In a longer sequence than this, the rotary frequencies depend on its length."""
+
+    restarts: bool = False
+    """Those frequencies then hold for the earlier tokens too, whose keys must be made again."""
+
+    def chunk(self, context: int) -> int | None:
+        """The most tokens that a step may have in a row, if fewer than the context."""
+        if self.stepwise:
+            return 1
+        return self._slack if self.capacity(self.window, context) < context else None
+
+    def capacity(self, window: int | None, context: int) -> int:
+        """The tokens that a layer holds. A chunk must not overwrite what its first token sees."""
+        if window is None:
+            return context
+        return min(context, -(-(window + self._slack) // _TILE) * _TILE)
+
+    def rescales(self, context: int) -> bool:
+        return self.rescaled_after is not None and context > self.rescaled_after
+
+    @property
+    def _slack(self) -> int:
+        return min(max(self.window or 0, _TILE), _WIDEST_CHUNK)

@@ -1,0 +1,118 @@
+"""Exporting each distinct layer once. A layer that repeats another gets a copy of its ops."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from inspect import signature
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from xdsl.dialects import func
+from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from meshloom.core.errors import InternalError
+from meshloom.dialects.relax.function import parameters, update_signature
+from meshloom.dialects.relax.types import spec_of
+from meshloom.frontends.graph import Value
+from meshloom.frontends.pytorch.table import Call, Rule, add_rule
+
+_MARK = "<mark>"
+
+
+@contextmanager
+def skipping(model: nn.Module, repeats: Mapping[str, str]) -> Iterator[None]:
+    """Each key of `repeats` is the path of a layer that does what an earlier one does. In a trace
+    it leaves only a mark, and that earlier layer is between two.
+    """
+
+    def skipped(path: str, hidden: Tensor, *_: object, **__: object) -> Tensor:
+        marked: Tensor = _mark(hidden, f"for {path}")
+        return marked
+
+    def traced(path: str, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = forward(_mark(hidden, f"from {path}"), *args, **kwargs)
+        marked: Tensor = _mark(result, f"to {path}")
+        return marked
+
+    with ExitStack() as undo:
+        for path in dict.fromkeys([*repeats.values(), *repeats]):
+            layer = model.get_submodule(path)
+            own = (
+                partial(skipped, path) if path in repeats else partial(traced, path, layer.forward)
+            )
+            undo.enter_context(patch.object(layer, "forward", own))
+        yield
+
+
+def fill_in(
+    function: func.FuncOp, repeats: Mapping[str, str], names: Mapping[str, Mapping[str, str]]
+) -> None:
+    """Replaces the marks. For each repeat, `names` maps the earlier layer's weights and state to
+    its own, which the trace has taken for weights that nothing reads.
+    """
+    marks = {
+        op.location.desc.data.removeprefix(_MARK): op
+        for op in function.body.block.ops
+        if isinstance(op.location, NameLoc) and op.location.desc.data.startswith(_MARK)
+    }
+    arguments = {each.name: each for each in parameters(function)}
+    roles = {name: each.attributes for name, each in arguments.items()}
+    for path, earlier in repeats.items():
+        first, last, place = marks[f"from {earlier}"], marks[f"to {earlier}"], marks[f"for {path}"]
+        values: dict[SSAValue, SSAValue] = {first.results[0]: place.operands[0]}
+        for old, new in names[path].items():
+            values[arguments[old].value] = arguments[new].value
+            if spec_of(arguments[old].value) != spec_of(arguments[new].value):
+                raise InternalError(f'"{new}" does not have the type of "{old}"')
+            if arguments[old].role == "state":
+                roles[new] = {"relax.state": StringAttr(new)}
+        # What depends on none of these, such as a mask, serves both layers.
+        for op in _between(first, last):
+            if any(operand in values for operand in op.operands):
+                copy = op.clone(values)
+                copy.location = _moved(op.location, earlier, path)
+                Rewriter.insert_op(copy, InsertPoint.before(place))
+        for old in (arguments[name] for name in names[path]):
+            if old.role == "state" and any(
+                use.operation.results[0] not in values for use in old.value.uses
+            ):
+                raise InternalError(f'"{old.name}" is updated outside its layer')
+        place.operands = [values[last.operands[0]]]
+    for op in marks.values():
+        Rewriter.replace_op(op, [], [op.operands[0]])
+    update_signature(function, list(roles.values()))
+
+
+def _between(first: Operation, last: Operation) -> Iterator[Operation]:
+    op = first.next_op
+    while op is not None and op is not last:
+        yield op
+        op = op.next_op
+
+
+def _moved(location: Any, old: str, new: str) -> Any:
+    if not (isinstance(location, NameLoc) and f"{location.desc.data}.".startswith(f"{old}.")):
+        return location
+    return NameLoc(StringAttr(new + location.desc.data.removeprefix(old)), location.location)
+
+
+@torch.library.custom_op("meshloom::mark", mutates_args=())
+def _mark(x: Tensor, label: str) -> Tensor:
+    return x.clone()
+
+
+@_mark.register_fake
+def _(x: Tensor, label: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _import_mark(call: Call, x: Value, label: str) -> Value:
+    call.graph.location = NameLoc(StringAttr(_MARK + label), NoneAttr())
+    return call.graph.emit("reshape", x, shape=x.shape)
+
+
+add_rule(_mark._opoverload, Rule(_import_mark, signature(_import_mark).parameters, frozenset()))

@@ -1,0 +1,211 @@
+"""Finding out what a model carries from step to step, by running its code without values."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import signature
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionMaskInterface
+
+from meshloom.core.errors import ModelError
+from meshloom.frontends.failures import quiet, summary
+from meshloom.frontends.huggingface import rotary
+from meshloom.frontends.huggingface.adapting import exportable
+from meshloom.frontends.huggingface.attention import is_causal
+from meshloom.frontends.huggingface.cache import StepCache, Unknown
+from meshloom.frontends.huggingface.calling import logits_of
+from meshloom.frontends.huggingface.form import Form
+from meshloom.frontends.huggingface.traces import Tracer
+
+_EARLIER = 3
+_FIRST_LENGTH, _ENDLESS = 1_000_003, 1 << 62
+
+
+class Sequence(NamedTuple):
+    """A tensor that grows by `[heads, width]` with each token, of which attention reads only the
+    last `window`.
+    """
+
+    heads: int
+    width: int
+    window: int | None = None
+
+
+@dataclass
+class Survey:
+    """`states` has each recurrent state of one row, and `used` the weights that text needs.
+
+    `repeats` has the path of each layer that does what an earlier one does, with that one's.
+    `owned` has each layer's sequences.
+    """
+
+    form: Form = field(default_factory=Form)
+    sequences: dict[str, Sequence] = field(default_factory=dict)
+    states: dict[str, Tensor] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+    vocabulary: int = 0
+    repeats: dict[str, str] = field(default_factory=dict)
+    owned: dict[str, list[str]] = field(default_factory=dict)
+
+
+def survey(model: nn.Module) -> Survey:
+    """Fixed shapes if the model's code goes through with them, and else keys that grow."""
+    with suppress(Exception):
+        if "position_ids" in signature(model.forward).parameters:
+            _check_positions(model)
+        return _survey(model, past=None)
+    try:
+        return _survey(model, _EARLIER)
+    except Exception as error:
+        raise ModelError(f"{type(model).__name__} is not supported: {_cause(error)}") from error
+
+
+def _check_positions(model: nn.Module) -> None:
+    """Raises unless its `position_ids` are the tokens' indices. If it is given none, such a model
+    adds the number of earlier tokens to a range, or needs none.
+    """
+
+    class Counted(BaseException):
+        pass
+
+    class Earlier(Unknown):
+        def __radd__(self, other: object) -> Any:
+            if isinstance(other, Tensor) and other.dim() == 1:
+                raise Counted
+            return NotImplemented
+
+    ids = torch.zeros((1, 1), dtype=torch.int64, device="meta")
+    cache = _Recorder(Survey(), ids[0], None)
+    counting = patch.object(cache, "get_seq_length", lambda *_: Earlier())
+    with suppress(Counted), counting, _without_values(model):
+        logits_of(model, ids, cache, gives_positions=False)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ModelError):
+        return str(error)
+    if "meta" in str(error).lower() or "data-independent" in str(error):
+        return "its control flow or a shape depends on the values in a tensor"
+    return f"its code fails on a step of text: {summary(error)}"
+
+
+def _survey(model: nn.Module, past: int | None) -> Survey:
+    found = Survey()
+    cache = _run(model, found, past, tokens=2)
+    if found.states:
+        # With a state to start from, a model goes another way.
+        cache = _run(model, found, past, tokens=1)
+    if not (found.sequences or found.states):
+        raise ModelError("it keeps nothing in transformers' cache, so it cannot go step by step")
+    if past is None:
+        for name, count in cache.lengths.items():
+            if not (windows := cache.windows.get(count)):
+                raise ModelError("it attends by code of its own")
+            widest = None if None in windows else max(filter(None, windows))
+            found.sequences[name] = found.sequences[name]._replace(window=widest)
+    narrowest = min(filter(None, (each.window for each in found.sequences.values())), default=None)
+    # An indexer's choice among the keys has sizes that are only simple for one token.
+    is_indexed = any(not name.endswith((".keys", ".values")) for name in found.sequences)
+    stepwise = bool(found.states) or is_indexed
+    found.form = Form(past is not None, stepwise, narrowest, *rotary.rescaling(model))
+    for trace, earlier in cache.tracer.repeats():
+        kinds = ([found.sequences[name] for name in each.sequences] for each in (trace, earlier))
+        if operator.eq(*kinds):
+            found.repeats[trace.path] = earlier.path
+            found.owned |= {trace.path: trace.sequences, earlier.path: earlier.sequences}
+    return found
+
+
+class _Recorder(StepCache):
+    """Each layer gets another number of keys. That tells which of them attention has read,
+    whatever the model has made of them on the way, and if it shares them between layers.
+    """
+
+    def __init__(self, found: Survey, positions: Tensor, past: int | None) -> None:
+        super().__init__(positions, _ENDLESS, past)
+        self._found, self._layers = found, dict[str, int]()
+        self.tracer = Tracer()
+        self.lengths: dict[str, int] = {}
+        self.windows: dict[int, set[int | None]] = {}
+
+    def append(self, name: str, new: Tensor) -> Tensor:
+        rows, heads, tokens, width = new.shape
+        if (rows, tokens) != (1, len(self.positions)):
+            raise ModelError("its cache does not have one entry for each token")
+        self._found.sequences[name] = Sequence(heads, width)
+        own = self._layers.setdefault(name.partition(".")[0], _FIRST_LENGTH + len(self._layers))
+        self.lengths[name] = own if self.past is None else self.past + tokens
+        if (trace := self.tracer.current) is not None:
+            trace.sequences.append(name)
+            trace.keys = own
+        return new.new_empty((1, heads, self.lengths[name], width))
+
+    def recall(self, name: str) -> Tensor | None:
+        if (trace := self.tracer.current) is not None:
+            trace.is_closed = False
+        known = self._found.states.get(name)
+        return None if known is None else known.clone()
+
+    def note_keys(self, count: int, window: int | None) -> None:
+        if count not in self.lengths.values():
+            raise ModelError("it attends to other keys than those of its cache")
+        self.windows.setdefault(count, set()).add(window)
+
+
+def _run(model: nn.Module, found: Survey, past: int | None, tokens: int) -> _Recorder:
+    ids = torch.zeros((1, tokens), dtype=torch.int64, device="meta")
+    cache = _Recorder(found, ids[0], past)
+    with _without_values(model), _noting_masks() as masks, cache.tracer.watching(model):
+        logits = logits_of(model, ids, cache)
+    if masks and not any(masks) and found.sequences:
+        raise ModelError("its attention is not causal, so it cannot generate text")
+    if logits.dim() != 3 or len(logits) != 1:
+        raise ModelError("it does not give one row of logits for each token")
+    held = model.state_dict(keep_vars=True)
+    found.used = {name for name, tensor in held.items() if id(tensor) in cache.tracer.tensors}
+    found.states, found.vocabulary = cache.states, logits.shape[-1]
+    return cache
+
+
+@contextmanager
+def _without_values(model: nn.Module) -> Iterator[None]:
+    # While compiling, models leave out the checks that would read values.
+    compiling = patch.object(torch.compiler, "_is_compiling_flag", True)
+    adapted = exportable(model, drops_cache=False)
+    with quiet(), torch.no_grad(), adapted, compiling, _only_the_cache_changes(model):
+        yield
+
+
+@contextmanager
+def _noting_masks() -> Iterator[list[bool]]:
+    """For each mask that the model asks transformers for, whether it is causal."""
+    kinds: list[bool] = []
+
+    def noted(make: Callable[..., Any], **options: Any) -> Any:
+        kinds.append(is_causal(options))
+        return make(**options)
+
+    makers = AttentionMaskInterface._global_mapping
+    with patch.dict(makers, {name: partial(noted, make) for name, make in makers.items()}):
+        yield kinds
+
+
+@contextmanager
+def _only_the_cache_changes(model: nn.Module) -> Iterator[None]:
+    """Leaves the modules' attributes as they were, and refuses a tensor that is kept in one."""
+    modules = dict(model.named_modules())
+    before = {path: dict(vars(module)) for path, module in modules.items()}
+    with ExitStack() as undo:
+        for module in modules.values():
+            undo.enter_context(patch.dict(vars(module)))
+        yield
+        for path, module in modules.items():
+            for name, value in vars(module).items():
+                if isinstance(value, Tensor) and value is not before[path].get(name):
+                    raise ModelError(f'it keeps "{path}.{name}" between steps, outside its cache')

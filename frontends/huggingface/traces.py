@@ -1,0 +1,128 @@
+"""Watching a model run, to see which weights it reads and which of its layers do the same."""
+
+import re
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+_ITS_NUMBER = re.compile(r"layer_(idx|id|number)")
+
+
+@dataclass
+class Trace:
+    """All that one call of a layer does, in terms that do not say which layer it is.
+
+    It `is_closed` if the only thing that it changes or gives out is its result.
+    """
+
+    path: str
+    names: dict[int, Hashable]
+    steps: list[Hashable] = field(default_factory=list)
+    sequences: list[str] = field(default_factory=list)
+    keys: int | None = None
+    is_closed: bool = True
+
+
+class Tracer(TorchFunctionMode):
+    """`tensors` has every operand by its identity, and `current` the layer that is running."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self.traces: list[Trace] = []
+        self.current: Trace | None = None
+        self._makers: dict[int, Trace] = {}
+        self._versions: dict[int, int] = {}
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as undo:
+            for path, layer in model.named_modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    traced = partial(self._call, path, layer, layer.forward)
+                    undo.enter_context(patch.object(layer, "forward", traced))
+            with self:
+                yield
+
+    def repeats(self) -> Iterator[tuple[Trace, Trace]]:
+        """Each layer that does what an earlier one does, with the first such."""
+        paths, first = [trace.path for trace in self.traces], dict[Hashable, Trace]()
+        for trace in self.traces:
+            if trace.is_closed and paths.count(trace.path) == 1:
+                earlier = first.setdefault(tuple(trace.steps), trace)
+                yield from [(trace, earlier)] * (earlier is not trace)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        operands = self._described((args, kwargs))
+        result = func(*args, **kwargs or {})
+        if (trace := self.current) is not None:
+            trace.steps.append((func, operands))
+            for made in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(made, Tensor) and id(made) not in self.tensors:
+                    self.tensors[id(made)], self._makers[id(made)] = made, trace
+                    trace.names[id(made)] = len(trace.names)
+        return result
+
+    def _call(self, path: str, layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.current is not None or not (args and isinstance(hidden := args[0], Tensor)):
+            return forward(*args, **kwargs)
+        self._described(hidden)
+        held = chain(layer.named_parameters(), layer.named_buffers())
+        names: dict[int, Hashable] = {id(x): (name, x.shape, x.dtype) for name, x in held}
+        given = self._described((args[1:], kwargs))
+        trace = Trace(path, names | {id(hidden): ("input", hidden.shape, hidden.dtype)})
+        # A setting may matter only for other sizes than these.
+        trace.steps += [given, *map(_settings, layer.modules())]
+        self.traces.append(trace)
+        self.current, self._versions = trace, {}
+        try:
+            result = forward(*args, **kwargs)
+            trace.steps.append(self._described(result))
+        finally:
+            self.current, versions, self._versions = None, self._versions, {}
+        self._makers.pop(id(result), None)
+        is_alike = isinstance(result, Tensor) and result.shape == hidden.shape
+        trace.is_closed &= is_alike and result.dtype == hidden.dtype and result is not hidden
+        trace.is_closed &= all(self.tensors[key]._version == n for key, n in versions.items())
+        return result
+
+    def _described(self, given: Any) -> Hashable:
+        trace = self.current
+        match given:
+            case Tensor():
+                self.tensors[key := id(given)] = given
+                if (maker := self._makers.get(key)) is not trace:
+                    if maker is not None:
+                        maker.is_closed = False
+                    self._versions.setdefault(key, given._version)
+                return ("shared", key) if trace is None else trace.names.get(key, ("shared", key))
+            case tuple() | list():
+                return tuple(map(self._described, given))
+            case dict():
+                return tuple((key, self._described(value)) for key, value in given.items())
+            case slice():
+                return "slice", self._described((given.start, given.stop, given.step))
+            case int() if trace is not None and given == trace.keys:
+                return "keys"
+        return _plain(given)
+
+
+def _plain(given: object) -> Hashable:
+    """A number by its value and type, and any other object by its identity."""
+    is_value = type(given).__module__ in ("builtins", "torch") and not callable(given)
+    return repr(given) if is_value else id(given)
+
+
+def _settings(module: nn.Module) -> Hashable:
+    plain = int | float | str | None
+    own = ((name, value) for name, value in vars(module).items() if isinstance(value, plain))
+    return type(module), *((name, value) for name, value in own if not _ITS_NUMBER.fullmatch(name))

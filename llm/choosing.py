@@ -1,0 +1,49 @@
+"""Choosing a token on the host, as `add_selection` does on the workers, from changed logits."""
+
+import numpy as np
+
+from meshloom.llm.sampling import Sampling
+from meshloom.runtime.arrays import Array
+
+_LOW = (1 << 32) - 1
+
+
+def choose(scores: Array, sampling: Sampling, position: int, seed: int) -> int:
+    """The token for this `position`. Minus infinity rules one out."""
+    if not sampling.temperature:
+        return int(scores.argmax())
+    wide = scores.astype(np.float64)
+    ids = np.flatnonzero(wide >= _least(wide, sampling))
+    uniform = (_philox(ids, position, seed) + 0.5) / (_LOW + 1)
+    return int(ids[(wide[ids] - sampling.temperature * np.log(-np.log(uniform))).argmax()])
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+def _least(scores: Array, sampling: Sampling) -> float:
+    """The lowest score that top-k, then top-p, then min-p leave."""
+    least, best = -np.inf, scores.max()
+    if sampling.top_k and sampling.top_k < len(scores):
+        least = np.partition(scores, -sampling.top_k)[-sampling.top_k]
+    if sampling.top_p:
+        falling = np.sort(scores[scores >= least])[::-1]
+        mass = np.cumsum(np.exp((falling - best) / sampling.temperature))
+        least = falling[np.searchsorted(mass, sampling.top_p * mass[-1])]
+    if sampling.min_p:
+        least = max(least, best + sampling.temperature * np.log(sampling.min_p))
+    return float(least)
+
+
+def _philox(ids: Array, position: int, seed: int) -> Array:
+    """The first word of Philox4x32-10, as `relax.philox` gives it."""
+    a = ids.astype(np.uint64)
+    b, c, d = np.zeros_like(a), np.full_like(a, position), np.zeros_like(a)
+    first, second = seed & _LOW, seed >> 32
+    for _ in range(10):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = right >> 32 ^ b ^ first, right & _LOW, left >> 32 ^ d ^ second, left & _LOW
+        first, second = (first + 0x9E3779B9) & _LOW, (second + 0xBB67AE85) & _LOW
+    return a

@@ -1,0 +1,180 @@
+"""A model's files: its weights under the model's names, its tokenizer, and its outline.
+
+What is cached needs neither PyTorch nor the model's code, so those are imported late.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from meshloom.core.dtypes import DType
+from meshloom.core.errors import ModelError
+from meshloom.driver.cache import cached
+from meshloom.frontends import huggingface
+from meshloom.frontends.failures import reported
+from meshloom.frontends.huggingface import text
+from meshloom.frontends.huggingface.form import Form
+from meshloom.frontends.huggingface.hub import Files
+from meshloom.llm.adapter import Adapter
+from meshloom.llm.conversions import converted
+from meshloom.runtime.saved.folder import Chunks, Part
+from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
+from meshloom.runtime.weights.loader import check_tensors
+
+if TYPE_CHECKING:
+    from meshloom.frontends.huggingface import CausalModel
+
+_CONFIGS = ("config*.json", "generation_config.json", "preprocessor_config.json")
+_NAMED = 6
+# Without these, the weight beside them would be another.
+_MODIFIERS = re.compile(r"(.+?)\.(\w*(scale|zero)\w*|lora_\w+(\.\w+)*)")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is needed of a `CausalModel` whether or not it has to be compiled."""
+
+    vocabulary: int
+    max_tokens: int | None
+    generation: dict[str, Any]
+    form: Form
+    names: dict[str, str]
+    aliases: dict[str, str]
+    conversions: dict[str, Any]
+    unused: list[str]
+    shapes: dict[str, tuple[int, ...]]
+    transposed: list[str]
+
+    @staticmethod
+    def of(model: CausalModel) -> Outline:
+        found, weights = model.survey, (*model.stored, model.stored_shapes, model.transposed)
+        return Outline(found.vocabulary, model.max_tokens, model.generation, found.form, *weights)
+
+    def parts(self) -> dict[Part, Chunks]:
+        return {"model.json": [json.dumps(asdict(self), default=str).encode()]}
+
+    @staticmethod
+    def read(files: Mapping[str, Path]) -> Outline:
+        data = json.loads(files["model.json"].read_bytes())
+        return Outline(**data | {"form": Form(**data["form"])})
+
+
+class Pretrained:
+    """The weights stay on disk. `identity` has all that the compiled model depends on."""
+
+    def __init__(self, files: Files) -> None:
+        self._folder, self._checkpoint = files.folder, Checkpoint(files.checkpoint)
+        self._configs, self._untied = _checksums(files.folder, _CONFIGS), False
+        self.outline = self._outlined()
+        self._check_stored()
+        adapter = None if files.adapter is None else Adapter(files.adapter)
+        if adapter is not None and self._ties(adapter):
+            # It changes the weight for only one of the layers that share it.
+            self._untied = True
+            vars(self).pop("model", None)
+            self.outline = self._outlined()
+        self._plain = converted(self._checkpoint, self.outline.conversions)
+        check_tensors(self.outline.shapes, self._plain)
+        self.weights = self._plain if adapter is None else self._adapted(adapter)
+        self.tokenizer = _tokenizer(files.tokenizer)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self._configs, self._checkpoint.contents, self._untied
+
+    @cached_property
+    def model(self) -> CausalModel:
+        model = huggingface.CausalModel.read(self._folder, self._checkpoint.names, self._untied)
+        # Otherwise the cache would keep this model under another's key.
+        if _checksums(self._folder, _CONFIGS) != self._configs:
+            raise ModelError(f"the config in {self._folder} has changed since it was first read")
+        return model
+
+    @property
+    def dtype(self) -> DType:
+        """The 16-bit type in which most of the weights are stored, or else f32."""
+        counts = Counter[DType]()
+        for name, shape in self.outline.shapes.items():
+            counts[self._plain[name].dtype] += math.prod(shape)
+        ((dtype, _),) = counts.most_common(1)
+        return dtype if dtype.is_narrow else DType.F32
+
+    def _outlined(self) -> Outline:
+        subject = "outline", self.identity
+        return cached(subject, lambda: Outline.of(self.model), Outline.parts, Outline.read)
+
+    def _check_stored(self) -> None:
+        stored, outline = self._checkpoint, self.outline
+        for other, name in outline.aliases.items():
+            if {other, name} <= {*stored.names} and not np.array_equal(
+                stored[other].read(), stored[name].read()
+            ):
+                raise ModelError(
+                    f'the config ties "{other}" to "{name}", but they differ in the checkpoint; '
+                    "set tie_word_embeddings to false in config.json"
+                )
+        for name in outline.unused:
+            if (found := _MODIFIERS.fullmatch(name)) and f"{found[1]}.weight" in outline.shapes:
+                raise ModelError(
+                    f'the checkpoint has "{name}", but its config does not say how that changes '
+                    f'"{found[1]}.weight"'
+                )
+        if outline.unused:
+            message = f"the model does not use these of its checkpoint: {_listed(outline.unused)}"
+            warnings.warn(message, stacklevel=2)
+
+    def _ties(self, adapter: Adapter) -> bool:
+        names, counts = self.outline.names, Counter(self.outline.names.values())
+        return any(counts[names.get(target, target)] > 1 for target in adapter.targets)
+
+    def _adapted(self, adapter: Adapter) -> Weights:
+        """An adapter has the model's names, or those that it had when its checkpoint was made."""
+        outline = self.outline
+        older = {name: name for name in self._checkpoint.names if name not in outline.names}
+        if unknown := sorted(adapter.targets - {*older, *outline.names} - {*outline.unused}):
+            raise ModelError(f"the adapter is for another model: this has no {_listed(unknown)}")
+        stored = adapter.merged(self._checkpoint, older, outline.transposed)
+        weights = converted(stored, outline.conversions)
+        weights = adapter.merged(weights, outline.names, outline.transposed)
+        check_tensors(outline.shapes, weights)
+        return weights
+
+
+def _listed(names: Sequence[str]) -> str:
+    """The tensors of a numbered layer are named together."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(re.sub(r"(\.\d+\.).*", r"\1*", name), []).append(name)
+    shown = [f'"{group if own[1:] else own[0]}"' for group, own in groups.items()]
+    return ", ".join(shown[:_NAMED]) + f" and {len(shown) - _NAMED} more" * (len(shown) > _NAMED)
+
+
+def _checksums(folder: Path, globs: Sequence[str]) -> dict[str, str]:
+    files = sorted({file for glob in globs for file in folder.glob(glob) if file.is_file()})
+    with reported(f"cannot read the files in {folder}"):
+        return {
+            str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest()
+            for file in files
+        }
+
+
+def _tokenizer(folder: Path) -> text.Tokenizer:
+    """Reading it from the folder imports most of transformers and of PyTorch."""
+    return cached(
+        ("tokenizer", str(folder), _checksums(folder, text.FILES)),
+        partial(text.Tokenizer, folder),
+        lambda made: {} if made.data is None else {"tokenizer.json": [made.data]},
+        lambda files: text.Tokenizer(files["tokenizer.json"].read_bytes()),
+    )

@@ -1,0 +1,157 @@
+"""A model for each mechanism of attention and of the cache, against transformers."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny_llama
+import torch
+import transformers
+
+import meshloom as ml
+from meshloom.core.dtypes import DType
+from meshloom.dialects.relax.function import entry_function
+from meshloom.frontends.huggingface import CausalModel, import_decoder
+from meshloom.runtime.execute.loop import STEPS_AHEAD
+
+_SPEC = importlib.util.spec_from_file_location(
+    "architectures", Path(__file__).parents[2] / "benchmarks" / "architectures.py"
+)
+_SPEC.loader.exec_module(sweep := importlib.util.module_from_spec(_SPEC))
+
+TOKENS = np.random.default_rng(1).integers(3, 90, 60).tolist()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "form"),
+    [
+        pytest.param("llama", {"sliding_window": 2}, "fixed", id="a key that the model ignores"),
+        pytest.param("gemma2", {"attn_logit_softcapping": 0.02}, "fixed", id="soft cap"),
+        pytest.param("gpt_oss", {}, "fixed", id="sinks, windows and experts"),
+        pytest.param("deepseek_v3", {}, "fixed", id="latent attention"),
+        pytest.param("diffllama", {}, "fixed", id="a norm over heads"),
+        pytest.param("bloom", {}, "growing", id="ALiBi by hand"),
+        pytest.param("roberta", {}, "growing", id="positions that start elsewhere"),
+    ],
+)
+def test_a_mechanism_on_two_workers(model_type, changes, form):
+    assert sweep.check(model_type, **changes) == ("passed", form)
+
+
+def test_the_sweep_notices_a_wrong_mask(monkeypatch):
+    monkeypatch.setattr(
+        "meshloom.frontends.huggingface.attention._Mask._evaluate",
+        lambda mask, count: torch.arange(count, device="meta") <= mask.queries.positions[:, None],
+    )
+    monkeypatch.setenv("MESHLOOM_CACHE_DIR", "off")
+    assert sweep.check("mistral", workers=1, target="numpy").verdict == "wrong"
+
+
+def saved(folder, model_type, **changes):
+    sweep.save(model := sweep.build(model_type, **changes), folder)
+    return model
+
+
+def greedy(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(sweep.uncached(model, tokens).argmax()))
+    return tokens[len(prompt) :]
+
+
+def assert_close(logits, model, tokens):
+    np.testing.assert_allclose(logits, sweep.uncached(model, tokens), atol=2e-4)
+
+
+def test_a_window_is_a_ring_in_each_slot(tmp_path):
+    theirs = saved(tmp_path, "mistral", layer_types=["sliding_attention"] * 2, eos_token_id=None)
+    with ml.compile_generator(tmp_path, context=64, slots=2, sampling=False) as ours:
+        assert {port.layout.shape[2] for port in ours.step.session.executable.states} == {32}
+        assert_close(ours.prefill(1, TOKENS[:50]), theirs, TOKENS[:50])
+        assert_close(ours.prefill(0, TOKENS[:2]), theirs, TOKENS[:2])
+        long, short = ours.decode({1: TOKENS[50], 0: TOKENS[2]})
+        assert_close(long, theirs, TOKENS[:51])
+        assert_close(short, theirs, TOKENS[:3])
+        ours.reset()
+        assert list(ours.generate(TOKENS[:28], 8)) == greedy(theirs, TOKENS[:28], 8)
+
+
+def test_a_recurrent_state_survives_a_neighbour_that_stops_early(tmp_path, monkeypatch):
+    monkeypatch.setitem(STEPS_AHEAD, "cpu", 3)
+    theirs = saved(tmp_path, "mamba", eos_token_id=None, tie_word_embeddings=False)
+    prompts = [TOKENS[:3], TOKENS[3:8], TOKENS[9:10]]
+    wanted = [greedy(theirs, prompt, 8) for prompt in prompts]
+    stop = wanted[0][1]
+    wanted = [own[: own.index(stop) + 1] if stop in own else own for own in wanted]
+    assert len(wanted[1]) > 5
+    options = {"context": 16, "slots": 2, "sampling": False, "target": "cpu"}
+    with ml.compile_generator(tmp_path, **options) as ours:
+        pieces = list(ours.stream(prompts, 8, stop_tokens=[stop]))
+    assert [[piece.token for piece in pieces if piece.prompt == n] for n in range(3)] == wanted
+
+
+def test_longrope_starts_again_when_a_sequence_becomes_long(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 8}
+    rope |= {"short_factor": [1.0, 1.5, 2, 3], "long_factor": [4.0, 5, 6, 7], "factor": 8.0}
+    theirs = saved(tmp_path, "llama", rope_parameters=rope, eos_token_id=None)
+    with ml.compile_generator(tmp_path, context=16, slots=2, sampling=False) as ours:
+        assert_close(ours.prefill(0, TOKENS[:8]), theirs, TOKENS[:8])
+        ours.prefill(1, TOKENS[:2])
+        long, short = ours.decode({0: TOKENS[8], 1: TOKENS[2]})
+        assert_close(long, theirs, TOKENS[:9])
+        assert_close(short, theirs, TOKENS[:3])
+        ours.reset()
+        assert list(ours.generate(TOKENS[:5], 10)) == greedy(theirs, TOKENS[:5], 10)
+
+
+@pytest.mark.parametrize("kind", ["yarn", "dynamic"])
+def test_rope_scaling_reaches_past_the_trained_positions(tmp_path, kind):
+    rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+    changes = {"rope_parameters": rope, "max_position_embeddings": 8, "num_hidden_layers": 1}
+    folder = tiny_llama.save(tmp_path, **changes)
+    with ml.compile_generator(folder, sampling=False) as ours:
+        assert ours.context == 32
+        for prompt in TOKENS[:5], TOKENS[:20]:
+            assert list(ours.generate(prompt, 10)) == tiny_llama.reference(folder, prompt, 10)[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "repeats"),
+    [
+        ("llama", {}, {1: 0, 2: 0, 3: 0}),
+        ("gemma2", {}, {2: 0, 3: 1}),
+        ("smollm3", {"no_rope_layers": [1, 1, 0, 1], "pad_token_id": 0}, {1: 0, 3: 0}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_attention_heads": 4}, {}),
+    ],
+)
+def test_only_layers_that_do_the_same_are_exported_once(tmp_path, model_type, changes, repeats):
+    settings = tiny_llama.CONFIG | {"num_hidden_layers": 4} | changes
+    transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+    found = CausalModel.read(tmp_path, None).survey.repeats
+    assert {int(path[-1]): int(earlier[-1]) for path, earlier in found.items()} == repeats
+
+
+def test_a_repeated_layer_is_what_its_own_export_would_be(tmp_path):
+    transformers.LlamaConfig(**tiny_llama.CONFIG).save_pretrained(tmp_path)
+    copied = import_decoder(model := CausalModel.read(tmp_path, None), 8, DType.F32)
+    model.survey.repeats.clear()
+    functions = [
+        entry_function(each.module) for each in (copied, import_decoder(model, 8, DType.F32))
+    ]
+    for name in ("relax.linear", "relax.update", "relax.attention"):
+        ours, own = ([op.location for op in f.walk() if op.name == name] for f in functions)
+        assert ours == own != []
+    assert functions[0].arg_attrs == functions[1].arg_attrs
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"),
+    [
+        ("rwkv", "keeps nothing in transformers' cache"),
+        ("recurrent_gemma", 'conv1d_state" between steps, outside its cache'),
+    ],
+)
+def test_a_refusal_gives_the_reason(model_type, message):
+    verdict, reason = sweep.check(model_type)
+    assert verdict == "refused" and message in reason
