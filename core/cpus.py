@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 from meshloom.core.errors import CompileError, suggestion
+from meshloom.core.rates import Rates
+
+_COLLECTIVE_SECONDS = 2e-6
+"""Nominal: a few cache lines pass between cores."""
 
 
 @dataclass(frozen=True)
@@ -10,11 +14,20 @@ class Cpu:
     """A vector instruction set, with that many `registers` of `lanes` f32 values each.
 
     Code that is tiled for one runs on any other, and gives the same bits, but is slower there.
+    `copy_rate` and `multiply_rate` are one core's bytes and FLOPs in a second, to plan with.
     """
 
     arch: str
     lanes: int
     registers: int
+    copy_rate: int = 2**34
+    multiply_rate: int = 2**36
+
+    @property
+    def rates(self) -> Rates:
+        """Over shared memory, a collective moves up to four bytes for each that a ring sends."""
+        flops, copy = self.multiply_rate, self.copy_rate
+        return Rates(flops, flops, copy, copy / 4, _COLLECTIVE_SECONDS)
 
     @property
     def rows(self) -> int:

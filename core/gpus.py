@@ -1,25 +1,9 @@
 """What the compiler needs to know about a GPU."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from meshloom.core.errors import CompileError, suggestion
-
-
-class Rates(NamedTuple):
-    """A GPU's nominal speeds, which only serve to compare plans.
-
-    tensor_core_flops, other_flops: FLOP/s, in 16-bit matmuls and in all other arithmetic.
-    memory, link: bytes a second, from its own memory and in one direction to a peer.
-    latency: the seconds that the smallest collective takes.
-    """
-
-    tensor_core_flops: float
-    other_flops: float
-    memory: float
-    link: float
-    latency: float
-
+from meshloom.core.rates import Rates
 
 _RATES = {
     "sm_80": Rates(310e12, 20e12, 2.0e12, 300e9, 10e-6),

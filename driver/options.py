@@ -15,6 +15,7 @@ from meshloom.driver.tuned import Picks, recall
 from meshloom.runtime.session.options import SessionChoice, SessionOptions
 from meshloom.runtime.session.session import Session
 from meshloom.runtime.targets import devices
+from meshloom.runtime.targets.peak_rates import measured
 
 Shard: TypeAlias = Mapping[str, str] | Literal["auto"]
 
@@ -74,10 +75,19 @@ class CompileOptions:
         precision, gpus = _steered(Precision.of(self.precision)), self.session_options.devices
         if self.arch is None:
             target = devices.target_here(devices.parse_target(self.target), gpus)
+            # The ranks of a job must agree on the plan, and each would measure something else.
+            if target.name == "cpu" and self._plans and self.session_options.kind != "torchrun":
+                target = replace(target, hardware=measured(target.cpu))
         else:
             name = devices.parse_target(self.target or target_of_arch(self.arch))
             target = Target.named(name, self.arch)
         return CodeOptions.as_tuned(target, precision)
+
+    @property
+    def _plans(self) -> bool:
+        """Whether the compiler is asked to choose placements."""
+        named = self.shard.values() if isinstance(self.shard, Mapping) else [self.shard]
+        return "auto" in named or (self.shard is None and self.memory_limit is not None)
 
     def on_mesh(self, mesh: Mesh, automatic: bool, limited: bool) -> "CompileOptions":
         """For another mesh. Without the memory limit, placements that it made automatic stay so."""

@@ -117,7 +117,9 @@ def take_profile(session: ProgramSession, inputs: Sequence[Array]) -> Profile:
     executable, times = session.executable, session.time_steps(inputs)
     symbols = bind_inputs(executable, [each.shape for each in inputs])
     value = cache(partial(evaluate, values=symbols | executable.mesh.rank_values(0)))
-    limits = measure_limits(executable.target, _matmul_dtype(executable, value), session.gpu)
+    limits = measure_limits(
+        executable.target, _matmul_dtype(executable, value), session.gpu, session.threads
+    )
     entries, users = [], dict[int, tuple[str, ...]]()
     for step, seconds in zip(executable.steps, times, strict=True):
         if seconds is None:

@@ -53,7 +53,9 @@ class Program(LoadedProgram[ProgramSession]):
         from meshloom.inspection.explain.explanation import explain, replay
 
         description = self._compiled.description
-        return explain(description, replay(self._compiled), description.decoder is not None)
+        threads = None if isinstance(self._session, str) else self._session.threads
+        has_plan = description.decoder is not None
+        return explain(description, replay(self._compiled), has_plan, threads)
 
     def narrowed(self, fixed: Mapping[str, Any], result: int) -> Self:
         """A view with the same workers and state, that has some arguments fixed and one result."""

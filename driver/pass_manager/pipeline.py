@@ -6,7 +6,6 @@ from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
 from meshloom.core.dtypes import DType
-from meshloom.core.gpus import GPUS
 from meshloom.core.precision import OWN, Precision
 from meshloom.core.targets import Target
 from meshloom.driver.pass_manager.context import PassContext
@@ -47,7 +46,7 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
     passes.append(CheckIndices())
     if (precision := Precision.of(precision)) != OWN:
         passes += [ConvertMarked(precision), Canonicalize()]
-    passes.append(PlanSharding(target.gpu.arch) if target.arch in GPUS else PlanSharding())
+    passes.append(PlanSharding.of(target))
     passes += [PropagateSharding(), SplitStages(strict=False)]
     passes += [LegalizeOps(), LowerGlobalViewToLocalView(), MergeCollectives()]
     passes += [FuseKernels(rolling=target.generator == "numpy"), LiftWeightTransforms()]

@@ -106,9 +106,11 @@ def replay(compiled: Compiled, progress: Progress | None = None) -> Recorder | N
     return record if _is_same(again.executable, executable) else None
 
 
-def explain(description: Description, record: Recorder | None, has_plan: bool) -> Explanation:
+def explain(
+    description: Description, record: Recorder | None, has_plan: bool, threads: int | None = None
+) -> Explanation:
     """`has_plan` says that a language model's default plan did the naming, and not the user."""
-    executable, facts = description.executable, gather(description, record, has_plan)
+    executable, facts = description.executable, gather(description, record, has_plan, threads)
     if record and record.fused:
         return Explanation(facts, partial(listings, record.fused, record.module, executable))
     return Explanation(facts, partial(saved_listings, executable))

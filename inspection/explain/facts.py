@@ -87,11 +87,18 @@ class Wide:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The cost model's seconds for one call, at the nominal rates of `arch`. Not a measurement."""
+    """The cost model's seconds for one call, at the rates of `arch`. Not a measurement."""
 
     arch: str
     computation: float
     communication: float
+    has_measured_rates: bool = False
+
+    @property
+    def basis(self) -> str:
+        if self.has_measured_rates:
+            return "this CPU's measured rates"
+        return f"the nominal rates of {self.arch}"
 
     @property
     def seconds(self) -> float:

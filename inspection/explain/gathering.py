@@ -1,14 +1,16 @@
 """Putting the facts together, from a compiled program and the record of its compilation."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from xdsl.ir import SSAValue
 
 from meshloom.core import executable as ex
+from meshloom.core.cpus import Cpu
 from meshloom.core.gpus import DEFAULT_GPU, GPUS
 from meshloom.core.layout import Layout, place
 from meshloom.core.mesh import Mesh
+from meshloom.core.rates import Rates
 from meshloom.core.sizes import Expr, evaluate_shape, product
 from meshloom.dialects.dist import layout_of, mesh_of
 from meshloom.dialects.relax.function import entry_function
@@ -33,6 +35,8 @@ from meshloom.inspection.report import Amounts, Report, describe
 from meshloom.lowering.assemble import entry_ops, step_origins
 from meshloom.passes.planning.cost_model import CostModel
 from meshloom.runtime.saved.compiled import Description
+from meshloom.runtime.targets.native.processor import host_cpu
+from meshloom.runtime.targets.peak_rates import host_limits
 
 _UNRECORDED = (
     "compiling this program again gives another, so origins, reasons, the estimate and TIR are "
@@ -106,21 +110,41 @@ def _whole(value: SSAValue) -> Layout:
     return place(spec_of(value).shape, Mesh())
 
 
+def _rates(executable: ex.Executable, threads: int | None) -> tuple[str, Rates, bool]:
+    """One worker's, with their architecture, and whether they were measured on this machine."""
+    if (cpu := executable.cpu) is None:
+        gpu = GPUS.get(executable.compiled_for.arch or "", DEFAULT_GPU)
+        return gpu.arch, gpu.rates, False
+    if cpu.arch != host_cpu().arch:
+        return cpu.arch, Cpu.named(cpu.arch).rates, False
+    # Stages take turns in the estimate, and the threads of those that wait help the one at work.
+    copy, multiply = (int(n / len(executable.stages[0])) for n in astuple(host_limits(threads)))
+    return cpu.arch, replace(cpu, copy_rate=copy, multiply_rate=multiply).rates, True
+
+
 def _estimate(
-    executable: ex.Executable, report: Report, record: Recorder | None, sizes: Mapping[Expr, int]
+    executable: ex.Executable,
+    report: Report,
+    record: Recorder | None,
+    sizes: Mapping[Expr, int],
+    threads: int | None,
 ) -> Estimate | None:
     if record is None or (module := record.placed) is None:
         return None
-    gpu = GPUS.get(executable.compiled_for.arch or "", DEFAULT_GPU)
+    arch, rates, is_measured = _rates(executable, threads)
     layout = _whole if mesh_of(module) == Mesh() else layout_of
-    cost = CostModel(gpu.rates, sizes).estimate(entry_function(module), Kernels(module), layout)
+    cost = CostModel(rates, sizes).estimate(entry_function(module), Kernels(module), layout)
     # The model sees the graph before collectives are merged, and before there are stages.
-    waits = (len(report.collectives) - cost.collectives) * gpu.rates.latency
-    sends = sum(each.bytes for each in report.collectives if each.kind == "send") / gpu.rates.link
-    return Estimate(gpu.arch, cost.computation, max(cost.communication + waits + sends, 0.0))
+    waits = (len(report.collectives) - cost.collectives) * rates.latency
+    sends = sum(each.bytes for each in report.collectives if each.kind == "send") / rates.link
+    return Estimate(
+        arch, cost.computation, max(cost.communication + waits + sends, 0.0), is_measured
+    )
 
 
-def gather(description: Description, record: Recorder | None, has_plan: bool) -> Facts:
+def gather(
+    description: Description, record: Recorder | None, has_plan: bool, threads: int | None = None
+) -> Facts:
     """Without a record, only what the executable itself shows."""
     executable = description.executable
     report = describe(executable, description.examples, description.aliases)
@@ -142,7 +166,7 @@ def gather(description: Description, record: Recorder | None, has_plan: bool) ->
         tensors=list(_tensors(description, report, amounts, record, has_plan)),
         collectives=_collectives(executable, report, record),
         wide=_wide(executable, record),
-        estimate=_estimate(executable, report, record, amounts.symbols),
+        estimate=_estimate(executable, report, record, amounts.symbols, threads),
         arenas=[arena_of(executable, amounts, workers) for workers in executable.stages],
         notes=list(map(Name, notes)),
     )

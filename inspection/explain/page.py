@@ -144,7 +144,7 @@ def _time(facts: Facts) -> Iterator[Content]:
     yield tag(
         "p",
         tag("strong", "An estimate, not a measurement. "),
-        f"The cost model adds up each op and collective at the nominal rates of {estimate.arch}. "
+        f"The cost model adds up each op and collective at {estimate.basis}. "
         "Launches are free in it, and nothing overlaps.",
     )
     yield tag(

@@ -74,7 +74,7 @@ def settings(facts: Facts) -> dict[str, str]:
 def estimate_text(estimate: Estimate) -> str:
     return (
         f"{duration(estimate.computation)} in kernels and {duration(estimate.communication)} in "
-        f"collectives, by the cost model at the nominal rates of {estimate.arch}; not measured"
+        f"collectives, by the cost model at {estimate.basis}; not measured"
     )
 
 

@@ -14,9 +14,9 @@ from xdsl.ir import BlockArgument, SSAValue
 
 from meshloom.core.bounds import typical
 from meshloom.core.dtypes import DType
-from meshloom.core.gpus import Rates
 from meshloom.core.layout import Layout, place
 from meshloom.core.placement import Entry, Partial, R
+from meshloom.core.rates import Rates
 from meshloom.core.sizes import Expr, Shape, substitute
 from meshloom.dialects.dist import ReshardOp, layout_of
 from meshloom.dialects.recipes import held_share

@@ -1,12 +1,16 @@
 """From `dist.auto` marks to annotations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from meshloom.core.gpus import DEFAULT_GPU, Gpu
+from meshloom.core.cpus import DEFAULT_CPU, Cpu
+from meshloom.core.errors import CompileError
+from meshloom.core.gpus import DEFAULT_GPU, GPUS, Gpu
+from meshloom.core.rates import Rates
+from meshloom.core.targets import Target, target_of_arch
 from meshloom.dialects.dist import AUTO, memory_limit_of, mesh_of, usual_sizes_of
 from meshloom.dialects.relax.function import entry_function, parameters, update_signature
 from meshloom.passes.planning.cost_model import CostModel
@@ -67,12 +71,29 @@ class PlanSharding(ModulePass):
     It finds the fastest plan that spreads the large weights over the mesh, or, if the module has a
     `dist.memory_limit`, the fastest that fits. Annotations are kept. The plan is written as
     annotations of the arguments, and of the ops that `propagate-sharding` would otherwise run in
-    another strategy. `arch` names the GPU whose speeds are assumed, and `dist.usual_sizes` the
-    values of symbols.
+    another strategy. `arch` names the GPU or CPU whose nominal speeds are assumed, and
+    `dist.usual_sizes` the values of symbols. For a CPU, `copy_rate` and `multiply_rate` are a
+    core's measured bytes and FLOPs in a second.
     """
 
     name = "plan-sharding"
     arch: str = DEFAULT_GPU.arch
+    copy_rate: int = DEFAULT_CPU.copy_rate
+    multiply_rate: int = DEFAULT_CPU.multiply_rate
+
+    @staticmethod
+    def of(target: Target) -> "PlanSharding":
+        if isinstance(cpu := target.hardware, Cpu):
+            return PlanSharding(cpu.arch, cpu.copy_rate, cpu.multiply_rate)
+        return PlanSharding(target.gpu.arch) if target.arch in GPUS else PlanSharding()
+
+    def _rates(self) -> Rates:
+        if target_of_arch(self.arch) != "cpu":
+            return Gpu.named(self.arch).rates
+        if min(self.copy_rate, self.multiply_rate) <= 0:
+            raise CompileError("plan-sharding: a rate must be positive")
+        cpu = Cpu.named(self.arch)
+        return replace(cpu, copy_rate=self.copy_rate, multiply_rate=self.multiply_rate).rates
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = entry_function(op)
@@ -80,7 +101,7 @@ class PlanSharding(ModulePass):
         if not any(AUTO in attributes for attributes in arguments):
             return
         if mesh_of(op).size > 1:
-            model = CostModel(Gpu.named(self.arch).rates, usual_sizes_of(op))
+            model = CostModel(self._rates(), usual_sizes_of(op))
             space = Space.of(op, model)
             best = _best(op, Search(space, model, memory_limit_of(op)))
             write_plan(op, space, best.plan, best.pinned)

@@ -14,9 +14,10 @@ from meshloom.core.errors import ExecutionError
 from meshloom.core.mesh import Mesh
 from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives import BACKENDS
+from meshloom.runtime.collectives.backend import Membership
 from meshloom.runtime.execute.host import Host
 from meshloom.runtime.session.functions import CURRENT_WORKER
-from meshloom.runtime.session.options import SessionOptions
+from meshloom.runtime.session.options import DEFAULT_TIMEOUT, SessionOptions
 from meshloom.runtime.session.requests import Replies, Request, Workers
 from meshloom.runtime.targets import devices
 from meshloom.runtime.workers import start_workers
@@ -42,7 +43,10 @@ class Controller:
         self._released: deque[int] = deque()
         self._process = os.getpid()
         _warn_if_shared(self.gpus)
-        self.workers = start_workers(self.kind, mesh, target, self.gpus, options)
+        self.threads = devices.place_threads(self.kind, list(self.gpus), options.threads)
+        timeout = options.timeout or DEFAULT_TIMEOUT
+        membership = Membership(mesh, self.gpus, None, timeout, self.kind, self.threads)
+        self.workers = start_workers(target, membership, is_watched=options.timeout is not None)
         self._finalizer = weakref.finalize(self, _close, self.workers, self._process)
         if options.backend is not None:
             try:

@@ -68,6 +68,11 @@ class Session(Operations):
         return self._controller.options
 
     @property
+    def threads(self) -> int:
+        """How many run the native code of this host's workers, or under torchrun of this rank."""
+        return sum(group.threads for group in self._controller.threads)
+
+    @property
     def pids(self) -> list[int]:
         """Each worker's process, on its own host."""
         return list(self._controller.workers.pids)

@@ -13,6 +13,7 @@ from meshloom.core.executable import Executable, Launch
 from meshloom.core.gpus import Gpu
 from meshloom.core.mesh import Mesh
 from meshloom.core.targets import TARGET_NAMES, TRITON_TARGETS, Target, TargetName
+from meshloom.runtime import cores
 from meshloom.runtime.job import place_in_job
 from meshloom.runtime.session.options import SessionOptions
 from meshloom.runtime.targets.native.processor import host_cpu
@@ -134,3 +135,15 @@ def place_workers(mesh: Mesh, target: TargetName, options: SessionOptions) -> di
     if target != "cuda":
         return dict.fromkeys(range(mesh.size))
     return dict(zip(range(mesh.size), cycle(chosen or assign_gpus(mesh.size))))
+
+
+def place_threads(kind: str, workers: list[int], count: int | None) -> cores.ThreadGroups:
+    """`count` is for all the workers of this host together."""
+    if kind != "torchrun":
+        return cores.group_threads(workers, count or cores.default_threads())
+    place = place_in_job()
+    ranks = range(place.local_size)
+    # A launcher sets OpenMP's variable for each rank.
+    count = count or len(ranks) * (cores.threads_from_environment() or 0) or cores.core_count()
+    own = cores.group_of(cores.group_threads(ranks, count), (place.local_rank or 0) % len(ranks))
+    return (own._replace(workers=tuple(workers)),)

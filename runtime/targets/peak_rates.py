@@ -1,22 +1,20 @@
 """How fast the device copies and multiplies: the limits that kernels are held against."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
-from time import perf_counter
 
-import numpy as np
-
+from meshloom.core.cpus import Cpu
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError
 from meshloom.core.targets import TargetName
-from meshloom.runtime.arrays import numpy_dtype
+from meshloom.runtime.cores import default_threads
 from meshloom.runtime.targets import devices
 
 _RUNS = 5
 
 # The copies are larger than any cache, and the products large enough to fill the device.
-_HOST_BYTES, _HOST_SIDE = 1 << 27, 1024
 _GPU_BYTES, _GPU_SIDE = 1 << 30, 8192
 
 
@@ -32,29 +30,30 @@ class Limits:
         return max(traffic / self.copy_rate, operations / self.multiply_rate)
 
 
-def measure_limits(target: TargetName, dtype: DType, gpu: int | None = None) -> Limits:
-    """The best of a few runs of the library's own copy and product, for `cuda` on this GPU or the
-    current one, and otherwise on the host, which multiplies narrow floats in f32.
+def measure_limits(
+    target: TargetName, dtype: DType, gpu: int | None = None, threads: int | None = None
+) -> Limits:
+    """The best of a few runs of a copy and a matmul: for `cuda`, PyTorch's on this GPU or the
+    current one. The host copies and multiplies on that many threads, and narrow floats in f32.
     """
     devices.require(target)
-    return _on_gpu(dtype, gpu) if target == "cuda" else _on_host(dtype.wide)
+    return _on_gpu(dtype, gpu) if target == "cuda" else host_limits(threads, dtype, anew=True)
 
 
-def _on_host(dtype: DType) -> Limits:
-    def least(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(_RUNS):
-            start = perf_counter()
-            work()
-            times.append(perf_counter() - start)
-        return min(times)
+def host_limits(threads: int | None, dtype: DType = DType.F32, anew: bool = False) -> Limits:
+    """From the cache, where it has them."""
+    from meshloom.runtime.targets.native.rates import cpu_rates
 
-    source, target = np.ones((2, _HOST_BYTES), np.uint8)
-    matrix, product = np.ones((2, _HOST_SIDE, _HOST_SIDE), numpy_dtype(dtype))
-    return Limits(
-        2 * _HOST_BYTES / least(partial(np.copyto, target, source)),
-        2 * _HOST_SIDE**3 / least(partial(np.matmul, matrix, matrix, out=product)),
-    )
+    return Limits(*cpu_rates(threads or default_threads(), dtype, anew))
+
+
+def measured(cpu: Cpu) -> Cpu:
+    """With the rates of one of this machine's cores, so that a plan does not depend on the threads.
+
+    They are rounded to powers of two, so that noise seldom changes it.
+    """
+    copy, multiply = (2 ** round(math.log2(rate)) for rate in astuple(host_limits(1)))
+    return replace(cpu, copy_rate=copy, multiply_rate=multiply)
 
 
 def _on_gpu(dtype: DType, gpu: int | None) -> Limits:

@@ -12,6 +12,7 @@ from torch import nn
 import meshloom as ml
 from meshloom.inspection.explain.facts import Name
 from meshloom.inspection.explain.grouping import folded
+from meshloom.runtime.targets.peak_rates import Limits
 from meshloom.tools.meshloom import main
 
 ROOT = Path(__file__).parents[2]
@@ -155,7 +156,7 @@ def test_no_two_tensors_in_the_arena_overlap(deep):
 
 
 def test_the_estimate_follows_the_cost_model_and_says_what_it_is(explained, deep):
-    data = explained("--size", "batch=1000000")
+    data = explained("--size", "batch=1000000", "--target", "numpy")
     # On two workers, a ring all-reduce sends the tensor once.
     sent = 1_000_000 * 8 * 4
     assert data["collectives"][0]["bytes"] == sent and data["sizes"] == {"batch": 1_000_000}
@@ -163,8 +164,20 @@ def test_the_estimate_follows_the_cost_model_and_says_what_it_is(explained, deep
     # Each product reads its operand and writes its result, and those dwarf the weights.
     products, pointwise = (32 + 24) * 4e6 / 3.3e12, (16 + 16 + 8) * 1e6 / 67e12
     assert data["estimate"]["computation"] == pytest.approx(products + pointwise, rel=1e-4)
+    assert (data["estimate"]["arch"], data["estimate"]["has_measured_rates"]) == ("sm_90", False)
     (line,) = (row for row in rows(deep[1]) if row.startswith("estimated time"))
-    assert "not measured" in line and "sm_90" in line
+    assert "not measured" in line and "this CPU's measured rates" in line
+
+
+def test_the_estimate_for_a_cpu_divides_its_measured_rates_among_the_workers(
+    explained, monkeypatch
+):
+    monkeypatch.setattr(
+        "meshloom.inspection.explain.gathering.host_limits", lambda _: Limits(8e9, 1e18)
+    )
+    estimate = explained("--size", "batch=1000000")["estimate"]
+    assert estimate["communication"] == pytest.approx(2e-6 + 1_000_000 * 8 * 4 / 1e9)
+    assert estimate["computation"] == pytest.approx((32 + 24) * 4e6 / 4e9, rel=1e-4)
 
 
 def test_one_worker_has_an_estimate_and_no_placements(tmp_path, capsys):

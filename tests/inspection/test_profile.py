@@ -1,7 +1,6 @@
 """Profiles: their sums, their table and their trace."""
 
 import io
-import itertools
 import json
 from dataclasses import replace
 
@@ -11,12 +10,10 @@ from graphs import Graph, N
 from rich.console import Console
 
 import meshloom as ml
-from meshloom.core.dtypes import DType
 from meshloom.core.executable import Launch
 from meshloom.inspection.profile import Entry, Profile
 from meshloom.runtime.session.session import ProgramSession
-from meshloom.runtime.targets import peak_rates
-from meshloom.runtime.targets.peak_rates import Limits, measure_limits
+from meshloom.runtime.targets.peak_rates import Limits
 
 LIMITS = Limits(copy_rate=1000, multiply_rate=100)
 ODD = "[bold]x[/]\x1b[2J"
@@ -80,13 +77,6 @@ def test_the_trace_lays_the_steps_end_to_end(tmp_path):
     assert events[0]["args"]["modules"] == [ODD]
     with pytest.raises(ml.Error, match="cannot write"):
         PROFILE.save_trace(tmp_path)
-
-
-def test_a_copy_counts_both_ways_and_a_product_both_operations(monkeypatch):
-    monkeypatch.setattr(peak_rates, "_HOST_BYTES", 1000)
-    monkeypatch.setattr(peak_rates, "_HOST_SIDE", 20)
-    monkeypatch.setattr(peak_rates, "perf_counter", itertools.count(step=4).__next__)
-    assert measure_limits("cpu", DType.BF16) == Limits(2 * 1000 / 4, 2 * 20**3 / 4)
 
 
 @pytest.mark.gpu

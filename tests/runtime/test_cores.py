@@ -8,9 +8,10 @@ from native_kernels import call_back
 
 from meshloom.core.errors import ExecutionError
 from meshloom.core.mesh import Mesh
-from meshloom.runtime import Session, cores, register_function, workers
+from meshloom.runtime import Session, cores, register_function
 from meshloom.runtime.cores import ThreadGroup, default_threads, group_of, group_threads
 from meshloom.runtime.session.options import SessionOptions
+from meshloom.runtime.targets.devices import place_threads
 from meshloom.runtime.targets.native import device
 
 
@@ -97,9 +98,9 @@ def test_the_ranks_of_a_host_divide_its_threads(machine, monkeypatch):
     job = {"RANK": 7, "LOCAL_RANK": 3, "LOCAL_WORLD_SIZE": 4, "WORLD_SIZE": 8}
     for name, value in (job | {"MASTER_ADDR": "", "MASTER_PORT": ""}).items():
         monkeypatch.setenv(name, str(value))
-    assert workers._threads("torchrun", [7], None) == (ThreadGroup((7,), 4, SECOND),)
+    assert place_threads("torchrun", [7], None) == (ThreadGroup((7,), 4, SECOND),)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    assert [workers._threads("torchrun", [7], n)[0].threads for n in (None, 8, 1)] == [3, 2, 1]
+    assert [place_threads("torchrun", [7], n)[0].threads for n in (None, 8, 1)] == [3, 2, 1]
 
 
 def test_processes_divide_the_threads(monkeypatch):

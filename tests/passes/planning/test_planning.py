@@ -14,8 +14,9 @@ from xdsl.context import Context
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.core.gpus import DEFAULT_GPU, Rates
+from meshloom.core.gpus import DEFAULT_GPU
 from meshloom.core.placement import R, parse_placement
+from meshloom.core.rates import Rates
 from meshloom.dialects.dist import AnnotateOp, ReshardOp, Sharding, layout_of
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.rewriting import Kernels

@@ -1,0 +1,18 @@
+"""The speeds that the cost model assumes."""
+
+from typing import NamedTuple
+
+
+class Rates(NamedTuple):
+    """One worker's speeds, which only serve to compare plans.
+
+    tensor_core_flops, other_flops: FLOP/s, in 16-bit matmuls and in all other arithmetic.
+    memory, link: bytes a second, from its own memory and in one direction to a peer.
+    latency: the seconds that the smallest collective takes.
+    """
+
+    tensor_core_flops: float
+    other_flops: float
+    memory: float
+    link: float
+    latency: float
