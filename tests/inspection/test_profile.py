@@ -39,7 +39,7 @@ PROFILE = Profile(
 def test_a_profile_holds_each_step_against_the_tighter_limit(monkeypatch):
     g = Graph(n=3)
     y = g.linear(g.input("x", N, 8), g.weight("w", 4, 8))
-    options = {"weights": g.weights, "target": "cpu", "shard": {"w": "S[1]"}}
+    options = {"weights": g.weights, "target": "numpy", "shard": {"w": "S[1]"}}
     with ml.compile(g.module(y), mesh=ml.Mesh(tp=2), **options) as program:
         executable = program.session.executable
         launch, collective = executable.steps
