@@ -15,8 +15,8 @@ demo: .venv/installed
 		--chat --prompt "$(PROMPT)"
 
 QUICK := tests/core tests/dialects tests/test_filecheck.py tests/test_layering.py \
-	tests/api/test_compiler.py tests/api/test_format.py tests/passes/sharding/test_sharding.py \
-	tests/runtime/test_session.py tests/tools/test_opt.py
+	tests/api/test_compiler.py tests/runtime/saved/test_format.py tests/passes/sharding/test_sharding.py \
+	tests/runtime/session/test_session.py tests/tools/test_opt.py
 
 quick: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(QUICK)

@@ -16,7 +16,7 @@ from meshloom.runtime.session.session import open_session
 from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 MESH = ml.Mesh(dp=1, tp=2)
-SAVED = Path(__file__).parents[1] / "fixtures" / "format1"
+SAVED = Path(__file__).parents[2] / "fixtures" / "format1"
 
 
 @pytest.fixture(scope="module", params=["thread", "process", "thread with a timeout"])

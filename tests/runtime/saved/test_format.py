@@ -14,7 +14,7 @@ from meshloom.core.sizes import parse_size
 from meshloom.runtime.saved.compiled import Description, read_program
 from meshloom.runtime.saved.encoding import Decoding, Encoding
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "format1"
 
 # A field that is added later needs a default that means what the programs without it meant.
 FIELDS = {

@@ -34,7 +34,7 @@ def over(workloads):
 @cache
 def exported(work, layers):
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+        patch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
         models = importlib.import_module("models")
     name, batch, length = work
     shape = replace(models.SHAPES[name], layers=layers)

@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 HERE = Path(__file__).parent
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE.parent / "support")}
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE.parents[1] / "support")}
 
 
 def together(commands, folder):
