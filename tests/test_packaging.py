@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,11 @@ def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def files_in(folder):
+    found = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    return {file.relative_to(folder) for file in found}
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
@@ -36,6 +42,10 @@ def test_an_installed_copy_generates(tmp_path, kind):
         package = f"git+{source.as_uri()}"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     run(*pip, "--python", environment / "bin" / "python", "install", "--no-deps", package)
+    (installed,) = environment.glob("lib/*/site-packages/meshloom")
+    folders = tomllib.loads((source / "pyproject.toml").read_text())["tool"]["setuptools"]
+    for name, folder in folders["package-dir"].items():
+        assert files_in(source / folder) <= files_in(installed.joinpath(*name.split(".")[1:]))
     shutil.rmtree(source)
 
     # On the path, this environment's dependencies are found, and its editable install is not.
