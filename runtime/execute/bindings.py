@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.core.executable import ALIGNMENT, Executable, Launch
+from meshloom.core.executable import ALIGNMENT, Executable, KernelCode, Launch
 from meshloom.core.sizes import Size
 from meshloom.runtime.arrays import Array, address_of, numpy_dtype
 from meshloom.runtime.execute.port_memory import PortMemory
@@ -40,6 +40,7 @@ class Binding:
         self._views: dict[int, list[int]] = defaultdict(list)
         self._moving: set[int] = set()
         self._forms: dict[int, tuple[tuple[int, ...], np.dtype[Any], int]] = {}
+        self._commands: dict[int, Command | None] = {}
         self._spans: dict[int, Span] = {}
         self.addresses = (ctypes.c_int64 * len(executable.tensors))()
         """Where each moving tensor is now. Native code reads it at the start of a call."""
@@ -130,18 +131,16 @@ class Binding:
 
     def bind(self, launch: Launch) -> Action | Recording | None:
         """The launch with its arguments, or None if this worker skips it."""
-        kernel, value = launch.kernel, self.value
-        programs = value(kernel.programs)
-        if programs <= 0 or min(map(value, kernel.conditions), default=0) < 0:
+        kernel = launch.kernel
+        # Repeated layers share their kernels, which are slow to hash.
+        if id(kernel) not in self._commands:
+            self._commands[id(kernel)] = self._evaluated(kernel)
+        if (command := self._commands[id(kernel)]) is None:
             return None
-        sizes = list(map(value, kernel.sizes))
+        name, source, _, sizes, programs, scratch, work = command
         if kernel.language == "llvm":
-            spans, work = (
-                [*map(self.span, launch.tensors)],
-                value(kernel.bytes) + value(kernel.flops),
-            )
-            scratch = value(kernel.scratch)
-            command = Command(kernel.name, kernel.source, spans, sizes, programs, scratch, work)
+            spans = list(map(self.span, launch.tensors))
+            command = Command(name, source, spans, sizes, programs, scratch, work)
             return Recording((self.worker,), (command,))
 
         def bound() -> Action:
@@ -150,6 +149,15 @@ class Binding:
 
         action = bound()
         return (lambda: bound()()) if self.moves(*launch.tensors) else action
+
+    def _evaluated(self, kernel: KernelCode) -> Command | None:
+        """Its launch, without tensors."""
+        value = self.value
+        programs = value(kernel.programs)
+        if programs <= 0 or any(value(condition) < 0 for condition in kernel.conditions):
+            return None
+        sizes, work = list(map(value, kernel.sizes)), value(kernel.bytes) + value(kernel.flops)
+        return Command(kernel.name, kernel.source, (), sizes, programs, value(kernel.scratch), work)
 
     def _start_of(self, position: int) -> int:
         """In bytes, within the tensor that it is a view of."""

@@ -33,8 +33,8 @@ class Limits:
 def measure_limits(
     target: TargetName, dtype: DType, gpu: int | None = None, threads: int | None = None
 ) -> Limits:
-    """The best of a few runs of a copy and a matmul: for `cuda`, PyTorch's on this GPU or the
-    current one. The host copies and multiplies on that many threads, and narrow floats in f32.
+    """For `cuda`, the best of a few runs of PyTorch's copy and matmul, on this GPU or the current
+    one. The host copies and multiplies on that many threads, and narrow floats in f32.
     """
     devices.require(target)
     return _on_gpu(dtype, gpu) if target == "cuda" else host_limits(threads, dtype, anew=True)

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from contextlib import closing, suppress
+from itertools import cycle, islice
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 
@@ -18,13 +19,14 @@ from meshloom.runtime.targets.native import processor
 from meshloom.runtime.targets.native.commands import Command, Recording, Span
 from meshloom.runtime.targets.native.device import NativeDevice
 from meshloom.runtime.targets.native.jit import packaged
+from meshloom.runtime.targets.native.recorder import Recorder
 
-_RUNS = 5
+_RUNS = 16
 _COPY_BYTES, _PROGRAM_BYTES = 1 << 27, 1 << 16
 """With its copy, more than a cache holds; and the part of it that one program reads."""
 
-_SUMS, _STEPS, _PROGRAMS = 12, 1 << 14, 64
-"""Enough independent sums to fill the FMA units, and a few milliseconds for each thread."""
+_SUMS, _STEPS, _PROGRAMS = 12, 1 << 14, 16
+"""Enough independent sums to fill the FMA units, and the programs of a run for each thread."""
 
 _MULTIPLY = """\
 define void @multiply(ptr %arguments, i64 %first, i64 %last, ptr %scratch, ptr %stop) {{
@@ -86,31 +88,27 @@ def _write(file: Path | None, rates: tuple[float, float]) -> None:
 
 
 def _measure(threads: int, dtype: DType) -> tuple[float, float]:
+    """Each run takes about a millisecond, so that most escape the machine's other work."""
     lanes, programs = processor.host_cpu().lanes * 4 // dtype.itemsize, _PROGRAMS * threads
     multiply = Command("multiply", _multiply_source(dtype, lanes), (), (), programs, 128)
-    memory = np.ones((2, _COPY_BYTES), np.uint8)
-    target, source = (Span(0, address_of(row), row.shape, DType.U8) for row in memory)
+    parts = max(1, _RUNS >> (threads - 1).bit_length())
+    memory, nbytes = np.ones((parts, 2, _COPY_BYTES // parts), np.uint8), _COPY_BYTES // parts
+    pairs = [[Span(0, address_of(row), row.shape, DType.U8) for row in pair] for pair in memory]
+    copies = Recorder()
+    for target, source in pairs:
+        copies.copy(target, source)
+    count = nbytes // _PROGRAM_BYTES
+    reads = [Command("read", packaged("read"), pair, [_PROGRAM_BYTES], count) for pair in pairs]
     with closing(NativeDevice((ThreadGroup((0,), threads),))) as device:
 
-        def least(recording: Recording) -> float:
-            replay, times = device.replay([recording]), []
-            for _ in range(_RUNS):
-                start = perf_counter()
-                replay()
-                times.append(perf_counter() - start)
-            return min(times)
+        def seconds(commands: Sequence[Command]) -> float:
+            """Of one of them, at the lower quartile."""
+            runs = islice(cycle(commands), _RUNS)
+            return sorted(device.replay([Recording((0,), [c]) for c in runs]).timed())[_RUNS // 4]
 
-        copy = device.record((0,), lambda recorder: recorder.copy(target, source))
-        read = Command(
-            "read",
-            packaged("read"),
-            (target, source),
-            [_PROGRAM_BYTES],
-            _COPY_BYTES // _PROGRAM_BYTES,
-        )
         return (
-            2 * _COPY_BYTES / min(least(copy), least(Recording((0,), [read]))),
-            2 * lanes * _SUMS * _STEPS * programs / least(Recording((0,), [multiply])),
+            2 * nbytes / min(seconds(copies.commands), seconds(reads)),
+            2 * lanes * _SUMS * _STEPS * programs / seconds([multiply]),
         )
 
 

@@ -1,7 +1,5 @@
 """Measuring the CPU's rates, and planning with them. Clocks are made up."""
 
-import itertools
-
 import pytest
 from graphs import Graph
 
@@ -9,6 +7,7 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.driver.options import CompileOptions
 from meshloom.runtime.targets.native import rates
+from meshloom.runtime.targets.native.table import Table
 from meshloom.runtime.targets.peak_rates import Limits, host_limits, measure_limits
 
 
@@ -19,12 +18,12 @@ def _unknown(monkeypatch):
 
 def test_a_copy_counts_both_ways_and_an_fma_both_operations(monkeypatch):
     monkeypatch.setenv("MESHLOOM_CPU", "avx2")
-    monkeypatch.setattr(rates, "_COPY_BYTES", 1 << 17)
+    monkeypatch.setattr(rates, "_COPY_BYTES", 1 << 18)
     monkeypatch.setattr(rates, "_STEPS", 10)
-    monkeypatch.setattr(rates, "perf_counter", itertools.count(step=4).__next__)
+    monkeypatch.setattr(Table, "end_timing", lambda _: [9.0] * 11 + [4.0] + [1.0] * 4)
     for dtype, lanes in ((DType.BF16, 8), (DType.F64, 4)):
-        flops = 2 * lanes * 12 * 10 * 64 * 3
-        assert measure_limits("cpu", dtype, threads=3) == Limits(2 * 2**17 / 4, flops / 4)
+        flops = 2 * lanes * 12 * 10 * 16 * 3
+        assert measure_limits("cpu", dtype, threads=3) == Limits(2 * 2**16 / 4, flops / 4)
 
 
 def test_the_best_rates_stay_on_disk_for_each_thread_count(monkeypatch, tmp_path):
