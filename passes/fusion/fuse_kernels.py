@@ -1,6 +1,5 @@
 """Fewer, larger kernels."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,8 +20,9 @@ from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import load_step
-from meshloom.passes.fusion.merge import Wiring, is_cheap, is_view, merge, merge_keeping
+from meshloom.passes.fusion.merge import Wiring, fused_name, is_cheap, is_view, merge, merge_keeping
 from meshloom.passes.fusion.siblings import MergeSiblingMatmuls
+from meshloom.passes.fusion.streams import fuse_streams
 
 
 def _users(value: SSAValue) -> Iterator[Operation]:
@@ -59,8 +59,7 @@ class _Pull(RewritePattern):
         if (kernel := how(self.kernels.of(source), self.kernels.of(op), wiring)) is None:
             return None
         named = [call for call in (source, op) if not is_cheap(self.kernels.of(call))] or [op]
-        parts = (re.sub(r"_\d+$", "", part) for c in named for part in c.kernel_name.split("."))
-        fused = self.kernels.call(".".join(dict.fromkeys(parts)), kernel, inputs)
+        fused = self.kernels.call(fused_name(named), kernel, inputs)
         fused.location = fused_location(named) or op.location
         return fused
 
@@ -169,4 +168,6 @@ class FuseKernels(ModulePass):
             order = {o: n for f in functions for n, o in enumerate(f.body.block.ops)}
             rewrite_graphs(op, MergeSiblingMatmuls(kernels, weights, order))
             rewrite_graphs(op, PullProducers(kernels, weights, self.rolling))
+            for function in functions:
+                fuse_streams(function, kernels)
             rewrite_graphs(op, FuseMultiOutput(kernels, weights))

@@ -5,21 +5,27 @@ from dataclasses import replace
 from functools import cache
 
 from meshloom.core.bounds import Axis, Ranges
-from meshloom.core.sizes import var
+from meshloom.core.dtypes import DType
+from meshloom.core.sizes import Expr, Size, leaves, var
 from meshloom.dialects.tir.kernel import Block, Kernel
 from meshloom.dialects.tir.terms import (
     COMBINERS,
     Apply,
+    Index,
     Load,
     Reduce,
     Term,
     apply,
+    cast,
     const,
+    index_value,
     is_less,
     loads,
     reductions,
     select,
+    sizes_in,
     substitute_term,
+    transform,
     walk,
 )
 
@@ -60,7 +66,7 @@ def _places_a_store(block: Block, later: list[Block]) -> bool:
     return any(a.buffer is block.buffer for b in later for a in loads(*b.target.operands))
 
 
-def _can_inline(kernel: Kernel, blocks: list[Block], position: int) -> bool:
+def _can_inline(kernel: Kernel, blocks: list[Block], position: int, through_data: bool) -> bool:
     block, later = blocks[position], blocks[position + 1 :]
     sources = {access.buffer for access in block.reads}
     return (
@@ -68,17 +74,51 @@ def _can_inline(kernel: Kernel, blocks: list[Block], position: int) -> bool:
         and block.defines_buffer
         and block.buffer not in sources
         and not any(other.buffer in (block.buffer, *sources) for other in later)
-        and not any(a.buffer is block.buffer and a.operands for b in later for a in b.reads)
+        and all(
+            not access.operands or (through_data and _can_look_up(block, access))
+            for other in later
+            for access in other.reads
+            if access.buffer is block.buffer
+        )
         and not ((block.reduce or reductions(block.value)) and _places_a_store(block, later))
     )
 
 
+def _looked_up(producer: Block, access: Load) -> dict[Expr, Term]:
+    """The producer's axes that the access gives as data."""
+    pairs = zip(producer.target.index, access.index, strict=True)
+    return {
+        a: cast(at, DType.I64) for a, at in pairs if isinstance(a, Expr) and isinstance(at, Term)
+    }
+
+
+def _can_look_up(producer: Block, access: Load) -> bool:
+    """Whether the producer uses those axes only as whole entries of subscripts, or as values."""
+    axes, sizes = _looked_up(producer, access), list[Size]()
+    for term in walk(producer.value):
+        sizes += sizes_in(term.index) if isinstance(term, Load) else []
+        sizes += [term.size] if isinstance(term, Index) else []
+    return all(size in axes or leaves(size).isdisjoint(axes) for size in sizes)
+
+
 def _value_at(producer: Block, access: Load, ranges: Ranges) -> Term:
     """What the load would read, which is zero outside the buffer."""
-    value = substitute_term(producer.value, producer.position(access.index))
-    zero = const(0, value.dtype)
+    data = {var(f"data.{n}"): pair for n, pair in enumerate(_looked_up(producer, access).items())}
+    places = producer.position(access.index) | {axis: own for own, (axis, _) in data.items()}
+    value = substitute_term(producer.value, places)
+
+    def with_data(term: Term) -> Term:
+        if isinstance(term, Load):
+            return term.buffer[tuple(data[at][1] if at in data else at for at in term.index)]
+        return data[term.size][1] if isinstance(term, Index) and term.size in data else term
+
+    value, zero = transform(value, with_data) if data else value, const(0, value.dtype)
     for entry, length in zip(access.index, access.buffer.shape, strict=True):
-        assert not isinstance(entry, Term)
+        if isinstance(entry, Term):
+            at = cast(entry, DType.I64)
+            inside = apply("and", apply("le", 0, at), apply("lt", at, index_value(length)))
+            value = select(inside, value, zero)
+            continue
         value = select(is_less(entry, length, ranges), value, zero)
         value = select(is_less(entry, 0, ranges), zero, value)
     return value
@@ -93,13 +133,17 @@ def _inlined_into(reader: Block, producer: Block) -> Block:
     return reader.map_terms(rewrite).simplified()
 
 
-def inline(kernel: Kernel, wanted: Callable[[Block, list[Block]], bool]) -> Kernel:
-    """Inlines each block of a flat kernel that can be, if `wanted(block, readers)`."""
+def inline(
+    kernel: Kernel, wanted: Callable[[Block, list[Block]], bool], through_data: bool = False
+) -> Kernel:
+    """Inlines each block of a flat kernel that can be, if `wanted(block, readers)`. One that is read
+    at an index that is data can be only `through_data`.
+    """
     blocks, position = list(kernel.blocks), 0
     while position < len(blocks):
         block = blocks[position]
         readers = [b for b in blocks if any(access.buffer is block.buffer for access in b.reads)]
-        if _can_inline(kernel, blocks, position) and wanted(block, readers):
+        if _can_inline(kernel, blocks, position, through_data) and wanted(block, readers):
             producer = as_one_term(blocks.pop(position))
             blocks[position:] = [
                 _inlined_into(b, producer) if b in readers else b for b in blocks[position:]

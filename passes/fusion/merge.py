@@ -1,13 +1,18 @@
 """Merging a producer's kernel into its consumer's."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Call, Size, atoms, has_variables, of
+from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer, Load, sizes_in, walk
-from meshloom.passes.analysis.structure import Attention, has_at_most, nests
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.nests import nests
+from meshloom.passes.analysis.structure import has_at_most
 from meshloom.passes.fusion.bias_rounding import round_once
 from meshloom.passes.fusion.inlining import has_arithmetic, inline_pointwise
 from meshloom.passes.fusion.multi_output import multi_output
@@ -65,6 +70,11 @@ def _computes_keys(kernel: Kernel) -> bool | None:
     if match is None or has_at_most(match.queries, MAX_QUERIES_COMPUTING_KEYS):
         return None
     return has_arithmetic(match.scores.right, *(each.value for each in match.sums if each.value))
+
+
+def fused_name(calls: Iterable[CallTIROp]) -> str:
+    parts = (re.sub(r"_\d+$", "", part) for call in calls for part in call.kernel_name.split("."))
+    return ".".join(dict.fromkeys(parts))
 
 
 Wiring = tuple[tuple[int | None, ...], ...]

@@ -22,7 +22,9 @@ from meshloom.dialects.tir.terms import (
     select,
     substitute_term,
 )
-from meshloom.passes.analysis.structure import Attention, matmuls, nests, parts, used_by
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.nests import nests, parts
+from meshloom.passes.analysis.structure import matmuls, used_by
 
 
 @dataclass(frozen=True)

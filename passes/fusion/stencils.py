@@ -20,13 +20,9 @@ from meshloom.dialects.tir.terms import (
     transform,
     walk,
 )
-from meshloom.passes.analysis.structure import (
-    Attention,
-    has_one_tiling,
-    matmuls,
-    nests,
-    pays_to_inline,
-)
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.nests import has_one_tiling, nests, pays_to_inline
+from meshloom.passes.analysis.structure import matmuls
 from meshloom.passes.buffers.regions import highest, lowest
 from meshloom.passes.fusion.inlining import as_one_term, has_arithmetic, inline, inline_pointwise
 

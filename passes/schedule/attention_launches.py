@@ -5,8 +5,9 @@ from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import reductions
+from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.reindex import capped, groupings, merge_axes
-from meshloom.passes.analysis.structure import Attention, has_at_most
+from meshloom.passes.analysis.structure import has_at_most
 from meshloom.passes.fusion.multi_output import MultiOutput, updated_rows
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches

@@ -10,8 +10,8 @@ from meshloom.core.sizes import Expr, power_of_two
 from meshloom.dialects.tile import MIN_DOT_DEPTH
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import Load, Term, loads, unwidened
+from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.structure import (
-    Attention,
     Matmul,
     has_at_most,
     is_16_bit_matmul,
@@ -232,7 +232,7 @@ def attention(match: Attention, gpu: Gpu) -> list[Tiling]:
         choices = [(32, 32, 4, 1), (16, 32, 4, 1), (32, 32, 8, 2)]
         if width > 64:
             choices = [(32, 16, 8, 1), (16, 16, 4, 1), (16, 32, 8, 1)]
-    if match.top.dtype is not DType.F32 or min(whole.values()) < MIN_DOT_DEPTH:
+    if match.dtype is not DType.F32 or min(whole.values()) < MIN_DOT_DEPTH:
         # Without `tl.dot`, a product takes a register for each query, key and element.
         choices, narrow = [(max(256 // width, 1), 32, 4, 1)], False
     values = [each.value for each in match.sums if each.value]

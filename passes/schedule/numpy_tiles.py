@@ -9,7 +9,8 @@ from meshloom.core.bounds import upper_bound
 from meshloom.core.sizes import Expr, linear_in
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Load, loads, reductions, sizes_in
-from meshloom.passes.analysis.structure import Attention, has_at_most, matmuls
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.structure import has_at_most, matmuls
 from meshloom.passes.fusion.stencils import SHORT_WINDOW
 from meshloom.passes.schedule.tiling import (
     Tiling,

@@ -1,9 +1,12 @@
 """Attention in one pass over the keys, rescaling its sums whenever the greatest score rises."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, upper_bound
-from meshloom.core.sizes import Size, minimum, var
+from meshloom.core.sizes import Expr, Size, minimum, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Load,
@@ -12,125 +15,190 @@ from meshloom.dialects.tir.terms import (
     apply,
     cast,
     const,
+    identity,
     loads,
     replace_terms,
+    select,
     substitute_term,
     unwidened,
     walk,
 )
-from meshloom.passes.analysis.structure import Attention, used_by
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.masks import MaskBound
+from meshloom.passes.analysis.structure import used_by
+from meshloom.passes.schedule.cpu.sums import reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
-from meshloom.passes.schedule.tiler import Tiler
+from meshloom.passes.schedule.tiler import Tiler, fits_one_tile
 from meshloom.passes.schedule.tiling import Tiling
 from meshloom.passes.schedule.work import attention_costs
 
 
 def _prepare(tiler: Tiler, match: Attention, tiling: Tiling) -> None:
     """Computes once what is the same for every key: the query, and a key that is being added."""
-    tiles, query = tiling.tiles, match.query if tiling.staging else unwidened(match.query)
+    tiles, key = tiling.tiles, match.keys.var
     for reduction in match.before:
         tiler.reduce_all(reduction, tiles, lanes=False)
-    depth, key = match.scores.term.axes, match.keys.var
-    operands = match.scores.right, *(each.value for each in match.sums if each.value)
-    varying = (term for term in walk(*operands) if key in term.leaves)
-    fixed = (t for term in varying for t in term.operands if key not in t.leaves and loads(t))
-    for term in dict.fromkeys((query, *fixed)):
-        with tiler.loop(used_by(term, depth), tiles):
-            tiler.hold("query" if term is query else "fixed", term)
+    values = [each.value for each in match.sums if each.value]
+    for matmul in match.matmuls:
+        depth, query = matmul.term.axes, matmul.left if tiling.staging else unwidened(matmul.left)
+        varying = (term for term in walk(matmul.right, *values) if key in term.leaves)
+        fixed = (t for term in varying for t in term.operands if key not in t.leaves and loads(t))
+        for term in dict.fromkeys((query, *fixed)):
+            axes = used_by(term, depth)
+            if term not in tiler.computed and all(fits_one_tile(a, tiles[a.var]) for a in axes):
+                with tiler.loop(axes, tiles):
+                    tiler.hold("query" if term is query else "fixed", term)
 
 
-def _stage(tiler: Tiler, match: Attention, tiling: Tiling) -> None:
+class _Run(NamedTuple):
+    """Some consecutive keys, and the comparisons whose outcome is known for all of them."""
+
+    start: Size
+    length: Size
+    decided: Mapping[Term, Term]
+
+    def at(self, term: Term, key: Expr) -> Term:
+        return substitute_term(replace_terms(term, self.decided), {key: self.start + key})
+
+
+def _runs(tiler: Tiler, match: Attention, tiling: Tiling) -> list[_Run]:
+    """The keys that a tile of queries can see, from the start of a tile of keys.
+
+    With `apart`, the first run is the whole tiles that are below the reach of all the queries, so
+    it needs no causal mask.
+    """
+    name, extent = match.keys
+    first, reach, decided = match.mask_bound() or MaskBound()
+    start: Size = 0
+    visible, clear, tile = extent, extent, tiling.tiles[name]
+    if first:
+        start = tiler.bind("hidden", "min", first, extent) // tile * tile
+    if reach:
+        visible = tiler.bind("visible", "max", reach, extent)
+        visible = minimum(visible, extent) if upper_bound(extent) else visible
+    if first or not tiling.apart or (upper_bound(extent) or tile + 1) <= tile:
+        return [_Run(start, visible - start, {})]
+    if reach:
+        clear = tiler.bind("clear", "min", reach, extent)
+    whole = clear // tile * tile
+    runs = _Run(0, whole, dict(decided)), _Run(whole, visible - whole, {})
+    return [run for run in runs if run.length != 0]
+
+
+def _stage(tiler: Tiler, match: Attention, tiling: Tiling, at: Callable[[Term], Term]) -> None:
     """Native code runs its lanes across the keys for the scores, and then across the values."""
-    with tiler.loop(match.scores.term.axes, tiling.tiles):
-        tiler.hold("keys", match.scores.right, last=match.keys.var)
     queries, key = {axis.var for axis in match.queries}, match.keys.var
-    by_query = (term for term in tiler.unknown(match.score) if not queries.isdisjoint(term.leaves))
+    for matmul in match.matmuls:
+        keys = partial(tiler.hold, "keys", at(matmul.right), last=key)
+        term = at(matmul.term)
+        assert isinstance(term, Reduce)
+        reduce_in_tiles(tiler, term, tiling.tiles, prepare=keys)
+    by_query = (t for t in tiler.unknown(at(match.score)) if not queries.isdisjoint(t.leaves))
     for part in dict.fromkeys(part for term in by_query for part in term.operands):
         is_shared = key in part.leaves and queries.isdisjoint(part.leaves)
         if is_shared and part.operands and loads(part) and part not in tiler.computed:
             tiler.hold("of_keys", part, last=key)
     for value in (each.value for each in match.sums if each.value and tiling.staging == "both"):
-        tiler.hold("values", value, last=match.widths[0].var)
+        tiler.hold("values", at(value), last=match.widths[0].var)
 
 
-def _runs(tiler: Tiler, match: Attention, tiling: Tiling) -> list[tuple[Size, Size, Term]]:
-    """The keys that can be seen, as runs with their start, length and score.
+class _Totals(NamedTuple):
+    """The accumulators. In a softmax, `sums` are relative to `top`, the greatest score."""
 
-    For a tile of queries, the first run is the whole tiles that all of them see, so it needs no
-    masks.
-    """
-    name, extent = match.keys
-    visible, clear, score, tile = extent, extent, match.score, tiling.tiles[name]
-    if mask_bound := match.mask_bound():
-        visible = tiler.bind("visible", "max", mask_bound.reach, extent)
-        visible = minimum(visible, extent) if upper_bound(extent) else visible
-    if not tiling.apart or (upper_bound(extent) or tile + 1) <= tile:
-        return [(0, visible, score)]
-    if mask_bound:
-        clear = tiler.bind("clear", "min", mask_bound.reach, extent)
-        score = replace_terms(score, {mask_bound.comparison: mask_bound.outcome})
-    whole = clear // tile * tile
-    runs = (0, whole, score), (whole, visible - whole, match.score)
-    return [run for run in runs if run[1] != 0]
+    top: Term | None
+    sums: list[Term]
+    plain: list[Term]
 
 
-def _accumulate(
-    tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | None
-) -> tuple[Load, list[Load]]:
-    """The greatest score, and each sum relative to it, over this program's keys."""
-    dtype, key, tiles = match.top.dtype, match.keys.var, tiling.tiles
+def _accumulate(tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | None) -> _Totals:
+    """Over this program's keys."""
+    dtype, key, tiles = match.dtype, match.keys.var, tiling.tiles
     _prepare(tiler, match, tiling)
-    top = tiler.allocate("top", match.top)
-    # Not minus infinity: the difference of two of those is NaN.
-    tiler.emit(top, const(dtype.limits[0], dtype))
-    sums = [tiler.allocate("mixed" if s.value else "total", s.term) for s in match.sums]
-    for element in sums:
-        tiler.emit(element, const(0, dtype))
+
+    def accumulator(name: str, like: Term, start: Term) -> Load:
+        tiler.emit(element := tiler.allocate(name, like), start)
+        return element
+
+    top = None
+    if match.is_softmax:
+        # Not minus infinity: the difference of two of those is NaN.
+        top = accumulator("top", match.score, const(dtype.limits[0], dtype))
+    sums = [
+        accumulator("mixed" if s.value else "total", s.term, const(0, dtype)) for s in match.sums
+    ]
+    plain = [accumulator(t.combiner, t, identity(t.combiner, t.dtype)) for t, _ in match.plain]
     prepared = tiler.computed
-    for start, length, score in _runs(tiler, match, tiling):
-        keys, score = Axis(key, length), substitute_term(score, {key: start + key})
+    for run in _runs(tiler, match, tiling):
+        keys, at = Axis(key, run.length), partial(run.at, key=key)
         tiler.computed = dict(prepared)
         with tiler.loop((keys,), tiles, turn=turn):
-            values = [s.value and substitute_term(s.value, {key: start + key}) for s in match.sums]
+            values = [each.value and at(each.value) for each in match.sums]
             for read in loads(*filter(None, values)) if tiling.early_values else ():
                 if key in read.leaves:
                     tiler.hold("values", read)
             if tiling.staging:
-                _stage(tiler, match, tiling)
-            tiler.reduce_all(score, tiles, lanes=False)
-            score = tiler.hold("score", score)
-            risen = tiler.allocate("risen", top)
-            tiler.emit(risen, top)
-            tiler.emit(risen, score, "max", (keys,), accumulate=True)
-            fade = tiler.hold("fade", apply("exp", top - risen))
-            weight = tiler.hold("weight", apply("exp", score - risen))
-            for value, element in zip(values, sums, strict=True):
-                term: Term = weight
+                _stage(tiler, match, tiling, at)
+            for matmul in match.matmuls:
+                tiler.reduce_all(at(matmul.term), tiles, lanes=False)
+            score = at(match.score)
+            weight: Term = tiler.computed.get(score) or tiler.hold("score", score)
+            for (term, body), element in zip(match.plain, plain, strict=True):
+                tiler.emit(element, at(body), term.combiner, (keys,), accumulate=True)
+            if top:
+                risen = tiler.allocate("risen", top)
+                tiler.emit(risen, top)
+                finite = (
+                    weight if _is_plain_softmax(match) else apply("min", weight, dtype.limits[1])
+                )
+                tiler.emit(risen, finite, "max", (keys,), accumulate=True)
+                fade = tiler.hold("fade", apply("exp", top - risen))
+                weight = tiler.hold("weight", apply("exp", weight - risen))
+            for each, value, element in zip(match.sums, values, sums, strict=True):
+                part = tiler.hold("scaled", weight * at(each.scale)) if each.scale else weight
                 if value:
                     operand = dtype if tiling.staging else unwidened(value).dtype
-                    term = cast(cast(weight, operand), dtype) * value
-                tiler.emit(element, element * fade)
-                tiler.emit(element, term, "sum", (keys,), accumulate=True)
-            tiler.emit(top, risen)
-    return top, sums
+                    part = cast(cast(part, operand), dtype) * value
+                if top:
+                    tiler.emit(element, element * fade)
+                tiler.emit(element, part, "sum", (keys,), accumulate=True)
+            if top:
+                tiler.emit(top, risen)
+    tiler.computed = prepared
+    return _Totals(top, list(sums), list(plain))
 
 
-def _result(nest: Block, match: Attention, top: Term, sums: list[Term]) -> Term:
-    known: dict[Term, Term] = {match.top: top}
+def _is_plain_softmax(match: Attention) -> bool:
+    """Any other shift may be finite where a score is infinite, as that of a log-sum-exp is."""
+    return all(each.shift and match.is_top(each.shift) for each in match.sums)
+
+
+def _known(match: Attention, totals: _Totals) -> dict[Term, Term]:
+    """The value of each of the nest's reductions over the keys."""
+    known: dict[Term, Term] = dict(
+        zip((term for term, _ in match.plain), totals.plain, strict=True)
+    )
+    pairs = list(zip(match.sums, totals.sums, strict=True))
+    if match.top and totals.top:
+        known[match.top] = totals.top
+        if weights := [total for each, total in pairs if not (each.value or each.scale)]:
+            # The greatest score weighs 1, unless all are minus infinity.
+            lowest = identity("max", match.dtype)
+            known[match.top] = select(apply("eq", weights[0], 0), lowest, totals.top)
     # Inner sums come first, so a factor such as the softmax's total is known when it is needed.
-    for each, value in zip(match.sums, sums, strict=True):
+    for each, value in pairs:
+        if each.shift and totals.top and not match.is_top(each.shift):
+            value = value * apply("exp", totals.top - replace_terms(each.shift, known))
         for op, factor in each.factors:
             value = apply(op, value, replace_terms(factor, known))
         known[each.term] = value
-    return replace_terms(nest.value, known)
+    return known
 
 
 def write_attention(
     out: Launches, nest: Block, tiling: Tiling, conditions: Conditions
 ) -> Block | None:
-    """With few queries, `tiling.splits` programs share the keys of each, to fill the device.
-
-    They leave their sums in workspace, and the nest that is returned combines them.
+    """With few queries, `tiling.splits` programs share the keys of each, to fill the device. They
+    leave their totals in workspace, and the nest that is returned combines them.
     """
     match, tiler = Attention.match(nest), out.tiler
     assert match is not None
@@ -141,20 +209,29 @@ def write_attention(
     axes = (*scored, *((turn,) if turn else ()), *match.widths)
     tiler.computed = {}
     with tiler.loop(axes, tiling.tiles, replace(tiling.grid, conditions=conditions, cost=cost)):
-        top, sums = _accumulate(tiler, match, tiling, turn)
+        totals = _accumulate(tiler, match, tiling, turn)
         if turn is None:
-            tiler.emit(nest.target, _result(nest, match, top, list(sums)))
+            tiler.emit(nest.target, replace_terms(nest.value, _known(match, totals)))
             return None
-        saved = []
-        for element in (top, *sums):
+
+        def saved(element: Term) -> Term:
             spans = (*match.scored, turn, *used_by(element, match.widths))
-            saved.append(out.new_workspace("parts", element, spans))
-            tiler.emit(saved[-1], element)
+            tiler.emit(place := out.new_workspace("parts", element, spans), element)
+            return place
+
+        top = totals.top and saved(totals.top)
+        sums, plain = list(map(saved, totals.sums)), list(map(saved, totals.plain))
 
     def over_splits(combiner: str, level: int, term: Term) -> Term:
         axis = Axis(var(f"k{level}.0"), tiling.splits)
         return Reduce(term.dtype, combiner, (axis,), substitute_term(term, {turn.var: axis.var}))
 
-    greatest = over_splits("max", 1, saved[0])
-    joined = [over_splits("sum", 2, part * apply("exp", saved[0] - greatest)) for part in saved[1:]]
-    return Block(nest.spatial, nest.target, _result(nest, match, greatest, joined))
+    greatest = top and over_splits("max", 1, top)
+    if top and greatest:
+        sums = [part * apply("exp", top - greatest) for part in sums]
+    combiners = (term.combiner for term, _ in match.plain)
+    joined = [
+        over_splits(combiner, 1, part) for combiner, part in zip(combiners, plain, strict=True)
+    ]
+    known = _known(match, _Totals(greatest, [over_splits("sum", 2, part) for part in sums], joined))
+    return replace(nest, value=replace_terms(nest.value, known))

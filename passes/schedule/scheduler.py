@@ -2,7 +2,9 @@
 
 from meshloom.core.targets import Target
 from meshloom.dialects.tir.kernel import Bind, Grid, Kernel, Loop, Statement, buffers_used
-from meshloom.passes.analysis.structure import Attention, matmuls, nests
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.nests import nests
+from meshloom.passes.analysis.structure import matmuls
 from meshloom.passes.buffers.compact_buffers import compact
 from meshloom.passes.fusion.inlining import as_one_term
 from meshloom.passes.fusion.multi_output import MultiOutput, multi_output
@@ -51,7 +53,7 @@ def schedule(kernel: Kernel, target: Target, choose: Choose) -> Kernel:
         launch_chain(out, stages)
     elif kernel.is_flat:
         found, fused = nests(kernel), multi_output(kernel)
-        out.workspace += dict.fromkeys(n.buffer for n in found if n.buffer in kernel.scratch)
+        out.workspace += dict.fromkeys(n.buffer for n in found if n.buffer not in kernel.parameters)
         for work in [fused] if fused else (MultiOutput((), nest, nest) for nest in found):
             _launch(out, work)
     else:

@@ -8,7 +8,10 @@ from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.sizes import Expr, leaves, power_of_two
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import Term, loads, reductions, sizes_in
-from meshloom.passes.analysis.structure import MAX_HEAD_WIDTH, Attention
+from meshloom.passes.analysis.attention import MAX_HEAD_WIDTH, Attention
+from meshloom.passes.analysis.structure import has_at_most
+
+_PART_OF_HEAD = 128
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,13 @@ def reduction_tiles(budget: int, *roots: Term) -> dict[Expr, int]:
 
 
 def head_tiles(match: Attention) -> dict[Expr, int]:
-    """A head's query, key and value vectors are each one tile."""
-    axes = (*match.widths, *match.scores.term.axes)
-    whole = {axis.var: max(cover(axis, MAX_HEAD_WIDTH), 2) for axis in axes}
+    """A head's query, key and value vectors are each one tile, unless they are very wide."""
+    whole: dict[Expr, int] = {}
+    for axis in (*match.widths, *(axis for each in match.matmuls for axis in each.term.axes)):
+        tile = (
+            cover(axis, MAX_HEAD_WIDTH) if has_at_most((axis,), MAX_HEAD_WIDTH) else _PART_OF_HEAD
+        )
+        whole[axis.var] = max(tile, whole.get(axis.var, 2))
     return reduction_tiles(max(whole.values()), *match.before) | whole
 
 

@@ -6,7 +6,8 @@ from meshloom.core.bounds import Ranges, point_count
 from meshloom.core.sizes import Size, minimum, product, total
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Buffer, Load, Reduce, Term
-from meshloom.passes.analysis.structure import Attention, matmuls, used_by
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.structure import matmuls, used_by
 
 
 def _points(axes: Ranges) -> Size:

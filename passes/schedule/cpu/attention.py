@@ -2,18 +2,18 @@
 whether it is decoded alone or prefilled with others.
 """
 
-from meshloom.core.bounds import upper_bound
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block, Grid
+from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.reindex import capped, merge_axes
-from meshloom.passes.analysis.structure import Attention, has_at_most, most_points
+from meshloom.passes.analysis.structure import has_at_most, most_points
 from meshloom.passes.schedule.attention_launches import grouped, matched, unbounded
 from meshloom.passes.schedule.cpu.accesses import even_tile
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.online_softmax import write_attention
 from meshloom.passes.schedule.tiling import Tiling, cover, head_tiles, widest
 
-_KEYS = 64
+_KEYS, _WIDEST = 64, 512
 _QUERIES = (96, 48, 192)
 """Of one program. The default is first."""
 
@@ -36,8 +36,11 @@ def _launch(out: Launches, nest: Block, conditions: Conditions) -> None:
         nest = merged if Attention.match(merged) else nest
     match, rows = matched(nest), out.target.cpu.rows
     is_causal = match.mask_bound() is not None and not has_at_most(match.queries, _QUERIES[0])
-    whole = {a.var: max(upper_bound(a.extent) or 2, 2) for a in match.scores.term.axes}
-    tiles = head_tiles(match) | whole | {match.keys.var: max(cover(match.keys, _KEYS), 2)}
+    depths = [axis for each in match.matmuls for axis in each.term.axes]
+    whole = {a.var: max(even_tile(b.extent, _WIDEST, 32) for b in depths) for a in depths}
+    whole |= {axis.var: even_tile(axis.extent, _WIDEST, 32) for axis in match.widths}
+    whole[match.keys.var] = cover(match.keys, _KEYS)
+    tiles = head_tiles(match) | {name: max(tile, 2) for name, tile in whole.items()}
     tilings = []
     for count in _QUERIES:
         own = {axis.var: even_tile(axis.extent, count, rows) for axis in widest(match.queries)}

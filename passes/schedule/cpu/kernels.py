@@ -1,7 +1,9 @@
 """From a kernel to its native launches, each chosen by the structure of a nest."""
 
 from meshloom.dialects.tir.kernel import Bind, Block, Grid, Kernel, Loop
-from meshloom.passes.analysis.structure import Attention, matmuls, nests
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.nests import nests
+from meshloom.passes.analysis.structure import matmuls
 from meshloom.passes.buffers.compact_buffers import compact
 from meshloom.passes.fusion.inlining import as_one_term
 from meshloom.passes.fusion.stencils import recomputed
@@ -26,7 +28,7 @@ def launch_kernel(out: Launches, kernel: Kernel) -> None:
     """Scratch that passes from one launch to another becomes workspace."""
     if kernel.is_flat:
         found = nests(kernel := recomputed(kernel))
-        out.workspace += dict.fromkeys(n.buffer for n in found if n.buffer in kernel.scratch)
+        out.workspace += dict.fromkeys(n.buffer for n in found if n.buffer not in kernel.parameters)
         for nest in found:
             _launch(out, nest)
         return

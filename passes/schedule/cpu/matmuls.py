@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, is_within, typical, upper_bound
 from meshloom.core.cpus import Cpu
-from meshloom.core.sizes import Size, ceildiv, product
+from meshloom.core.sizes import Call, Size, atoms, ceildiv, product
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import (
     Apply,
@@ -21,6 +21,7 @@ from meshloom.dialects.tir.terms import (
     loads,
     reductions,
     replace_terms,
+    sizes_in,
 )
 from meshloom.passes.analysis.reindex import capped
 from meshloom.passes.analysis.structure import Matmul, has_at_most, matmuls, most_points, used_by
@@ -56,8 +57,6 @@ _GEMM_TILES = ((264, 2), (132, 4), (264, 4), (528, 1), (96, 8))
 
 _COPY, _GATHER = 16, 64
 """What staging or transposing one element costs, in multiplications of one lane."""
-
-_SPARSE_LINES = 0.1
 
 _NEAR = 32
 """Rows whose elements are at most this far apart are read where they are."""
@@ -123,6 +122,12 @@ def _is_direct(left: Term, ranges: Ranges, depth: Axis) -> bool:
     return inside and all(isinstance(n, int) and abs(n) <= _NEAR for n in strides([left], depth, 1))
 
 
+def _is_packed(term: Term, cpu: Cpu) -> bool:
+    """Whether it reads a weight that `pack-weights` has laid out for the lanes."""
+    lanes = (atom for read in loads(term) for at in sizes_in(read.index[-1:]) for atom in atoms(at))
+    return any(isinstance(a, Call) and (a.function, a.right) == ("mod", cpu.panel) for a in lanes)
+
+
 def _cost(sides: _Sides, cpu: Cpu) -> float:
     """The time of one multiplication, where that of a perfect matmul is 1."""
     (term, left, right), *_ = sides.operands()
@@ -138,9 +143,8 @@ def _cost(sides: _Sides, cpu: Cpu) -> float:
         cost += (_COPY if is_transposed else _GATHER) / min(rows, _GEMM_TILES[0][0])
     elif not _is_panel(right, depth[-1], cpu):
         cost += _COPY / min(rows, _GEMM_TILES[0][0])
-    if strides(loads(left), depth[-1], 1) == {cpu.panel}:
-        # Packed weights as rows use only part of each cache line at a time.
-        cost += _SPARSE_LINES
+    if _is_packed(left, cpu) and not _is_packed(right, cpu):
+        return math.inf
     if strides([sides.nest.target], column, cpu.lanes) != {1}:
         cost += _COPY / deep
     return cost

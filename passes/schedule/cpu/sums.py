@@ -32,7 +32,7 @@ def reduce_in_tiles(
     term: Reduce,
     tiles: Tiles,
     axes: Ranges | None = None,
-    prepare: Callable[[], None] = lambda: None,
+    prepare: Callable[[], object] = lambda: None,
 ) -> None:
     """Each tile is reduced by itself, and then joins those before it. `axes` are the term's in
     another order, and `prepare` writes what each tile needs first.

@@ -1,0 +1,167 @@
+"""Running a matmul inside the reductions that read it, so that its result is never held."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+
+from meshloom.core.bounds import Axis, Ranges, upper_bound
+from meshloom.core.naming import Namer
+from meshloom.core.sizes import Size, evaluate, leaves, product, var
+from meshloom.dialects.tir.kernel import Block, Kernel
+from meshloom.dialects.tir.terms import (
+    COMBINERS,
+    Apply,
+    Buffer,
+    Const,
+    Index,
+    Reduce,
+    Term,
+    apply,
+    is_less,
+    reductions,
+    replace_terms,
+    substitute_term,
+    transform,
+    walk,
+)
+from meshloom.passes.analysis.attention import MAX_HEAD_WIDTH, Attention, looping
+from meshloom.passes.analysis.structure import Matmul, has_at_most, used_by
+from meshloom.passes.fusion.inlining import as_one_term, inline
+
+_LONG = 1024
+"""From this many keys on, streaming pays. A length that is a symbol counts as this."""
+
+_FEW_QUERIES = 64
+_MOST_SINKS = 16
+_MOST_PASSES = 4
+
+
+def expected(size: Size) -> int:
+    """The size on the first worker, in a call with long sequences."""
+    return evaluate(size, {n: 0 if n.leaf.kind == "rank" else _LONG for n in leaves(size)})
+
+
+def _pays(match: Attention) -> bool:
+    """Whether the scores are much larger than what they are made from, unlike an MLP's hidden
+    layer. Softmax attention with heads of one tile pays at any length.
+    """
+    sides = [axis.extent for axis in (*match.widths, *match.scores.term.axes)]
+    keys = expected(match.keys.extent)
+    if match.is_softmax and match.widths:
+        return keys >= _LONG or all((upper_bound(n) or _LONG) <= MAX_HEAD_WIDTH for n in sides)
+    is_large = keys >= _LONG and not has_at_most(match.scored, _FEW_QUERIES)
+    return is_large and (not match.widths or keys >= 4 * sum(map(expected, sides)))
+
+
+def streamed(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, ...] | None:
+    """The kernel's nests, if some of them stream a matmul with gain and none holds its result.
+    `is_plain` says which other nests a schedule can take.
+    """
+    held = {
+        block.buffer
+        for block in kernel.blocks
+        if Matmul.match(as_one_term(block).value, block.spatial)
+    }
+    for block in kernel.blocks:
+        if block.reduce and not held.isdisjoint(read.buffer for read in block.reads):
+            break
+    else:
+        return None
+    name, found = Namer(buffer.name for buffer in kernel.buffers), list[Block]()
+    pending = list(map(as_one_term, inline(kernel, lambda *_: True, through_data=True).blocks))
+    while pending:
+        nest = pending.pop(0)
+        nest = replace(nest, value=transform(nest.value, _without_sinks))
+        if match := Attention.match(nest):
+            if not _pays(match):
+                return None
+            found.append(nest)
+        elif not looping(nest) and is_plain(nest):
+            found.append(nest)
+        elif len(found) + len(pending) < len(kernel.outputs) * _MOST_PASSES and (
+            two := _outlined(nest, name)
+        ):
+            pending[:0] = two
+        else:
+            return None
+    matches = list(filter(None, map(Attention.match, found)))
+    scores = (product(axis.extent for axis in (*match.scored, match.keys)) for match in matches)
+    largest = max(map(expected, scores), default=0)
+    workspace = (nest.buffer for nest in found if nest.buffer not in kernel.parameters)
+    is_lean = all(4 * expected(product(buffer.shape)) <= largest for buffer in workspace)
+    return tuple(found) if matches and is_lean else None
+
+
+def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:
+    """A first nest for what keeps this one from a single pass, and the rest."""
+    if not (found := looping(nest)):
+        return None
+    first = found[0]
+    inner = (term for term in reductions(first.body) if used_by(term, first.axes))
+    if all(Matmul.match(term, (*nest.spatial, *first.axes)) for term in inner):
+        if first is nest.value:
+            return None
+        part, axes = first, used_by(first, nest.spatial)
+    else:
+        part, axes = first.body, used_by(first.body, nest.spatial + first.axes)
+    buffer = Buffer(name("pass"), tuple(axis.extent for axis in axes), part.dtype)
+    # A reduction's variables are named by its height, which a nest's own axes must not share.
+    names = {axis.var: var(f"{buffer.name}.{n}") for n, axis in enumerate(axes)}
+    own = tuple(Axis(names[axis.var], axis.extent) for axis in axes)
+    rest = replace_terms(nest.value, {part: buffer[tuple(names)]})
+    earlier = Block(own, buffer[tuple(names.values())], substitute_term(part, names))
+    return earlier, replace(nest, value=rest)
+
+
+def _size_of(term: Term) -> Size | None:
+    if isinstance(term, Const) and not term.dtype.is_float:
+        return int(term.value)
+    return term.size if isinstance(term, Index) else None
+
+
+def _comparison(term: Term) -> tuple[Size, Size] | None:
+    """The sizes of `left < right`."""
+    if isinstance(term, Apply) and term.op == "lt":
+        left, right = map(_size_of, term.args)
+        return None if left is None or right is None else (left, right)
+    return None
+
+
+def _decided(root: Term, ranges: Ranges) -> Term:
+    def rewrite(term: Term) -> Term:
+        sizes = _comparison(term)
+        outcome = is_less(*sizes, ranges) if sizes else term
+        return outcome if isinstance(outcome, Const) else term
+
+    return transform(root, rewrite)
+
+
+def _without_sinks(term: Term) -> Term:
+    """A reduction over scores that a few other values are concatenated to, as one over the scores
+    alone, combined with those values.
+    """
+    if not (isinstance(term, Reduce) and len(term.axes) == 1 and reductions(term.body)):
+        return term
+    ((key, extent),) = term.axes
+    body = _decided(term.body, term.axes)
+
+    def part(start: Size, length: Size) -> Term:
+        return _decided(substitute_term(body, {key: start + key}), (Axis(key, length),))
+
+    for left, right in filter(None, map(_comparison, walk(body))):
+        cut = right - left + key
+        if key in leaves(cut) or any(name.leaf.kind == "var" for name in leaves(cut)):
+            continue
+        for start, count, rest in ((cut, extent - cut, 0), (0, cut, cut)):
+            if isinstance(count, int) and 0 < count <= _MOST_SINKS:
+                sinks = [
+                    _decided(substitute_term(body, {key: start + n}), ()) for n in range(count)
+                ]
+                if not any(key in each.leaves for each in reductions(part(start, count))):
+                    main = replace(
+                        term, axes=(Axis(key, extent - count),), body=part(rest, extent - count)
+                    )
+                    return reduce(
+                        partial(apply, COMBINERS[term.combiner]), sinks, _without_sinks(main)
+                    )
+    return replace(term, body=body)
