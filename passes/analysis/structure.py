@@ -9,14 +9,19 @@ import math
 from dataclasses import dataclass
 
 from meshloom.core.bounds import Ranges, upper_bound
+from meshloom.core.dtypes import DType
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Apply,
     Reduce,
     Term,
+    apply,
+    const,
     reductions,
+    replace_terms,
     unwidened,
+    walk,
 )
 
 
@@ -72,3 +77,19 @@ def is_16_bit_matmul(match: Matmul) -> bool:
     """Whether both factors are the same 16-bit type, which tensor cores multiply."""
     left, right = unwidened(match.left).dtype, unwidened(match.right).dtype
     return left is right and left.is_narrow
+
+
+def row_mask(nest: Block, columns: Ranges) -> Term | None:
+    """A condition that ignores the columns, and without which no matmul's result is used."""
+    results = {match.term for match in matmuls(nest)}
+    for term in walk(nest.value):
+        if not (isinstance(term, Apply) and term.op == "select"):
+            continue
+        condition = term.args[0]
+        if reductions(condition) or used_by(condition, columns) or not condition.leaves:
+            continue
+        for holds in (True, False):
+            rest = replace_terms(nest.value, {condition: const(not holds, DType.BOOL)})
+            if results.isdisjoint(reductions(rest)):
+                return condition if holds else apply("xor", condition, 1)
+    return None

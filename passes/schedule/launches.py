@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeAlias
 
-from meshloom.core.bounds import Ranges
+from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size
 from meshloom.core.targets import Target
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop
-from meshloom.dialects.tir.terms import Buffer, Load, Term
+from meshloom.dialects.tir.terms import Buffer, Load, Reduce, Term, cast, replace_terms
+from meshloom.passes.analysis.structure import matmuls, row_mask
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.tiler import Tiler
 from meshloom.passes.schedule.tiling import Tiling, grid_axes
@@ -21,6 +23,11 @@ Conditions: TypeAlias = tuple[tuple[Size, Size], ...]
 
 Choose: TypeAlias = Callable[[Conditions, int], int]
 """Which of that many tilings to take for a launch. The first is the default."""
+
+
+def _scaled_depth(term: Reduce, factor: Size) -> Term:
+    (name, extent), *others = term.axes
+    return replace(term, axes=(Axis(name, extent * factor), *others))
 
 
 class Launches:
@@ -63,6 +70,11 @@ class Launches:
         outer, tiler = nest.spatial if spread else grid_axes(nest), self.tiler
         tiler.computed = {}
         with tiler.loop(outer, tiling.tiles, grid):
+            if (found := matmuls(nest)) and (mask := row_mask(nest, found[0].columns)):
+                # A tile whose rows are all masked has no depth to sum.
+                live = tiler.bind("live", "max", cast(mask, DType.I64), 1)
+                shallow = {m.term: _scaled_depth(m.term, live) for m in found}
+                nest = replace(nest, value=replace_terms(nest.value, shallow))
             tiler.reduce_all(nest.value, tiling.tiles, tiling.lanes, tiling.grid.streaming)
             with tiler.loop(tuple(a for a in nest.spatial if a not in outer), tiling.tiles):
                 for each in (*also, nest):

@@ -18,8 +18,10 @@ from meshloom.dialects.tir.terms import (
     Reduce,
     Term,
     identity,
+    index_value,
     reductions,
     replace_terms,
+    select,
     substitute_term,
     walk,
 )
@@ -103,6 +105,23 @@ class Tiler:
         yield
         self._within[name] = before
 
+    @contextmanager
+    def only_where(self, condition: Term, row: Axis | None) -> Iterator[None]:
+        """Ends the tile of rows after the last for which the condition holds. Without any, the
+        work inside is skipped.
+        """
+        saved, rows = (self.body, dict(self._within)), row and self._within.get(row.var)
+        count = index_value(_derived(rows.var, "lane") + 1 if rows else 1)
+        reach = select(condition, count, index_value(0))
+        live = self.bind("live", "max", reach, self._spans[rows.var].extent if rows else 1)
+        if rows:
+            self._within[rows.var] = Axis(rows.var, minimum(rows.extent, live))
+        self.body = []
+        yield
+        inner = Loop((Axis(var("live.any"), minimum(live, 1)),), tuple(self.body))
+        self.body, self._within = saved
+        self.body.append(inner)
+
     def open_axes(self, term: Term, last: Expr | None = None) -> Ranges:
         """The open axes along which a term varies, in the order of their loops but for `last`."""
         spans = sorted(self._spans.items(), key=lambda item: item[0] == last)
@@ -156,7 +175,8 @@ class Tiler:
     def bind(self, name: str, combiner: str, term: Term, limit: Size) -> Expr:
         """A variable for the least or the greatest value of an integer term in the current tile."""
         buffer = self.new_scratch(name, (), term.dtype)
-        over = tuple(axis for axis in self._within.values() if axis.var in term.leaves)
+        placed = substitute_term(term, self._at)
+        over = tuple(axis for axis in self._within.values() if axis.var in placed.leaves)
         self.emit(buffer[()], term, combiner, over)
         self.body.append(Bind(var(f"{name}.count"), limit, buffer))
         return var(f"{name}.count")

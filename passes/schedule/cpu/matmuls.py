@@ -5,6 +5,7 @@ bits of a row do not depend on the other rows, on the tiles or on the threads.
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -24,7 +25,14 @@ from meshloom.dialects.tir.terms import (
     sizes_in,
 )
 from meshloom.passes.analysis.reindex import capped
-from meshloom.passes.analysis.structure import Matmul, has_at_most, matmuls, most_points, used_by
+from meshloom.passes.analysis.structure import (
+    Matmul,
+    has_at_most,
+    matmuls,
+    most_points,
+    row_mask,
+    used_by,
+)
 from meshloom.passes.schedule.cpu.accesses import (
     even_tile,
     in_memory_order,
@@ -215,7 +223,11 @@ def _launch(out: Launches, sides: _Sides, most_rows: int | None, conditions: Con
     tiler.computed = {}
     with tiler.loop(axes, tiling.tiles, replace(tiling.grid, conditions=conditions, cost=cost)):
         padded: Size = ceildiv(column.extent, cpu.panel) * cpu.panel
-        with tiler.extended(column.var, padded):
+        mask, row = row_mask(nest, sides.columns), next(reversed(sides.rows), None)
+        with (
+            tiler.extended(column.var, padded),
+            tiler.only_where(mask, row) if mask else nullcontext(),
+        ):
             for term, _, right in sides.operands():
                 depth = _depth(term)
                 is_cheap = _is_few(most_rows) or _is_panel(right, depth[-1], cpu)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from targets import on_triton
 
 import meshloom as ml
 
@@ -95,11 +96,11 @@ class Function(torch.nn.Module):
         return self.function(q, k, v)
 
 
-def check(function, target, width=16, heads=HEADS, **options):
+def check(function, target, width=16, heads=HEADS, length=LENGTH, **options):
     torch.manual_seed(0)
-    inputs = tuple(torch.randn(heads, LENGTH, width) for _ in range(3))
+    inputs = tuple(torch.randn(heads, length, width) for _ in range(3))
     with ml.compile(Function(function).eval(), inputs, target=target, **options) as program:
-        assert program.report.arena_bytes[0] < heads * LENGTH**2 * 4 / 4
+        assert program.report.arena_bytes[0] < heads * length**2 * 4 / 4
         torch.testing.assert_close(program(*inputs), function(*inputs), atol=2e-5, rtol=1e-4)
         if options:
             short = tuple(each[:, :70] for each in inputs)
@@ -110,6 +111,23 @@ def check(function, target, width=16, heads=HEADS, **options):
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_memory_is_linear_in_the_length(name, target):
     check(SPELLINGS[name], target)
+
+
+@on_triton
+@pytest.mark.parametrize(
+    "name", ["log-sum-exp too", "a sink last", "window", "causal relu", "cross-entropy"]
+)
+def test_on_triton(name, target, monkeypatch):
+    """The interpreter is too slow for lengths at which streaming pays."""
+    monkeypatch.setattr("meshloom.passes.analysis.streaming._LONG", 64)
+    monkeypatch.setattr("meshloom.passes.fusion.streams._LARGE", 1 << 12)
+    check(SPELLINGS[name], target, length=170)
+
+
+@on_triton
+def test_a_head_wider_than_a_tile_on_triton(target, monkeypatch):
+    monkeypatch.setattr("meshloom.passes.analysis.streaming._LONG", 64)
+    check(F.scaled_dot_product_attention, target, 320, heads=1, length=70)
 
 
 @pytest.mark.parametrize("width", [320, 600])
