@@ -41,7 +41,7 @@ def test_no_token_is_dropped(target):
 def test_work_follows_the_experts_that_are_chosen():
     model, x = Experts().eval(), torch.randn(4096, WIDTH)
     with ml.compile(model, (x, chosen := next(routings(4096))), target="cpu") as program:
-        flops = sum(step.flops for step in program.profile(x, chosen).steps)
+        flops = sum(step.operations for step in program.profile(x, chosen).steps)
     assert 1 <= flops / (2 * 4096 * CHOSEN * 2 * 48 * WIDTH) < 1.1
 
 

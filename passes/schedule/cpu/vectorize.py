@@ -59,7 +59,9 @@ def reduction_lanes(
             continue
         moving = [read for read in reads if axis.var in read.leaves]
         is_across = any(1 in strides(moving, other, lanes) for other in spatial)
-        is_along = strides(moving, axis, lanes) <= {1} and _length(axis) >= _LONG
+        is_along = _length(axis) >= _LONG and all(
+            stride_along(read, axis.var, lanes) == 1 for read in moving
+        )
         return axis if is_along or not is_across else None
     return None
 

@@ -1,7 +1,7 @@
 // RUN: meshloom-opt %s -p 'legalize-ops,fuse-kernels,schedule-kernels{target=cpu}' --split-input-file | filecheck %s
 
 // Threads share the columns, and the weight is read where it lies.
-// CHECK:       tir.grid (i1_tile: {{[0-9]+}}) streaming
+// CHECK:       tir.grid (i1_tile: {{[0-9]+}}) prefetch
 // CHECK-NOT:   %panels
 // CHECK:       tir.load %b[
 // CHECK-NEXT:  arith.mulf
@@ -35,8 +35,8 @@ func.func @gemm_stages_its_operands(%x: !t, %w: !relax.tensor<[300, 300], f32>) 
 
 // -----
 
-// CHECK:       tir.grid {{.*}} if (1 <= n, n <= 1) streaming
-// CHECK:       tir.grid {{.*}} if (2 <= n, n <= {{[0-9]+}}) streaming
+// CHECK:       tir.grid {{.*}} if (1 <= n, n <= 1) prefetch
+// CHECK:       tir.grid {{.*}} if (2 <= n, n <= {{[0-9]+}}) prefetch
 // CHECK:       tir.grid {{.*}} if ({{[0-9]+}} <= n) cost
 // CHECK-LABEL: @dynamic_rows_get_buckets
 !t = !relax.tensor<[n, 40], f32>
