@@ -28,7 +28,7 @@ from meshloom.runtime.arrays import to_numpy, to_torch
 from meshloom.runtime.session.session import Session
 from meshloom.runtime.session.signature import bind_inputs
 from meshloom.runtime.weights.stored import InMemory, Stored
-from meshloom.runtime.weights.watching import checksum
+from meshloom.runtime.weights.watching import checksums
 
 KEPT_PROGRAMS = 8
 """Of one graph and one module, for different values of what is compiled in."""
@@ -62,8 +62,9 @@ class _Loaded:
         self, program: Program, workers: Session, weights: Mapping[str, Tensor], frozen: bool
     ) -> None:
         self.program, self._workers = program, workers
-        self._mark: Callable[[Tensor], object] = _Identity if frozen else checksum
-        self._held: dict[str, object] = {name: self._mark(each) for name, each in weights.items()}
+        self._marks: Callable[[Mapping[str, Tensor]], Mapping[str, object]]
+        self._marks = _identities if frozen else checksums
+        self._held = dict(self._marks(weights))
         self._requires = bool(program.session.executable.requires)
         _LOADED[self] = None
 
@@ -77,7 +78,7 @@ class _Loaded:
         return True
 
     def run(self, weights: Mapping[str, Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        marks = {name: self._mark(tensor) for name, tensor in weights.items()}
+        marks = dict(self._marks(weights))
         if marks != self._held:
             stale = {name for name in marks if marks[name] != self._held[name]}
             # If loading fails, nothing is known of what the workers hold of these.
@@ -97,6 +98,10 @@ class _Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and self._tensor() is other._tensor()
+
+
+def _identities(weights: Mapping[str, Tensor]) -> dict[str, _Identity]:
+    return {name: _Identity(tensor) for name, tensor in weights.items()}
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""`verify`: comparing a compiled program with the unsharded f32 one."""
+"""`verify`: comparing a compiled program with the model that it came from."""
 
 from __future__ import annotations
 
@@ -50,14 +50,19 @@ def verify(
     calls: Sequence[Any] | None = None,
     reference: Any = None,
     seed: int = 0,
+    logits: bool = False,
+    max_kl: float | None = None,
 ) -> Verdict:
-    """Compares what `compile` would make of these arguments with the unsharded f32 model.
+    """Compares what `compile` would make of these arguments with the model in its own framework.
 
     model: also a Hugging Face name or folder, whose `inputs` are a text or token ids.
     tolerance: the relative error that a result may have. The default follows the precision.
-    calls: the inputs of each call to make, in order. The default is `inputs`.
+    calls: the inputs of each call to make, in order. The default is `inputs` twice, and then
+        at other dynamic sizes.
     reference: another model to compare with, such as one without hand-written kernels.
     seed: for inputs that are not given, and for the weights of IR.
+    logits: judge the first result's predictions too, as those of one named "logits" always are.
+    max_kl: the mean KL divergence that logits may have. The default follows the precision.
     """
     check_arguments(progress)
     options = CompileOptions(
@@ -71,7 +76,7 @@ def verify(
         tune=tune,
         session=session,
     )
-    verification = Verification(tolerance, seed)
+    verification = Verification(tolerance, seed, max_kl, logits)
     if _names_language_model(model):
         others = {"dynamic": dynamic, "weights": weights, "microbatches": microbatches}
         for name, value in (others | {"calls": calls, "reference": reference}).items():
@@ -85,4 +90,6 @@ def verify(
     other = None if reference is None else import_model(reference, inputs, dynamic)
     given = None if calls is None else flat_calls(imported, calls, "calls")
     examples = partial(verification.examples, imported)
-    return verification.of_graph(compilation, lambda real: given or [examples(real)], other)
+    return verification.of_graph(
+        compilation, lambda real: given or [examples(real)], other, resizes=not given
+    )

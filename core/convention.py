@@ -75,6 +75,10 @@ class Record(dict[Any, Any]):
         return list(self.values())[key]
 
 
+class ByInput(dict[str, Any]):
+    """A call that names a program's flat inputs, as a file does, and not the model's arguments."""
+
+
 def is_tensor(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 

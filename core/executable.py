@@ -51,12 +51,14 @@ class Port:
     """A whole tensor that crosses between the caller and the workers, or stays on them as state.
 
     `bound` says that it indexes a dimension of that length, so each value must be in `[0, bound)`.
+    With `faults` it is one integer, and if that is `n > 0` the call failed with `faults[-n]`.
     """
 
     name: str
     layout: Layout
     tensor: int
     bound: Size | None = None
+    faults: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -208,8 +210,8 @@ class KeptWide:
 class Executable:
     """`states` start as zeros and keep their contents between calls.
 
-    `checks` are computed indices: like `outputs` they are read after a call, but only to be held
-    against their bounds. An output may be the same tensor as an input, a weight or another output.
+    `checks` are read after a call like `outputs`, but only to be held against their bounds
+    or faults. An output may be the same tensor as an input, a weight or another output.
     A call is refused unless each size in `requires` is non-negative. `gpu` or `cpu` is the
     hardware that the kernels were tiled for. NumPy kernels have neither.
     """

@@ -35,11 +35,13 @@ def parse_dtype(text: object, what: str = "precision", among: Sequence[DType] = 
     return dtype
 
 
-def check_tolerance(tolerance: object) -> float:
+def check_tolerance(
+    tolerance: object, name: str = "tolerance", kind: str = "a relative error"
+) -> float:
     if isinstance(tolerance, bool) or not (
         isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf
     ):
-        raise CompileError(f"tolerance: expected a relative error such as 1e-2, not {tolerance!r}")
+        raise CompileError(f"{name}: expected {kind} such as 1e-2, not {tolerance!r}")
     return float(tolerance)
 
 
@@ -116,7 +118,7 @@ class Precision:
     group_size: how many of a channel's elements share a scale. By default all of them do, and 32
         in int4.
     partial_sums: the type in which the partial sums of 16-bit matmuls cross workers. The default
-        is f32 for f16, and bf16 for bf16.
+        is f32; "bf16" sends half as much, and rounds each worker's share.
     results: the type of the float results. By default they keep their own.
     calibrate: the inputs of some calls. The fewest ops stay in f32 that keep the results' relative
         error on them within `tolerance`, by default 1e-2.

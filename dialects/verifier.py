@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
+    ArrayAttr,
     DictionaryAttr,
     FileLineColLoc,
     IntegerAttr,
@@ -18,6 +19,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.utils.exceptions import DiagnosticException, VerifyException
 
+from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError, suggestion
 from meshloom.dialects import plugins, stages
 from meshloom.dialects.arena import ARENA, OFFSETS, offsets_of
@@ -40,12 +42,12 @@ from meshloom.dialects.recipes import (
     RecipeAttr,
 )
 from meshloom.dialects.relax import marks
-from meshloom.dialects.relax.function import BOUND, CHECK, REQUIRES, ROLES
+from meshloom.dialects.relax.function import BOUND, CHECK, FAULTS, REQUIRES, ROLES
 from meshloom.dialects.relax.types import SizesAttr, TensorLike, spec_of
 from meshloom.dialects.syntax import require
 from meshloom.dialects.text.diagnostics import Source, locate
 from meshloom.dialects.tir.ops import FuncOp, KernelOp, SubscriptAttr
-from meshloom.dialects.tir.reader import read_kernel
+from meshloom.dialects.tir.reader import KernelError, read_kernel
 
 _Attributes: TypeAlias = Mapping[str, type[Attribute]]
 
@@ -57,7 +59,12 @@ _MODULE_ATTRIBUTES: _Attributes = {
     marks.LEFT_AS_FLOATS: DictionaryAttr,
 }
 _FUNCTION_ATTRIBUTES: _Attributes = {REQUIRES: SizesAttr, ARENA: SizesAttr}
-_RESULT_ATTRIBUTES: _Attributes = {BOUND: SizesAttr, GLOBAL: DistTensorType, CHECK: UnitAttr}
+_RESULT_ATTRIBUTES: _Attributes = {
+    BOUND: SizesAttr,
+    GLOBAL: DistTensorType,
+    CHECK: UnitAttr,
+    FAULTS: ArrayAttr,
+}
 _ARGUMENT_ATTRIBUTES: _Attributes = {
     **{f"relax.{role}": StringAttr for role in ROLES},
     BOUND: SizesAttr,
@@ -102,6 +109,7 @@ def _blaming(op: Operation, where: Callable[[Operation], Attribute]) -> Iterator
     try:
         yield
     except DiagnosticException as error:
+        op = error.op if isinstance(error, KernelError) else op
         raise _fault(op, str(error), where(op)) from None
 
 
@@ -144,6 +152,10 @@ def _verify_port(kind: Attribute, attributes: Mapping[str, Attribute], module: M
     require(_holds_tensors(kind), f"a function takes and gives tensors and tuples, not {kind}")
     roles = [role for role in ROLES if f"relax.{role}" in attributes]
     require(len(roles) <= 1, f"an argument has one role, not {' and '.join(roles)}")
+    if isinstance(faults := attributes.get(FAULTS), ArrayAttr):
+        is_text = all(isinstance(fault, StringAttr) for fault in faults)
+        is_code = CHECK in attributes and spec_of(kind) == ((), DType.I32)
+        require(is_text and is_code, f"{FAULTS} needs strings, on a {CHECK} that is one i32")
     for how in attributes.values():
         if isinstance(how, QuantizedAttr | EncodingAttr):
             how.verify_on(spec_of(attributes.get(GLOBAL, kind)))

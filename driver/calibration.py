@@ -56,6 +56,7 @@ class _Trials:
     batches: Sequence[Sequence[Array]]
     session: SessionChoice
     build: Build
+    count: int | None
 
     @cached_property
     def candidates(self) -> list[int]:
@@ -81,7 +82,7 @@ class _Trials:
     @cached_property
     def wanted(self) -> list[list[Array]]:
         evaluator = Evaluator(self.imported.module, self.weights, wide=True)
-        wanted = [evaluator.call(inputs) for inputs in self.batches]
+        wanted = [evaluator.call(inputs)[: self.count] for inputs in self.batches]
         for number, results in enumerate(wanted):
             if any((array != array).any() for array in results):
                 raise CompileError(f"calibrate[{number}]: the model gives NaN even in f32")
@@ -94,7 +95,8 @@ class _Trials:
 
     def compiled(self, narrow: frozenset[int]) -> float:
         executable = self.build(replace(self.imported, module=self._marked(narrow)), self.options)
-        return self._error(results_of(executable, self.weights, self.session, self.batches))
+        results, fault = results_of(executable, self.weights, self.session, self.batches)
+        return math.inf if fault else self._error(results)
 
     def _marked(self, narrow: frozenset[int]) -> ModuleOp:
         _keep_wide(module := self.imported.module.clone(), set(self.candidates) - narrow)
@@ -148,14 +150,18 @@ def calibrated(
     session: SessionChoice,
     progress: Progress | None,
     build: Build,
+    count: int | None = None,
 ) -> CodeOptions:
-    """Marks the ops to keep in a classified module. The options get them in place of batches."""
+    """Marks the ops to keep in a classified module. The options get them in place of batches.
+
+    Only the first `count` results are measured, by default all.
+    """
     precision = options.precision
     if precision.calibrate is None or precision.tolerance is None:
         return options
     batches = flat_calls(imported, precision.calibrate, "calibrate")
     plain = replace(options, precision=precision.changed(calibrate=None, tolerance=None))
-    trials = _Trials(imported, weights, plain, batches, session, build)
+    trials = _Trials(imported, weights, plain, batches, session, build, count)
     kept, ops = _decide(trials, precision.tolerance, progress), graph_ops(imported.module)
     _keep_wide(imported.module, kept)
     narrow = " and ".join(str(kind) for kind in (precision.dtype, precision.weights) if kind)

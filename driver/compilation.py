@@ -36,6 +36,11 @@ class Compilation(ABC):
     `compile` and `save` lower the imported module in place, so each ends the compilation.
     """
 
+    judged_results: int | None = None
+    """How many of the first results have an error that counts, if not all. A language model's
+    choice of token does not: the least rounding can tip it.
+    """
+
     def __init__(self, options: CompileOptions, progress: Progress | None = None) -> None:
         check_arguments(progress)
         self.options, self.progress, self.code = options, progress or silent, options.code()
@@ -140,7 +145,8 @@ class Compilation(ABC):
         if self.missing_weights():
             return code
         session = self.options.session_options
-        return calibrated(self.imported, self.weights, code, session, self.progress, build_copy)
+        subject = self.imported, self.weights, code, session
+        return calibrated(*subject, self.progress, build_copy, self.judged_results)
 
     def _built_copy(self, progress: Progress | None = None) -> Compiled:
         def copy() -> tuple[Imported, CodeOptions]:

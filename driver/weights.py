@@ -1,5 +1,6 @@
 """Where a program's weights come from: the caller's `weights`, and then the model."""
 
+import re
 import warnings
 from collections.abc import Collection, Mapping
 from os import PathLike
@@ -8,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError, suggestion
 from meshloom.core.executable import reads
 from meshloom.core.sizes import Shape
 from meshloom.dialects.dist import mesh_of
 from meshloom.dialects.recipes import recipe_of
 from meshloom.dialects.relax.function import entry_function, parameters
+from meshloom.dialects.relax.types import spec_of
 from meshloom.frontends.imported import External, Imported
 from meshloom.runtime.arrays import to_numpy
 from meshloom.runtime.weights.chains import Chains
@@ -27,6 +30,10 @@ from meshloom.runtime.weights.checkpoint import (
 )
 from meshloom.runtime.weights.file_tensor import File, FileTensor
 from meshloom.runtime.weights.loader import faults, refuse
+
+_NAMED = 8
+_SCALE = re.compile(r"(?:(.*)[._])?(?:scales?(?:_inv)?|absmax|SCB|zero_point)")
+"""The group is the name of the weight, or of its module."""
 
 
 def _in_memory(arrays: Mapping[str, Any]) -> Weights:
@@ -96,6 +103,25 @@ def _check_compiled_in(imported: Imported, source: Weights) -> None:
             )
 
 
+def _check_unscaled(imported: Imported, source: Weights, unused: Collection[str]) -> None:
+    """A quantised checkpoint's tensors have the right names and shapes, and the wrong values."""
+    scales = {found[1] or "": name for name in unused if (found := _SCALE.fullmatch(name))}
+    for p in parameters(entry_function(imported.module)):
+        if p.role != "weight" or p.name not in source.names or not spec_of(p.value).dtype.is_float:
+            continue
+        scale = scales.get(p.name) or scales.get(p.name.rpartition(".")[0])
+        try:
+            is_byte = source[p.name].dtype in (DType.I8, DType.U8)
+        except ModelError:
+            continue  # It is listed later, with the other faults.
+        if is_byte or scale:
+            how = f'has the scale "{scale}"' if scale else "holds 8-bit integers"
+            raise ModelError(
+                f'weights: "{p.name}" {how}, but the model takes plain floats there; '
+                "give the weight multiplied out, or a chain of steps that does so"
+            )
+
+
 def find_weights(imported: Imported, given: Any, complete: bool = True) -> Weights:
     """Raises one error that lists every tensor at fault. One that nothing provides is at fault
     only if the weights must be `complete`. A tied weight may be given under any of its names.
@@ -109,10 +135,16 @@ def find_weights(imported: Imported, given: Any, complete: bool = True) -> Weigh
     others = _given_names(source, imported.aliases)
     kept = {name for name in shapes if name in own.names}.difference(source.names, others)
     if not isinstance(source, Chains):
+        known = {*shapes, *imported.aliases, *imported.compiled_in}
+        _check_unscaled(imported, source, unused := sorted(set(source.names) - known))
         # A misspelt name would quietly leave the model's own value in place.
-        for name in sorted(set(source.names) - {*shapes, *imported.aliases, *imported.compiled_in}):
+        for name in unused:
             if (near := suggestion(name, kept)) or (kept and kept == shapes.keys()):
                 raise ModelError(f'weights: the model has no weight "{name}"{near}')
+        if unused and complete:
+            names = ", ".join(f'"{name}"' for name in unused[:_NAMED])
+            more = f" and {len(unused) - _NAMED} more" * (len(unused) > _NAMED)
+            warnings.warn(f"weights: the model does not use {names}{more}", stacklevel=3)
     weights = combine(source, own, aliases=others)
     is_file = isinstance(given, str | PathLike) and imported.convention.from_torch
     lacking = [f'"{name}"' for name in saved if name in kept and is_file]

@@ -34,7 +34,10 @@ shard = {"*.[qkv]_proj.weight": "S[0]", "*.gate_proj.weight": "S[0]"}
 
 for precision in "f16", ml.Precision("f16", calibrate=batches, tolerance=1e-2):
     with ml.compile(model, unseen, mesh=ml.Mesh(tp=2), shard=shard, precision=precision) as program:
-        wanted = model(unseen)
-        print(f"error on another text: {(program(unseen) - wanted).norm() / wanted.norm():.1e}")
+        try:
+            error = program(unseen) - (wanted := model(unseen))
+            print(f"error on another text: {error.norm() / wanted.norm():.1e}")
+        except ml.Error as refusal:
+            print(refusal)
         for kept in program.report.kept_wide:
             print(f"  {kept.module} stays wide: {kept.reason}")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -21,6 +21,21 @@ class External:
     offset: int
     shape: tuple[int, ...]
     dtype: DType
+
+
+class Source(Protocol):
+    """A model in its own framework, which shares nothing with its import."""
+
+    @property
+    def name(self) -> str:
+        """The framework's."""
+
+    def results(
+        self, weights: Mapping[str, Any], calls: Sequence[Sequence[Any]]
+    ) -> list[list[Any]]:
+        """Of each call in turn, flat as those of `@main` are, from the model's present state, which
+        it leaves as it is. `weights` go by their names in the IR, and replace the model's own.
+        """
 
 
 @dataclass(frozen=True)
@@ -58,3 +73,6 @@ class Imported:
 
     compiled_in: Mapping[str, Any] = field(default_factory=dict)
     """The model's named tensors whose values became part of the graph, and so cannot change."""
+
+    source: Source | None = None
+    """The model itself, unless it is IR."""

@@ -135,6 +135,7 @@ class Generator:
         with self._lock:
             for each in range(self.slots) if slot is None else [self._slot(slot)]:
                 self._held[each] = []
+            self._recover()
 
     def stream(
         self,
@@ -324,7 +325,13 @@ class Generator:
     def _slot(self, slot: object) -> int:
         return whole_number("a slot", slot, 0, self.slots - 1)
 
+    def _recover(self) -> None:
+        """After a step that failed, the cache can be cleared as soon as no slot needs it."""
+        if self.step.session.needs_reset and not any(self._held):
+            self.step.session.reset()
+
     def _empty_slots(self) -> list[int]:
+        self._recover()
         if not (empty := [slot for slot, held in enumerate(self._held) if not held]):
             raise ExecutionError("no slot is empty; reset one, or compile with more slots")
         return empty
@@ -335,6 +342,7 @@ class Generator:
 
     def _append(self, added: Mapping[int, list[int]]) -> Array:
         """The logits after equally many tokens in each of these slots."""
+        self._recover()
         for slot, tokens in added.items():
             if (held := len(self._held[slot])) + len(tokens) > self.context:
                 raise ExecutionError(

@@ -12,6 +12,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from meshloom.core.convention import ByInput
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.mesh import Mesh
@@ -26,7 +27,7 @@ from meshloom.llm.placements import place_step, placement_key
 from meshloom.llm.pretrained import Pretrained
 from meshloom.llm.prompts import check_prompt
 from meshloom.llm.sampling import whole_number
-from meshloom.llm.step_inputs import usual_steps
+from meshloom.llm.step_inputs import Row, step_inputs, usual_steps
 from meshloom.runtime.arrays import Array, to_numpy
 from meshloom.runtime.saved.compiled import Compiled, Decoder
 from meshloom.runtime.weights.checkpoint import ArrayWeights, Weights, combine
@@ -128,12 +129,19 @@ class LanguageModel:
     def _import(
         self, context: int, dtype: DType, sampling: bool, slots: int, scoring: bool
     ) -> Imported:
+        from meshloom.passes.precision.convert import watch_casts
+
         model = self.pretrained.model
-        return huggingface.import_decoder(model, context, dtype, sampling, slots, scoring)
+        step = huggingface.import_decoder(model, context, dtype, sampling, slots, scoring)
+        if self.pretrained.dtype is not DType.F16:
+            watch_casts(step.module, "a value for the cache")
+        return step
 
 
 class StepCompilation(Compilation):
     """A language model's step. The cache finds it by the model's files, with no export."""
+
+    judged_results = 1
 
     def __init__(
         self,
@@ -145,13 +153,24 @@ class StepCompilation(Compilation):
         scoring: bool,
     ) -> None:
         super().__init__(options, model._progress)
-        if (asked := self.code.precision).calibrate:
-            raise ModelError("calibrate: give the model as an nn.Module, with example inputs")
+        asked = self.code.precision
         precision = asked.changed(dtype=asked.dtype or model.pretrained.dtype)
-        self.code = replace(self.code, precision=precision)
         self._model, self._pretrained = model, model.pretrained
         self.decoder = model._form(context, precision, sampling, slots, scoring)
+        if asked.calibrate:
+            calls = (call for text in asked.calibrate for call in self._prefill(text))
+            precision = precision.changed(calibrate=tuple(calls))
+        self.code = replace(self.code, precision=precision)
         placement_key(options)
+
+    def _prefill(self, text: object) -> list[ByInput]:
+        """The calls that take a text, as far as the context has room for it."""
+        if not isinstance(text, str):
+            raise ModelError("calibrate: a language model takes texts")
+        form = self.decoder
+        tokens = self._model.tokenizer.encode(text)[: form.context]
+        rows = Row(0, 0, check_prompt(tokens, form.context, form.vocabulary))
+        return [ByInput(step_inputs(form, [row])) for row in rows.chunks(form.chunk or len(tokens))]
 
     def import_with(self, options: CompileOptions) -> Imported:
         return place_step(self._pretrained.model, self._step, options, self.decoder.slots)
@@ -172,7 +191,9 @@ class StepCompilation(Compilation):
     def mesh(self) -> Mesh:
         return self.options.mesh or Mesh()
 
-    def identity(self, options: CompileOptions) -> tuple[object, ...]:
+    def identity(self, options: CompileOptions) -> tuple[object, ...] | None:
+        if self.code.precision.calibrate:
+            return None
         return "decoder", self._pretrained.identity, self.decoder, placement_key(options)
 
     def complete(self, compiled: Compiled) -> Compiled:

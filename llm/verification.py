@@ -1,4 +1,7 @@
-"""Verifying a language model's step: a prefill, and then some tokens decoded one by one."""
+"""Verifying a language model's step: a prefill, and then some tokens decoded one by one.
+
+The same text is then decoded from further back, for the logits of more positions.
+"""
 
 from numbers import Integral
 from pathlib import Path
@@ -7,13 +10,15 @@ import numpy as np
 
 from meshloom.core.errors import ModelError
 from meshloom.driver.options import CompileOptions, Progress
+from meshloom.frontends.huggingface.eager import Transformers
 from meshloom.inspection.verify.verdict import Verdict
 from meshloom.inspection.verify.verification import Verification
 from meshloom.llm.language_model import MAX_SLOTS, LanguageModel
 from meshloom.llm.step_inputs import Row, step_inputs
+from meshloom.runtime.saved.compiled import Decoder
 from meshloom.runtime.saved.folder import is_saved
 
-_TOKENS, _DECODED = 16, 2
+_TOKENS, _DECODED, _SCORED = 16, 2, 64
 
 
 def verify_language_model(
@@ -33,12 +38,19 @@ def verify_language_model(
     model = LanguageModel(name, progress)
     tokens = _tokens(model, _TOKENS if prompt is None else prompt, verification.seed)
     compilation = model.compilation(model.context_for(tokens, 0, context, MAX_SLOTS), options)
-    decoder, first = compilation.decoder, max(len(tokens) - _DECODED, 1)
+    first, again = (_rows(compilation.decoder, tokens, count) for count in (_DECODED, _SCORED))
+    calls = [list(step_inputs(compilation.decoder, [row]).values()) for row in first + again]
+    source = Transformers(
+        model.files, tokens, [row.start + len(row.tokens) for row in first + again]
+    )
+    return verification.of_step(compilation, calls, source, len(first))
+
+
+def _rows(decoder: Decoder, tokens: list[int], decoded: int) -> list[Row]:
+    """A step for each of the last `decoded` tokens, after a prefill of the rest."""
+    first = max(len(tokens) - decoded, 1)
     rows = Row(0, 0, tokens[:first], length=len(tokens)).chunks(decoder.chunk or first)
-    rows += Row(0, first, tokens[first:]).chunks(1)
-    calls = [list(step_inputs(decoder, [row]).values()) for row in rows]
-    # Only the logits count: the least rounding can tip the choice between two tokens.
-    return verification.verdict(compilation, lambda _: calls, count=1)
+    return rows + Row(0, first, tokens[first:], length=len(tokens)).chunks(1)
 
 
 def _tokens(model: LanguageModel, prompt: object, seed: int) -> list[int]:

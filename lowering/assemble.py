@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from meshloom.core import executable as ex
@@ -24,6 +24,7 @@ from meshloom.dialects.recipes import recipe_of, whole_layout
 from meshloom.dialects.relax.function import (
     BOUND,
     CHECK,
+    FAULTS,
     REQUIRES,
     parameters,
     result_attributes,
@@ -221,7 +222,9 @@ def assemble(module: ModuleOp, target: Target) -> ex.Executable:
 
     def port(name: str, value: SSAValue, attributes: dict[str, Attribute]) -> ex.Port:
         layout = whole_layout(value.type, attributes, mesh)
-        return ex.Port(name, layout, table.position[value], *_sizes(attributes.get(BOUND))[:1])
+        bound, given = next(iter(_sizes(attributes.get(BOUND))), None), attributes.get(FAULTS)
+        faults = tuple(each.data for each in given) if isinstance(given, ArrayAttr) else ()
+        return ex.Port(name, layout, table.position[value], bound, faults)
 
     given = [p for function in functions for p in parameters(function)]
     for p in given:

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
+from meshloom.dialects.relax.marks import NARROWED, keep_mark
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
 
@@ -18,6 +19,7 @@ class CallKernel(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: TensorOp, rewriter: PatternRewriter) -> None:
         call = self.kernels.call(kernel_name(op), op.kernel, op.inputs, op.result_types)
+        keep_mark(NARROWED, op, call)
         rewriter.replace(op, call)
 
 

@@ -4,13 +4,17 @@ Those formats have no bf16, so f32 stands for it.
 """
 
 import io
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
+from meshloom.core.convention import ByInput
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ExecutionError, suggestion
 from meshloom.core.executable import Executable
@@ -46,6 +50,18 @@ def read_inputs(
 
 def read_examples(files: Mapping[str, str]) -> dict[str, Array]:
     return {name: _read(Path(file).expanduser(), None) for name, file in files.items()}
+
+
+def read_call(file: str) -> ByInput:
+    """From what `numpy.savez` wrote, with each input under its name."""
+    path = Path(file).expanduser()
+    try:
+        with NpzFile(path) as arrays:
+            return ByInput({name: np.asarray(arrays[name]) for name in arrays})
+    except OSError as error:
+        raise ExecutionError(f"cannot read {path}: {error.strerror or error}") from None
+    except (BadZipFile, ValueError, TokenError, EOFError, zlib.error) as error:
+        raise ExecutionError(f"{path} is not what numpy.savez writes: {error}") from None
 
 
 def _read(path: Path, wanted: DType | None) -> Array:

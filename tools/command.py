@@ -1,6 +1,7 @@
 """What both commands do at their edge: `--version`, and turning failures into messages."""
 
 import argparse
+import errno
 import os
 import sys
 import warnings
@@ -12,6 +13,7 @@ from meshloom.tools.terminal import show_warning
 # What a shell reports for a process that these signals end.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _INTERNAL = 70  # EX_SOFTWARE
+_UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
 
 
 class _Version(argparse.Action):
@@ -33,7 +35,10 @@ def status_of(command: Callable[[], int | None]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
-            return command() or 0
+            try:
+                return command() or 0
+            finally:
+                sys.stdout.flush()
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return _INTERNAL if isinstance(error, InternalError) else 1
@@ -44,6 +49,17 @@ def status_of(command: Callable[[], int | None]) -> int:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes once more as it exits, and would report the same failure then.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return _PIPE_CLOSED
+    except OSError as error:
+        # Whatever opens a file reports its own failures, so one without a name is a stream's.
+        if error.errno not in _UNWRITABLE or error.filename:
+            raise
+        _drop_output()
+        print(f"error: cannot write the output: {error.strerror}", file=sys.stderr)
+        return 1
+
+
+def _drop_output() -> None:
+    """Python flushes once more as it exits, and would report the same failure then."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from meshloom.inspection.explain.recorder import Recorder
     from meshloom.runtime.saved.compiled import Description
 
-_FIXED = "mesh precision weights_dtype group_size target arch shard stages memory_limit context"
+_FIXED = (
+    "mesh precision weights_dtype group_size calibrate target arch shard stages "
+    "memory_limit context"
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

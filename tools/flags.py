@@ -7,6 +7,7 @@ import re
 import runpy
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from meshloom.core.dtypes import DType
@@ -15,6 +16,7 @@ from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
 from meshloom.core.quantization import MIN_BLOCK, ROUNDED, format_name
 from meshloom.core.targets import TARGET_NAMES
+from meshloom.frontends.formats import is_model_file
 from meshloom.tools.pass_flags import add_pass_flags
 
 if TYPE_CHECKING:
@@ -80,6 +82,19 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="with --weights-dtype, a scale for every N elements (default: one for each channel, "
         "and 32 in int4)",
+    )
+    add(
+        "--calibrate",
+        action="append",
+        metavar="FILE",
+        help="keep in f32 the ops that would take the results past a tolerance, on this text or on "
+        "the inputs in this .npz file; may be repeated",
+    )
+    add(
+        "--calibrate-tolerance",
+        type=float,
+        metavar="ERROR",
+        help="that tolerance, as a relative error (default: 1e-2)",
     )
     add(
         "--target",
@@ -221,7 +236,19 @@ def options_in(flags: argparse.Namespace, shard: Shard | None) -> CompileOptions
 def _precision_in(flags: argparse.Namespace) -> Precision:
     from meshloom.core.precision import Precision
 
-    return Precision(flags.precision, weights=flags.weights_dtype, group_size=flags.group_size)
+    calls = None
+    if files := flags.calibrate:
+        from meshloom.tools.array_files import read_call
+        from meshloom.tools.text_files import read_text
+
+        calls = list(map(read_call if is_model_file(Path(flags.model)) else read_text, files))
+    return Precision(
+        flags.precision,
+        weights=flags.weights_dtype,
+        group_size=flags.group_size,
+        calibrate=calls,
+        tolerance=flags.calibrate_tolerance,
+    )
 
 
 def _stages_in(flags: argparse.Namespace) -> dict[str, int] | None:

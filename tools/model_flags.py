@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from meshloom.driver.options import CompileOptions, Progress
 
 _FOR_LANGUAGE = "context", "sampling", "slots", "tokens", "prompt", "revision", "adapter"
-_FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference"
+_FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference", "logits"
 
 
 class ModelFlags(NamedTuple):

@@ -1,5 +1,5 @@
-"""Compare the compiled program with the unsharded f32 model. It prints the error of each module,
-names the first place where the two part, and fails if a result is past the tolerance.
+"""Compare the compiled program with the model in its own framework. It prints the error of each
+module, names the first place where the two part, and fails if a result is past the tolerance.
 """
 
 from __future__ import annotations
@@ -46,6 +46,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the relative error that a result may have (default: 1e-4, 1e-2 for f16, "
         "5e-2 for bf16, 1e-1 for int8, 2e-1 for fp8, 5e-1 for int4)",
     )
+    add(
+        "--max-kl",
+        type=float,
+        metavar="NATS",
+        help="the mean KL divergence that logits may have (default: by the precision)",
+    )
     add("--seed", type=at_least(0), default=0, metavar="N", help="for whatever is not given")
     add("--json", action="store_true", help="print the verdict as one object")
     prompt = language.add_mutually_exclusive_group().add_argument
@@ -55,6 +61,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_weights_flags(file, "its own, or seeded")
     add_input_flag(file, "in place of the file's example, or of a seeded one")
     add_size_flag(file, "a size of the seeded inputs (default: 5)")
+    add("--logits", action="store_true", help="judge the first result's predictions too")
     add("--reference", metavar="FILE", help="another .onnx, .mlir or .pt2 model to compare with")
 
 
@@ -63,7 +70,7 @@ def run(flags: argparse.Namespace) -> None:
     from meshloom.inspection.verify.verification import Verification
     from meshloom.llm.verification import verify_language_model
 
-    verification = Verification(flags.tolerance, flags.seed)
+    verification = Verification(flags.tolerance, flags.seed, flags.max_kl, flags.logits)
     with progress_bars() as progress:
         if model.is_file:
             verdict = _of_file(flags, model.of_file(progress, weights_in(flags)), verification)
@@ -94,4 +101,4 @@ def _of_file(
     def calls(real: Executable) -> list[list[Array]]:
         return [read_inputs(real, files, verification.examples(imported, real, sizes))]
 
-    return verification.of_graph(compilation, calls, reference or None)
+    return verification.of_graph(compilation, calls, reference or None, resizes=not sizes)

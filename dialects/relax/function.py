@@ -5,7 +5,8 @@
 | `relax.weight`   | argument         | it is loaded once, under this name                         |
 | `relax.state`    | argument         | it starts as zeros, and keeps its updates between calls    |
 | `relax.bound`    | argument, result | its values index a dimension of this length                |
-| `relax.check`    | result           | it is not returned, only held against its bound            |
+| `relax.check`    | result           | it is not returned, only held against its bound or faults  |
+| `relax.faults`   | result           | a check's messages; if it is `n > 0`, the `n`th from last  |
 | `relax.requires` | function         | sizes that must be non-negative in every call              |
 """
 
@@ -22,6 +23,7 @@ from meshloom.dialects.syntax import require
 Role: TypeAlias = Literal["input", "weight", "state"]
 ROLES: tuple[Role, ...] = ("weight", "state", "input")
 BOUND, CHECK, REQUIRES = "relax.bound", "relax.check", "relax.requires"
+FAULTS = "relax.faults"
 
 
 class Annotation:

@@ -5,30 +5,41 @@
 | `relax.op`          | call       | the user's operator that it is a use of                    |
 | `relax.class`       | call       | that operator's own rule, which any other beats            |
 | `dist.partial_sums` | op, call   | the type in which its partial sums cross workers           |
+| `relax.narrowed`    | op, call   | it rounds to f16 what the source model did not, and what   |
+| `relax.check`       | call       | it only looks for faults, and stays where it is            |
 | `relax.magnitude`   | weight     | the greatest magnitude among its finite values             |
 | `relax.outliers`    | weight     | a few of this vector's values are far above the rest       |
 | `relax.floats`      | module     | the weights that were not quantised, each with the reason  |
 """
 
 from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, StringAttr, UnitAttr
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
 from meshloom.core.precision import Rule, parse_dtype
+from meshloom.dialects.relax.function import CHECK
 from meshloom.dialects.syntax import require
 
 PRECISION, PARTIAL_SUMS, MAGNITUDE = "relax.precision", "dist.partial_sums", "relax.magnitude"
-OWN_NAME, OWN_CLASS = "relax.op", "relax.class"
+OWN_NAME, OWN_CLASS, NARROWED = "relax.op", "relax.class", "relax.narrowed"
 OUTLIERS, LEFT_AS_FLOATS = "relax.outliers", "relax.floats"
 
-ON_OP = dict.fromkeys((PRECISION, PARTIAL_SUMS, OWN_NAME, OWN_CLASS), StringAttr)
+ON_OP: dict[str, type[Attribute]] = {
+    **dict.fromkeys((PRECISION, PARTIAL_SUMS, OWN_NAME, OWN_CLASS, NARROWED), StringAttr),
+    CHECK: UnitAttr,
+}
 ON_WEIGHT = {MAGNITUDE: FloatAttr, OUTLIERS: UnitAttr}
 
 
 def mark(op: Operation, rule: Rule | str) -> None:
     """Gives one op a rule, which beats overrides and registrations."""
     op.attributes[PRECISION] = StringAttr(str(Rule.of(rule)))
+
+
+def keep_mark(name: str, old: Operation, new: Operation) -> None:
+    if name in old.attributes:
+        new.attributes[name] = old.attributes[name]
 
 
 def marked_rule(op: Operation, attribute: str = PRECISION) -> Rule | None:

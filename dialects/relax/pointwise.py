@@ -105,7 +105,7 @@ def _atan(x: Term) -> Term:
         series = apply("sub", 1 / (2 * n + 1), series * slope * slope)
     angle = series * slope * 4
     angle = select(is_steep, apply("sub", math.pi / 2, angle), angle)
-    return select(apply("lt", x, 0), -angle, angle)
+    return select(apply("lt", x, 0), -angle, select(apply("eq", x, 0), x, angle))
 
 
 def _sum_class(op: TensorOp) -> PrecisionClass:
@@ -126,7 +126,7 @@ for _name in ("tanh", "erf", "floor", "ceil"):
 _unary("atan", NEVER, FLOATS, _atan)
 _unary("abs", FOLLOW, NUMBERS)
 _unary("negative", FOLLOW, NUMBERS, lambda x: -x)
-_unary("relu", FOLLOW, NUMBERS, lambda x: apply("max", x, 0))
+_unary("relu", FOLLOW, NUMBERS, lambda x: select(apply("lt", x, 0), const(0, x.dtype), x))
 _unary("sigmoid", FOLLOW, FLOATS, _sigmoid)
 _unary("silu", FOLLOW, FLOATS, lambda x: x * _sigmoid(x))
 _unary("gelu", FOLLOW, FLOATS, lambda x: x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1))

@@ -52,6 +52,9 @@ class Rows:
             lambda i, r: element(self.join(i, r)),
             name,
         )
+        # A sum starts at +0.0, which shows even in that of one element.
+        if combiner == "sum" and result.dtype.is_float and set(self.along(shape)) == {1}:
+            return lambda i: result[self.across(i)] + 0
         return lambda i: result[self.across(i)]
 
     def mean(self, element: Element, name: str) -> Element:

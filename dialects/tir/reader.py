@@ -43,16 +43,29 @@ _PREDICATES = {
 _MOST_UNROLLED = 256
 
 
+class KernelError(VerifyException):
+    """`op` is the one at fault, inside the kernel."""
+
+    def __init__(self, message: str, op: Operation) -> None:
+        super().__init__(message)
+        self.op = op
+
+
 def read_kernel(func: ops.KernelOp) -> Kernel:
     reader = _Reader(func)
-    body, scratch = reader.region(func.body, {})
+    try:
+        body, scratch = reader.region(func.body, {})
+    except VerifyException as error:
+        raise KernelError(str(error), reader.current) from None
     inputs, outputs = (tuple(map(reader.buffer, group)) for group in (func.inputs, func.outputs))
     kernel = Kernel(inputs, outputs, body, scratch)
     written = {block.buffer for block in kernel.blocks}
     read = {access.buffer for block in kernel.blocks for access in block.reads}
     for buffer in kernel.buffers:
         if buffer in inputs and buffer not in outputs:
-            require(buffer not in written, f"%{buffer.name} is an input, and cannot be written")
+            if buffer in written:
+                message = f"%{buffer.name} is an input, and cannot be written"
+                raise KernelError(message, reader.stores[buffer])
         elif buffer in outputs or buffer in read:
             require(buffer in written, f"%{buffer.name} is never written")
     launches = any(isinstance(statement, Loop) and statement.grid for statement in body)
@@ -69,6 +82,8 @@ def read_kernel(func: ops.KernelOp) -> Kernel:
 class _Reader:
     def __init__(self, func: ops.KernelOp) -> None:
         self.func = func
+        self.current: Operation = func
+        self.stores: dict[Buffer, Operation] = {}
         self.name = Namer()
         self.buffers: dict[SSAValue, Buffer] = {}
         self.terms: dict[SSAValue, Term] = {}
@@ -105,6 +120,7 @@ class _Reader:
         body: list[Statement] = []
         scratch: list[Buffer] = []
         for op in region.block.ops:
+            self.current = op
             match op:
                 case ops.AllocOp():
                     scratch.append(self.declare(op.result))
@@ -136,9 +152,11 @@ class _Reader:
         if not isinstance(store, ops.StoreOp):
             raise VerifyException("a tir.block must end with a tir.store")
         for inner in list(op.body.block.ops)[:-1]:
+            self.current = inner
             require(not isinstance(inner, ops.StoreOp), "a tir.block has only one tir.store")
             term = self.scalar(inner, scope)
             self.terms[inner.results[0]] = term
+        self.current = store
         block = Block(
             spatial,
             self.element(store, scope),
@@ -148,6 +166,7 @@ class _Reader:
             store.accumulate is not None,
             *(_counts(given, axes, scope) for given in op.lists[2:]),
         )
+        self.stores.setdefault(block.buffer, store)
         _check_block(block)
         return block
 

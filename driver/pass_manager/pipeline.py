@@ -17,6 +17,7 @@ from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
 from meshloom.passes.buffers.pack_weights import PackWeights
 from meshloom.passes.buffers.plan_memory import PlanMemory
+from meshloom.passes.check_arithmetic import CheckArithmetic
 from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
 from meshloom.passes.planning.plan_sharding import PlanSharding
@@ -48,7 +49,7 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
         passes += [ConvertMarked(precision), Canonicalize()]
     passes.append(PlanSharding.of(target))
     passes += [PropagateSharding(), SplitStages(strict=False)]
-    passes += [LegalizeOps(), LowerGlobalViewToLocalView(), MergeCollectives()]
+    passes += [LegalizeOps(), LowerGlobalViewToLocalView(), CheckArithmetic(), MergeCollectives()]
     passes += [FuseKernels(rolling=target.generator == "numpy"), LiftWeightTransforms()]
     return _with_added([*passes, ConnectStages(), MergeCollectives()])
 

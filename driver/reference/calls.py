@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp
 
 from meshloom.core.binding import bind_symbols
-from meshloom.core.convention import listed_calls
+from meshloom.core.convention import ByInput, listed_calls
 from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.executable import Executable
 from meshloom.core.sizes import format_shape, substitute
@@ -16,6 +17,7 @@ from meshloom.frontends.imported import Imported
 from meshloom.runtime.arrays import Array, numpy_dtype, to_numpy
 from meshloom.runtime.session.options import SessionChoice
 from meshloom.runtime.session.session import open_session
+from meshloom.runtime.session.signature import FailedCheckError
 from meshloom.runtime.weights.checkpoint import Weights
 
 
@@ -32,7 +34,13 @@ def flat_calls(imported: Imported, calls: object, argument: str) -> list[list[Ar
 
 def _flat(imported: Imported, call: object) -> list[Array]:
     names = {parameter.name for parameter in imported.convention.parameters}
-    if isinstance(call, Mapping) and call.keys() <= names:
+    if isinstance(call, ByInput):
+        if call.keys() != set(inputs := imported.convention.inputs):
+            raise ExecutionError(
+                f"it has ({', '.join(call)}), but the inputs are ({', '.join(inputs)})"
+            )
+        given = [call[name] for name in inputs]
+    elif isinstance(call, Mapping) and call.keys() <= names:
         given = imported.flatten((), call)
     else:
         given = imported.flatten(call if isinstance(call, tuple | list) else (call,), {})
@@ -63,7 +71,18 @@ def results_of(
     weights: Weights,
     session: SessionChoice,
     calls: Sequence[Sequence[Array]],
-) -> list[list[Array]]:
-    """From zeroed state. The program is loaded only for as long as that takes."""
-    with closing(open_session(executable, weights, session)) as opened:
-        return [opened.call(inputs) for inputs in calls]
+) -> tuple[list[list[Array]], str | None]:
+    """From zeroed state. The program is loaded only for as long as that takes.
+
+    An overflow or a division by zero gives its message, beside the results that it led to.
+    """
+    fault = None
+    while True:
+        try:
+            with closing(open_session(executable, weights, session)) as opened:
+                return [opened.call(inputs) for inputs in calls], fault
+        except FailedCheckError as error:
+            if not any(str(error) in port.faults for port in executable.checks):
+                raise
+            unchecked = tuple(replace(port, faults=()) for port in executable.checks)
+            executable, fault = replace(executable, checks=unchecked), str(error)

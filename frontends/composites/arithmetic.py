@@ -33,8 +33,16 @@ def sign(x: Value) -> Value:
 
 
 def clamp(x: Value, least: Operand | None, greatest: Operand | None) -> Value:
-    raised = x if least is None else x.apply("maximum", least)
-    return raised if greatest is None else raised.apply("minimum", greatest)
+    """A bound of zero leaves -0.0 as it is, where a maximum may give either zero."""
+
+    def is_zero(bound: Operand) -> bool:
+        return x.dtype.is_float and isinstance(bound, int | float) and repr(float(bound)) == "0.0"
+
+    if least is not None:
+        x = x.apply("relu") if is_zero(least) else x.apply("maximum", least)
+    if greatest is not None:
+        x = x.like(0).where(x > 0, x) if is_zero(greatest) else x.apply("minimum", greatest)
+    return x
 
 
 def floor(x: Value) -> Value:
@@ -55,7 +63,7 @@ def round_to_even(x: Value) -> Value:
     x = x.wide
     below = x.apply("floor")
     rest, is_odd = x - below, below > (below * 0.5).apply("floor") * 2
-    return (below + 1).where((rest > 0.5) | (rest.equals(0.5) & is_odd), below)
+    return ceil(x).where((rest > 0.5) | (rest.equals(0.5) & is_odd), below)
 
 
 def truncated_divide(a: Value, b: Value) -> Value:
@@ -90,7 +98,8 @@ def floor_divide(a: Value, b: Value) -> Value:
     rest = a.apply("fmod", b)
     quotient = (a - rest) / b - _has_other_sign(rest, b)
     below = floor(quotient)
-    return (a / b).where(b.equals(0), below + (quotient - below > 0.5))
+    whole = below + (quotient - below > 0.5)
+    return (a / b).where(b.equals(0), copy_sign(whole, a / b).where(whole.equals(0), whole))
 
 
 def power(x: Value, exponent: Operand) -> Value:

@@ -13,7 +13,9 @@ def from_front(x: Value, axis: int, index: Size) -> Size:
 
 
 def all_from_front(x: Value, axis: int, indices: Value) -> Value:
-    return (indices + x.shape[axis]).where(indices < 0, indices)
+    """One that is outside either way is left as it is, so that the error names it."""
+    wrapped = indices + x.shape[axis]
+    return wrapped.where((indices < 0) & (wrapped >= 0), indices)
 
 
 def piece(x: Value, axis: int, start: Size, length: Size) -> Value:

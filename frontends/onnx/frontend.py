@@ -19,6 +19,7 @@ from meshloom.frontends.onnx.draft import Draft
 from meshloom.frontends.onnx.importer import Importer, NodesError
 from meshloom.frontends.onnx.interface import Interface
 from meshloom.frontends.onnx.reading import loaded, read_model
+from meshloom.frontends.onnx.running import Running
 from meshloom.frontends.onnx.static_values import Folder, Pins
 from meshloom.frontends.onnx.table import expect
 
@@ -93,6 +94,7 @@ def _import(
         convention.flatten,
         convention.unflatten,
         compiled_in={name: loaded(graph.weights[name]) for name in sorted(constants)},
+        source=Running(path or model, interface, convention.inputs),
     )
 
 

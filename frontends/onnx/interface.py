@@ -142,6 +142,18 @@ class Interface:
             for name, own in self._leaves.items()
         }
 
+    def feeds(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's inputs, from these tensors and the examples of the others."""
+
+        def value(name: str) -> Any:
+            dtype = self._declared[name].dtype.library_name
+            return given[name] if name in given else np.array(self.examples[name].tolist(), dtype)
+
+        return {
+            name: list(map(value, own)) if isinstance(own, list) else own and value(own)
+            for name, own in self._leaves.items()
+        }
+
     def convention(self, pins: Pins, results: Sequence[Datum]) -> Convention:
         """One result is returned bare, and several as a named tuple."""
         fixed = {name: _NONE for name, own in self._leaves.items() if own is None}

@@ -17,6 +17,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Expr, Size, in_order, leaves, maximum, minimum
 from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.relax.types import spec_of
 from meshloom.frontends.graph import Value
 from meshloom.frontends.onnx.draft import Draft
@@ -30,6 +31,7 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("floor_divide", "fmod", "minimum", "maximum", "abs")},
     **{name: getattr(np, name) for name in ("negative", "floor", "ceil", "square", "sqrt")},
     **{name: getattr(np, name) for name in ("exp", "log", "equal", "not_equal")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tanh")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "less": np.less,
     "less_equal": np.less_equal,
@@ -171,6 +173,8 @@ class Folder:
             least, greatest = dtype.limits
             start = {"sum": 0, "prod": 1, "min": greatest, "max": least}[name]
             return [reduce(combine, list(row) or [start]) for row in rows]
+        if name.startswith("scatter"):
+            return self._scattered(name.partition("_")[2], dtype, axis, *x)
         match name:
             case "constant":
                 return np.resize(_elements(np.array(options["values"]), dtype), shape)
@@ -198,7 +202,33 @@ class Folder:
                 return np.where(x[0].astype(bool), x[1], x[2])
             case "cumsum":
                 return x[0].cumsum(axis)
+            case "cumprod":
+                return x[0].cumprod(axis)
+            case "matmul":
+                return x[0] @ x[1]
+            case "linear":
+                return x[0] @ x[1].T
+            case "argmax" | "argmin":
+                return getattr(self._numbers(x[0]), name)(axis)
+            case "argsort" | "topk":
+                is_falling = options.get("descending", name == "topk" and options.get("largest", 1))
+                order = self._numbers(-x[0] if is_falling else x[0]).argsort(axis, kind="stable")
+                return order.take(range(shape[axis]), axis)
         raise ModelError(f"it needs the result of relax.{name} at compile time")
+
+    def _scattered(
+        self, combiner: str, dtype: DType, axis: int, x: Array, indices: Array, values: Array
+    ) -> Array:
+        result, places = x.copy(), np.broadcast_to(self._indices(indices), values.shape)
+        combine = combiner and partial(self._scalar, _COMBINERS[combiner], dtype, dtype)
+        for at, value in np.ndenumerate(values):
+            place = resized(at, axis % x.ndim, int(places[at]))
+            result[place] = combine(result[place], value) if combine else value
+        return result
+
+    def _numbers(self, x: Array) -> Array:
+        found = [self.static(each) if isinstance(each, Expr) else each for each in x.flat]
+        return np.array(found).reshape(x.shape)
 
     def _indices(self, indices: Array) -> Array:
         found = np.array(list(map(self.static, indices.flat)), np.int64).reshape(indices.shape)

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from meshloom.frontends.pytorch.failures import tracing
 from meshloom.frontends.pytorch.guards import any_sizes
 from meshloom.frontends.pytorch.importer import is_known
+from meshloom.frontends.pytorch.integer_forms import by_factors, exact_linspace, exact_resize
 from meshloom.frontends.pytorch.mutation import has_hidden_writes
 from meshloom.frontends.pytorch.table import rule_for
 
@@ -24,6 +25,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's, for the ops that have no rule."""
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER])
     known = further | torch.export.default_decompositions().materialize()
+    aten = torch.ops.aten
+    for op in (op for op in known if op.overloadpacket is aten.linspace):
+        known[op] = exact_linspace(known[op])
+    for resize in aten.upsample_bilinear2d, aten.upsample_bicubic2d:
+        known[resize.default] = exact_resize(known[resize.default])
+        known[resize.vec] = by_factors(known[resize.vec], known[resize.default])
     return {op: function for op, function in known.items() if not rule_for(op)}
 
 

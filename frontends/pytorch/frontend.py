@@ -32,6 +32,7 @@ from meshloom.frontends.pytorch.calling import (
     torch_parts,
 )
 from meshloom.frontends.pytorch.decomposing import decomposed
+from meshloom.frontends.pytorch.eager import Eager
 from meshloom.frontends.pytorch.effects.repeating import Call, check_repeatable
 from meshloom.frontends.pytorch.effects.watching import Effects
 from meshloom.frontends.pytorch.exporting import Example
@@ -91,14 +92,14 @@ def import_torch(
     if isinstance(model, ExportedProgram):
         if inputs is None:
             args, kwargs = model.example_inputs or ((), {})
-        given = _Trace(model, given_guards(model), Effects())
+        given = _Trace(model, model, given_guards(model), Effects())
         return _imported(given, signature, (args, kwargs), dynamic or {}, rename)
     example, orders = Example(model, args, kwargs, dynamic or {}), dict[str, Sequence[int]]()
 
     def traced() -> _Trace:
         with recorded_decisions() as decisions:
             program = example.export(orders, partial((effects := Effects()).record, model))
-        return _Trace(program, decisions, effects)
+        return _Trace(model, program, decisions, effects)
 
     def for_strides(wanted: Mapping[str, Sequence[int]]) -> _Trace:
         orders.update(wanted)
@@ -113,6 +114,7 @@ def import_torch(
 
 
 class _Trace(NamedTuple):
+    model: nn.Module | ExportedProgram
     program: ExportedProgram
     decisions: Sequence[sympy.Basic]
     effects: Effects
@@ -127,7 +129,7 @@ def _imported(
     for_strides: Callable[[Mapping[str, Sequence[int]]], _Trace] | None = None,
 ) -> Imported:
     """`for_strides` traces again, where the examples' order in memory turns out to matter."""
-    program, decisions, effects = trace
+    model, program, decisions, effects = trace
     convention, defaults = convention_of(program, signature), default_leaves(signature)
     names = convention.inputs
     examples = dict(zip(names, convention.flatten(*call, torch_parts, defaults), strict=True))
@@ -149,7 +151,8 @@ def _imported(
     verify(module)
     calling = convention, flatten, Outputs.of(program).unflatten, defaults
     given = weights.values, weights.aliases, list(examples.values())
-    return Imported(module, *given, *calling, unsaved=weights.unsaved)
+    source = Eager(model, call, weights.names, flatten)
+    return Imported(module, *given, *calling, unsaved=weights.unsaved, source=source)
 
 
 def _order(strides: Sequence[Any]) -> tuple[int, ...]:

@@ -1,12 +1,14 @@
 """From the errors of a program's values to a verdict, with the first op that diverges."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
 
 from meshloom.core.executable import Executable
 from meshloom.driver.options import Progress
 from meshloom.driver.reference.sites import module_of, name_of, source_of
 from meshloom.inspection.verify.observation import Comparison
+from meshloom.inspection.verify.predictions import compare_predictions
 from meshloom.inspection.verify.verdict import Parting, Verdict
 from meshloom.passes.probes import ProbePoint
 
@@ -14,6 +16,10 @@ _Errors = Mapping[tuple[int, ProbePoint], float]
 
 _EMPTY = "the results have no elements, so nothing was compared"
 _NAN = "the reference has NaN too, so these inputs or the model itself are at fault"
+_MISIMPORTED = (
+    "the imported graph, run op by op in f32, differs from the source model too, so the cause lies "
+    "in the import, or in the source's own rounding; the table of modules compares with that graph"
+)
 _HIDDEN = (
     "the fault goes away when every value is observed, so it is in fusion, scheduling or memory "
     "planning; the place named is the first whose value is wrong when the ops before it are not "
@@ -44,14 +50,51 @@ def _bisected(comparison: Comparison, causes: Set[int], tolerance: float) -> _Er
     return found
 
 
+class Standard(NamedTuple):
+    """What a program is held to. `logits` are positions among the results."""
+
+    tolerance: float
+    logits: Sequence[int]
+    max_kl: float
+    max_misses: float
+
+
 def judge(
-    comparison: Comparison, real: Executable, tolerance: float, notes: list[str], progress: Progress
+    comparison: Comparison,
+    real: Executable,
+    standard: Standard,
+    observed: int,
+    notes: list[str],
+    progress: Progress,
 ) -> Verdict:
-    sites, windows = comparison.model.sites, list(comparison.windows(real))
-    progress("comparing", 0, len(windows) + 1)
-    outputs = comparison.errors_of(real).outputs
+    """All calls decide. Values are observed in the first `observed`, or up to one that fails."""
+    tolerance, logits, *limits = standard
+    results, refusal = comparison.run(real)
+    by_call = comparison.deviations(results)
+    outputs = [max(each) for each in zip(*by_call, strict=True)]
+    pairs = [(a[n], b[n]) for a, b in zip(results, comparison.wanted, strict=True) for n in logits]
+    predictions = compare_predictions(pairs, *limits)
     notes = notes + [_NAN] * comparison.is_reference_nan
     notes += [_EMPTY] * (not any(array.size for each in comparison.wanted for array in each))
+    failed = (n for n, errors in enumerate(by_call, 1) if max(errors, default=0) > tolerance)
+    comparison = comparison.up_to(max(observed, next(failed, 0)))
+    modules, first = _locate(comparison, real, outputs, tolerance, notes, progress)
+    names = ["output"] if len(outputs) == 1 else [f"output.{n}" for n in range(len(outputs))]
+    errors = dict(zip(names, outputs, strict=True))
+    return Verdict(tolerance, errors, modules, first, notes, predictions, refusal)
+
+
+def _locate(
+    comparison: Comparison,
+    real: Executable,
+    outputs: Sequence[float],
+    tolerance: float,
+    notes: list[str],
+    progress: Progress,
+) -> tuple[dict[str, float], Parting | None]:
+    """The error of each module, and where the program first parts. It may add a note."""
+    sites, windows = comparison.model.sites, list(comparison.windows(real))
+    progress("comparing", 0, len(windows) + 1)
     errors: dict[tuple[int, ProbePoint], float] = {}
     is_reproduced = True
     for done, window in enumerate(windows, 1):
@@ -68,17 +111,25 @@ def judge(
         modules[name] = max(error, modules.pop(name, 0.0))
 
     first = None
-    if failing := [v for v, e in zip(sites.results, outputs, strict=True) if e > tolerance]:
+    failing = [v for v, e in zip(sites.results, outputs, strict=True) if e > tolerance]
+    if failing and _is_misimported(comparison, tolerance):
+        notes.append(_MISIMPORTED)
+    elif failing:
         causes = sites.leading_to(failing)
         suspects: _Errors = errors if is_reproduced else {}
         if _first(suspects, causes, tolerance) is None:
             suspects = _bisected(comparison, causes, tolerance)
-            notes = notes + [_HIDDEN] * (bool(suspects) and not is_reproduced)
+            notes += [_HIDDEN] * (bool(suspects) and not is_reproduced)
         # Rounding that passes the tolerance on the way is not what made a result infinite.
         overflows = {key: e for key, e in suspects.items() if e == max(outputs) == math.inf}
         if key := _first(overflows, causes, tolerance) or _first(suspects, causes, tolerance):
             op = sites.ops[key[1].position]
             first = Parting(module_of(op), name_of(op), source_of(op), key[0], suspects[key])
     progress("comparing", len(windows) + 1, len(windows) + 1)
-    names = ["output"] if len(outputs) == 1 else [f"output.{n}" for n in range(len(outputs))]
-    return Verdict(tolerance, dict(zip(names, outputs, strict=True)), modules, first, notes)
+    return modules, first
+
+
+def _is_misimported(comparison: Comparison, tolerance: float) -> bool:
+    if comparison.source is None or comparison.is_reference_nan:
+        return False
+    return max(map(max, comparison.deviations(comparison.evaluated))) > tolerance

@@ -1,10 +1,11 @@
 """Running a compiled program with some of its values as extra results, beside the reference."""
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
@@ -56,12 +57,44 @@ class Comparison:
     options: CodeOptions
     calls: Sequence[Sequence[Array]]
     session: SessionChoice
+    source: Sequence[Sequence[Array]] | None = None
+    """The results of each call in the model's own framework, if it has one."""
+
+    joined: int | None = None
+    """The calls from this one on are measured together with the first, so that a result of few
+    elements is not judged by one that happens to lie near zero.
+    """
+
+    def up_to(self, count: int) -> "Comparison":
+        """With only the first calls."""
+        return replace(self, calls=self.calls[:count], source=self.source and self.source[:count])
 
     @cached_property
-    def wanted(self) -> list[list[Array]]:
+    def wanted(self) -> Sequence[Sequence[Array]]:
         """The reference's results in each call."""
+        return self.source or self.evaluated
+
+    @cached_property
+    def evaluated(self) -> list[list[Array]]:
+        """Those of the imported graph, op by op."""
         evaluator = self._evaluator()
         return [evaluator.call(inputs)[: len(self.model.sites.results)] for inputs in self.calls]
+
+    def deviations(self, results: Sequence[Sequence[Array]]) -> list[list[float]]:
+        """For each call, the error of each of the model's results."""
+
+        def error(call: int, n: int) -> float:
+            actual, wanted = results[call][n], self.wanted[call][n]
+            if self.joined is not None and call >= self.joined and actual.shape == wanted.shape:
+                actual = np.append(results[0][n], actual)
+                wanted = np.append(self.wanted[0][n], wanted)
+            return deviation(actual, wanted)
+
+        count = len(self.model.sites.results)
+        return [[error(call, n) for n in range(count)] for call in range(len(self.calls))]
+
+    def run(self, executable: Executable) -> tuple[list[list[Array]], str | None]:
+        return results_of(executable, self.model.weights, self.session, self.calls)
 
     @cached_property
     def is_reference_nan(self) -> bool:
@@ -70,11 +103,8 @@ class Comparison:
 
     def errors_of(self, executable: Executable, exposed: Sequence[ProbePoint] = ()) -> Errors:
         """`exposed` are the sites of the executable's last results."""
-        results = results_of(executable, self.model.weights, self.session, self.calls)
-        outputs = [
-            max(deviation(a[n], b[n]) for a, b in zip(results, self.wanted, strict=True))
-            for n in range(len(self.model.sites.results))
-        ]
+        results, _ = self.run(executable)
+        outputs = [max(each) for each in zip(*self.deviations(results), strict=True)]
         found, counterparts = (
             Errors(outputs, {}),
             self.model.sites.counterparts(self.reference.sites),

@@ -1,20 +1,22 @@
-"""Seeded inputs and weights, for a model that comes without its own."""
+"""Seeded inputs and weights, for a model that comes without its own, and calls of other sizes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from zlib import crc32
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from meshloom.core.dtypes import DType
-from meshloom.core.errors import CompileError, suggestion
+from meshloom.core.errors import CompileError, Error, suggestion
 from meshloom.core.executable import Executable
-from meshloom.core.sizes import evaluate, evaluate_shape
+from meshloom.core.sizes import evaluate, evaluate_shape, in_order
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.relax.types import spec_of
 from meshloom.inspection.intermediate_ir import DEFAULT_SIZE
 from meshloom.runtime.arrays import Array, numpy_dtype
+from meshloom.runtime.session.signature import Signature, bind_inputs
 
 _INTEGERS = 8
 
@@ -57,3 +59,28 @@ def seeded_inputs(executable: Executable, seed: int, sizes: Mapping[str, int]) -
         )
         for port in executable.inputs
     ]
+
+
+def resized_calls(executable: Executable, inputs: Sequence[Array]) -> list[list[Array]]:
+    """For each symbol, the same values cut down to a smaller size and to 1, and repeated to a
+    larger one, as far as the program accepts those. A repeated index could name one row of state
+    twice, so a program with state gets no larger call.
+    """
+    given, calls = bind_inputs(executable, [x.shape for x in inputs]), []
+    for symbol in in_order(executable.symbols):
+        size = given[symbol]
+        larger = [] if executable.states else [size + max(min(size, 32), 2) | 1]
+        for other in {n: None for n in (size - 1, 1, *larger) if n > 0 and n != size}:
+            values = given | {symbol: other}
+            shapes = [evaluate_shape(port.layout.shape, values) for port in executable.inputs]
+            with suppress(Error, IndexError, ValueError):
+                call = list(map(_resized, inputs, shapes))
+                Signature(executable, tuple(shapes)).cut(call)
+                calls.append(call)
+    return calls
+
+
+def _resized(array: Array, shape: Sequence[int]) -> Array:
+    for axis, size in enumerate(shape):
+        array = array if size == array.shape[axis] else array.take(range(size), axis, mode="wrap")
+    return array

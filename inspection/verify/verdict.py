@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from meshloom.inspection.text_table import printable, table
+from meshloom.inspection.verify.predictions import Predictions
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,14 @@ class Parting:
 class Verdict:
     """It is true if it has `passed`. Every error is relative, and the worst of all calls.
 
-    outputs: the error of each result of the real program. These alone decide.
+    outputs: the error of each result of the real program.
     modules: the worst error among each module's own ops, in the order in which they end.
     first: where the two programs part, if they do.
     notes: what was made up, and what could not be checked.
+    predictions: how logits compare, if the model gives any.
+    refusal: the error that a call of the program raises, as for an overflow of f16.
+    reference: what the results were compared with.
+    calls: how many were made.
     """
 
     tolerance: float
@@ -33,6 +38,10 @@ class Verdict:
     modules: dict[str, float]
     first: Parting | None
     notes: list[str]
+    predictions: Predictions | None = None
+    refusal: str | None = None
+    reference: str = ""
+    calls: int = 0
 
     @property
     def error(self) -> float:
@@ -40,15 +49,19 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance
+        predicts = self.predictions is None or self.predictions.passed
+        return self.error <= self.tolerance and predicts and not self.refusal
 
     def __bool__(self) -> bool:
         return self.passed
 
     @property
     def summary(self) -> str:
-        if self.passed:
-            return f"the error {_figure(self.error)} is within the tolerance {self.tolerance:g}"
+        if self.error <= self.tolerance:
+            text = f"the error {_figure(self.error)} is within the tolerance {self.tolerance:g}"
+            if self.refusal:
+                return f"{text}, but a call is refused: {printable(self.refusal.splitlines()[0])}"
+            return text if self.passed else f"{text}, but the logits have {self.predictions}"
         text = f"the error {_figure(self.error)} is past the tolerance {self.tolerance:g}"
         if math.isinf(self.error):
             text = "a result has NaN, or an infinity that the reference lacks"
@@ -65,6 +78,8 @@ class Verdict:
         parts = [
             table(("module", "error", ""), rows(self.modules)),
             table(("result", "error", ""), rows(self.outputs)),
+            f"compared with {self.reference} in {self.calls} call{'s' * (self.calls != 1)}"
+            + f"\nthe logits have {self.predictions}" * bool(self.predictions),
             "\n".join(f"note: {printable(note)}" for note in self.notes),
         ]
         return "\n\n".join(filter(None, parts))

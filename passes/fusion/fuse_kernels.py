@@ -15,7 +15,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.dialects.dist import expect_local_view
 from meshloom.dialects.locations import fused_location
-from meshloom.dialects.relax.function import graph_functions, is_overwritten, parameters
+from meshloom.dialects.relax.function import CHECK, graph_functions, is_overwritten, parameters
+from meshloom.dialects.relax.marks import keep_mark
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
 from meshloom.dialects.tir.kernel import Kernel
@@ -40,6 +41,7 @@ class _Pull(RewritePattern):
             isinstance(op, CallTIROp)
             and len(op.outputs) == 1
             and op.outputs[0] not in self.weights
+            and CHECK not in op.attributes
             and not any(is_overwritten(v) for n, v in enumerate(op.inputs) if n not in op.updated)
         )
 
@@ -61,6 +63,7 @@ class _Pull(RewritePattern):
         named = [call for call in (source, op) if not is_cheap(self.kernels.of(call))] or [op]
         fused = self.kernels.call(fused_name(named), kernel, inputs)
         fused.location = fused_location(named) or op.location
+        keep_mark(CHECK, op, fused)
         return fused
 
 

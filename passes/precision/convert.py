@@ -19,13 +19,14 @@ from meshloom.dialects.relax.function import (
     role_of,
     update_signature,
 )
-from meshloom.dialects.relax.marks import PARTIAL_SUMS, mark
+from meshloom.dialects.relax.marks import NARROWED, PARTIAL_SUMS, mark
 from meshloom.dialects.relax.operator import ALWAYS, FOLLOW, NEVER, TensorOp, build, producer
 from meshloom.dialects.relax.ops import KernelCallOp
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
 from meshloom.dialects.syntax import Spec
-from meshloom.dialects.tir.terms import const, is_exact
+from meshloom.dialects.tir.terms import Term, const, is_exact
+from meshloom.passes.fusion.inlining import has_arithmetic
 from meshloom.passes.precision.classify import Computation, is_convertible
 from meshloom.passes.precision.decisions import convertible_operands, decide
 from meshloom.passes.precision.quantize import quantize
@@ -49,6 +50,8 @@ class Convert(RewritePattern):
     computed: dict[SSAValue, SSAValue] = field(default_factory=dict)
     """For each cast back, the value that was computed."""
     casts: dict[SSAValue, SSAValue] = field(default_factory=dict)
+    narrowing: set[SSAValue] = field(default_factory=set)
+    """The casts of values that are not known before a call."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(
@@ -70,16 +73,24 @@ class Convert(RewritePattern):
             raise CompileError(f'precision: the local kernel @{op.kernel_name} can only be "never"')
         if not all(isinstance(result.type, TensorType) for result in op.results):
             raise CompileError("to-mixed-precision must run before propagate-sharding")
-        inputs = [
-            self._in_dtype(value, rewriter) if converts and position in floats else value
-            for position, value in enumerate(op.inputs)
-        ]
+        inputs = list(op.inputs)
+        for position in floats if converts else ():
+            inputs[position] = narrow = self._in_dtype(inputs[position], rewriter)
+            if narrow in self.narrowing:
+                _watch(narrow.owner, f"an operand of {kernel_name(op)}")
         new = self._rebuilt(op, inputs, rule) if converts else None
         new = rewriter.insert(new or self._as_kernel(op, inputs, rule))
         if self.partial_sums and converts and rule.kind is ALWAYS and self.dtype.is_narrow:
             new.attributes[PARTIAL_SUMS] = StringAttr(self.partial_sums.text)
+        # Attention gives means of its values, which cannot be out of range.
+        if kernel_name(op) != "attention" and has_arithmetic(*self._stored(new)):
+            _watch(new, f"the result of {kernel_name(op)}")
         pairs = zip(new.results, op.results, strict=True)
         rewriter.replace(op, [], [self._cast_back(*pair, rewriter) for pair in pairs])
+
+    def _stored(self, op: Operation) -> list[Term]:
+        assert isinstance(op, TensorOp | KernelCallOp)
+        return [block.value for block in self.kernels.of(op).blocks]
 
     def _annotate_narrow(self, op: AnnotateOp, rewriter: PatternRewriter) -> None:
         """Unless the placement is for a result or a kernel, which keep their types."""
@@ -177,6 +188,8 @@ class Convert(RewritePattern):
             return value
         if value not in self.casts:
             self.casts[value] = rewriter.insert(self._conversion(value, rewriter)).results[0]
+        if value not in self.weights and not producer(value, "constant"):
+            self.narrowing.add(self.casts[value])
         return self.casts[value]
 
     def _conversion(self, value: SSAValue, rewriter: PatternRewriter) -> Operation:
@@ -186,6 +199,27 @@ class Convert(RewritePattern):
             inputs = [self._in_dtype(operand, rewriter) for operand in view.inputs]
             return build(view.OPERATOR.name, *inputs, **view.options)
         return build("cast", value, dtype=self.dtype)
+
+
+def _watch(op: object, subject: str) -> None:
+    """Has `check-arithmetic` look at what it rounds to f16."""
+    if isinstance(op, Operation) and any(spec_of(v).dtype is DType.F16 for v in op.results):
+        op.attributes.setdefault(NARROWED, StringAttr(subject))
+
+
+def watch_casts(module: ModuleOp, subject: str) -> None:
+    """For a module whose own casts to f16 are not those of its source model."""
+    for op in entry_function(module).body.block.ops:
+        if op.results and producer(op.results[0], "cast"):
+            _watch(op, subject)
+
+
+def _mark_partial_sums(module: ModuleOp, dtype: DType) -> None:
+    """For the products that the model itself has in 16 bits."""
+    for op in (op for function in graph_functions(module) for op in function.body.block.ops):
+        is_product = isinstance(op, TensorOp) and op.OPERATOR.precision is ALWAYS
+        if is_product and any(spec_of(value).dtype.is_narrow for value in op.operands):
+            op.attributes[PARTIAL_SUMS] = StringAttr(dtype.text)
 
 
 def _cast_results(module: ModuleOp, dtype: DType) -> None:
@@ -206,7 +240,7 @@ def _result_in(value: SSAValue, dtype: DType, where: InsertPoint) -> SSAValue:
     elif (cast := producer(value, "cast")) and spec_of(cast.inputs[0]).dtype is dtype:
         return cast.inputs[0]
     else:
-        new = build("cast", value, dtype=dtype)
+        _watch(new := build("cast", value, dtype=dtype), "a result")
     Rewriter.insert_op(new, where)
     return new.results[0]
 
@@ -214,6 +248,8 @@ def _result_in(value: SSAValue, dtype: DType, where: InsertPoint) -> SSAValue:
 def convert(module: ModuleOp, precision: Precision) -> None:
     """The overrides and registrations must be marks already."""
     flatten(module)
+    if precision.partial_sums:
+        _mark_partial_sums(module, precision.partial_sums)
     if (dtype := precision.dtype) is not None:
         with editing_kernels(module) as kernels:
             ops = [op for function in graph_functions(module) for op in function.body.block.ops]

@@ -7,7 +7,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.dialects.tir.builder import axes_over
 from meshloom.dialects.tir.kernel import Block, Kernel, map_blocks
-from meshloom.dialects.tir.terms import Buffer, Load, Subscript, Term, cast
+from meshloom.dialects.tir.terms import Apply, Buffer, Load, Subscript, Term, cast, transform
 
 
 def with_input(
@@ -41,3 +41,27 @@ def retyped(kernel: Kernel, inputs: Sequence[DType], outputs: Sequence[DType]) -
             body.append(Block(axes, rounded[index], cast(old[index], dtype)))
             scratch.append(old)
     return Kernel(kernel.inputs, tuple(results), tuple(body), tuple(scratch))
+
+
+def unrounded(kernel: Kernel) -> Kernel:
+    """The kernel with f32 in place of its 16-bit outputs and scratch."""
+    narrow = (b for b in (*kernel.outputs, *kernel.scratch) if b not in kernel.inputs)
+    wide = {b: replace(b, dtype=DType.F32) for b in narrow if b.dtype.is_narrow}
+
+    def read(term: Term) -> Term:
+        if isinstance(term, Load) and term.buffer in wide:
+            return cast(wide[term.buffer][term.index], term.dtype)
+        return term
+
+    def write(block: Block) -> Block:
+        value = transform(block.value, read)
+        index = tuple(transform(e, read) if isinstance(e, Term) else e for e in block.target.index)
+        if block.buffer in wide:
+            exact = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
+            value = cast(exact, DType.F32)
+        return replace(block, target=wide.get(block.buffer, block.buffer)[index], value=value)
+
+    outputs, scratch = (
+        tuple(wide.get(b, b) for b in side) for side in (kernel.outputs, kernel.scratch)
+    )
+    return Kernel(kernel.inputs, outputs, map_blocks(kernel.body, write), scratch)

@@ -42,6 +42,9 @@ class Fold(RewritePattern):
         constants = [constant for constant in found if constant and _is_small(constant)]
         if not (0 < len(constants) == len(found) and _is_small(op)):
             return
+        # Left as it is, a division by zero is an error of the call.
+        if op.OPERATOR.name == "floor_divide" and 0 in constants[1].options["values"]:
+            return
         kernel = op.kernel
         fixed = all(name.leaf.kind == "var" for name in kernel.leaves)
         if not fixed or not isinstance(op.result.type, TensorType):

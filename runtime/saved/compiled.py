@@ -24,6 +24,7 @@ from meshloom.runtime.saved.folder import (
     write_folder,
 )
 from meshloom.runtime.saved.shards import Shards, shard_chunks
+from meshloom.runtime.saved.source_paths import without_source_folders
 from meshloom.runtime.saved.weights import Resident, as_held, checkpoint_chunks
 from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
 from meshloom.runtime.weights.safetensors_file import array_chunks, read_arrays
@@ -151,7 +152,8 @@ def save_program(
         )
     check_destination(folder)
     executable = as_held(compiled.description.executable)
-    parts = compiled.changed(executable=executable).parts()
+    module, executable = without_source_folders(compiled.module, executable)
+    parts = replace(compiled, module=module).changed(executable=executable).parts()
     workers = range(executable.mesh.size if sharded else 0)
     if not sharded:
         parts["weights.safetensors"] = checkpoint_chunks(executable, resident)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from meshloom.core.errors import ExecutionError
 from meshloom.core.executable import Collective, Executable
-from meshloom.runtime.session.capacity import shortfall
+from meshloom.runtime.session.capacity import results_shortfall, shortfall
 from meshloom.runtime.session.signature import Signature, check_addressable
 from meshloom.runtime.targets.devices import check_gpu
 from meshloom.runtime.weights.checkpoint import Weights
@@ -32,9 +32,9 @@ def checked_signature(
     executable: Executable, gpus: Mapping[int, int | None], shapes: tuple[tuple[int, ...], ...]
 ) -> Signature:
     signature = Signature(executable, shapes)
-    if lack := shortfall(executable, dict(signature.symbols), gpus):
+    symbols = dict(signature.symbols)
+    if lack := shortfall(executable, symbols, gpus) or results_shortfall(executable, symbols, gpus):
         sizes = ", ".join(f"{name} = {value}" for name, value in signature.symbols)
-        raise ExecutionError(
-            f"a call with {sizes} does not fit: {lack}\n  use smaller inputs, or more devices"
-        )
+        call = f"a call with {sizes}" if sizes else "the call"
+        raise ExecutionError(f"{call} does not fit: {lack}\n  use smaller inputs, or more devices")
     return signature

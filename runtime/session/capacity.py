@@ -11,7 +11,7 @@ from typing import NamedTuple
 from meshloom.core.errors import ExecutionError, ShardingError
 from meshloom.core.executable import Executable
 from meshloom.core.memory import format_bytes, parse_limit
-from meshloom.core.sizes import Expr, evaluate, total
+from meshloom.core.sizes import Expr, evaluate, product, total
 
 VARIABLE = "MESHLOOM_DEVICE_MEMORY"
 
@@ -98,3 +98,17 @@ def shortfall(
     ]
     worst = max(devices, key=lambda device: sum(device.held) - device.capacity, default=None)
     return worst if worst and sum(worst.held) > worst.capacity else None
+
+
+def results_shortfall(
+    executable: Executable, symbols: Mapping[Expr, int], gpus: Mapping[int, int | None]
+) -> str | None:
+    """The results are put together on the first worker's device, beside what it holds."""
+    gpu, held = next(iter(gpus.values())), footprints(executable, symbols)
+    ports = ((p.layout.shape, executable.tensors[p.tensor].dtype) for p in executable.outputs)
+    needed = sum(evaluate(product(shape), symbols) * dtype.itemsize for shape, dtype in ports)
+    room = capacity(gpu) - sum(sum(held[worker]) for worker in gpus if gpus[worker] == gpu)
+    if needed <= room:
+        return None
+    device = "the host" if gpu is None else f"GPU {gpu}"
+    return f"its results take {format_bytes(needed)}, and {device} has {format_bytes(room)} left"

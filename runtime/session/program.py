@@ -46,16 +46,24 @@ class LoadedProgram(Generic[S]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         session, inputs = self.session, self._flatten(args, kwargs)
+        if _has_gradient(inputs):
+            # It needs torch, which a program does without.
+            from meshloom.runtime.session.gradients import refusing_gradients
+
+            return self._unflatten(refusing_gradients(partial(self._run, session), inputs))
+        return self._unflatten(self._run(session, inputs, bool(args or kwargs)))
+
+    def _run(self, session: S, inputs: Sequence[Any], has_arguments: bool = True) -> list[Any]:
         # Without arguments, the inputs are defaults, which do not say what the results should be.
-        if (args or kwargs) and (direct := session.call_directly(inputs)) is not None:
-            return self._unflatten(direct)
+        if has_arguments and (direct := session.call_directly(inputs)) is not None:
+            return direct
         results: list[Any] = session.call(list(map(to_numpy, inputs)))
         first = _first_tensor(inputs)
-        if first is not None or (self._from_torch and not (inputs and (args or kwargs))):
+        if first is not None or (self._from_torch and not (inputs and has_arguments)):
             results = list(map(to_torch, results))
         if first is not None and not first.is_cpu:
             results = [result.to(first.device) for result in results]
-        return self._unflatten(results)
+        return results
 
     @property
     def session(self) -> S:
@@ -72,6 +80,16 @@ class LoadedProgram(Generic[S]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _has_gradient(inputs: Sequence[Any]) -> bool:
+    """Or, in forward mode, a tangent."""
+    if forward_mode := sys.modules.get("torch.autograd.forward_ad"):
+        for each in inputs:
+            if getattr(each, "requires_grad", False):
+                return True
+        return forward_mode._current_level >= 0 and _first_tensor(inputs) is not None
+    return False
 
 
 def _first_tensor(inputs: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,12 +23,15 @@ from meshloom.runtime.session.controller import Controller
 from meshloom.runtime.session.native_calls import NativeCalls, can_call_natively
 from meshloom.runtime.session.references import Handle
 from meshloom.runtime.session.requests import ByWorker, Replies, Request
-from meshloom.runtime.session.signature import Signature, check_types
+from meshloom.runtime.session.signature import FailedCheckError, Signature, check_types
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.loader import pack_weight
 from meshloom.runtime.workers.inline import Inline
 
+T = TypeVar("T")
+
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
+_SPOILING = FailedCheckError, KeyboardInterrupt
 
 
 class ProgramCalls:
@@ -48,6 +51,7 @@ class ProgramCalls:
         self._dtypes = [numpy_dtype(executable.tensors[p.tensor].dtype) for p in executable.inputs]
         self._handle: Handle | None = Handle(controller)
         self._number = self._handle.number
+        self._spoiled_by: str | None = None
         controller.ask(Request(Host.open_program, (self._number, executable), slow=True))
         self._direct: Callable[[Sequence[Any]], list[Any] | None] | None = None
         if isinstance(workers := controller.workers, Inline):
@@ -59,6 +63,8 @@ class ProgramCalls:
                 self._direct = DirectCalls(executable, loaded, self._signature).run
             elif can_call_natively(executable) and not workers.host.is_checking:
                 self._direct = NativeCalls(executable, loaded, self._signature).run
+        if self._direct and executable.states:
+            self._direct = partial(self._updating, self._direct)
 
     @property
     def is_closed(self) -> bool:
@@ -68,6 +74,11 @@ class ProgramCalls:
     def turns(self) -> int:
         """How often the workers have been used."""
         return self._controller.turns
+
+    @property
+    def needs_reset(self) -> bool:
+        """Whether a call has failed with the state partly updated."""
+        return self._spoiled_by is not None
 
     def close(self) -> None:
         self._handle = None
@@ -91,7 +102,9 @@ class ProgramCalls:
                     self._load(weights, position)
 
     def call(self, inputs: Sequence[Array]) -> list[Array]:
-        """Runs the program. Inputs that are refused leave the session as it was."""
+        """Runs the program. Inputs that are refused leave the session as it was. A call that
+        fails once it has begun to update state makes later ones fail, until `reset`.
+        """
         return self._controller.in_turn(self._call, inputs)
 
     def call_directly(self, inputs: Sequence[Any]) -> list[Any] | None:
@@ -152,12 +165,36 @@ class ProgramCalls:
         """Zeroes the states."""
         with self._turn():
             self._ask(LoadedExecutable.reset)
+            self._spoiled_by = None
 
     def _call(self, inputs: Sequence[Array]) -> list[Array]:
         self._check_open()
         signature, shards = self._cut(inputs)
-        wholes = signature.assemble(self._ask(LoadedExecutable.run, signature.symbols, shards))
+        try:
+            wholes = signature.assemble(self._ask(LoadedExecutable.run, signature.symbols, shards))
+        except _SPOILING as error:
+            self._spoil(error)
+            raise
         return list(map(wholes.__getitem__, range(len(self.executable.outputs))))
+
+    def _updating(self, run: Callable[[Any], T], given: Any) -> T:
+        self._check_state()
+        try:
+            return run(given)
+        except _SPOILING as error:
+            self._spoil(error)
+            raise
+
+    def _spoil(self, error: BaseException) -> None:
+        if self.executable.states:
+            self._spoiled_by = str(error).partition("\n")[0] or "it was interrupted"
+
+    def _check_state(self) -> None:
+        if self._spoiled_by:
+            raise ExecutionError(
+                f"an earlier call failed after it had updated the state: {self._spoiled_by}\n"
+                "  call program.session.reset() to start again"
+            )
 
     def _load(self, weights: Weights, position: int) -> Replies:
         parcels = pack_weight(
@@ -174,6 +211,7 @@ class ProgramCalls:
         return self._controller.workers.ask(request)
 
     def _cut(self, inputs: Sequence[Array]) -> tuple[Signature, ByWorker[list[Array]]]:
+        self._check_state()
         arrays = list(map(np.asarray, inputs))
         if list(map(_DTYPE, arrays)) != self._dtypes:
             check_types(self.executable, arrays)
@@ -213,7 +251,7 @@ class ProgramCalls:
             return next(steps)
 
         for turn in range(last, last + loop.count):
-            wholes = signature.assemble(controller.in_turn(step, after=turn))
+            wholes = self._updating(signature.assemble, controller.in_turn(step, after=turn))
             yield [wholes[position] for position in loop.watched]
 
     @contextmanager

@@ -1,17 +1,14 @@
 """Holding a call's arguments and results against an executable's ports."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from meshloom.core.binding import bind_symbols
-from meshloom.core.bounds import is_nonnegative
-from meshloom.core.errors import ExecutionError
+from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.executable import MAX_NARROW_INDEX, Executable, Launch, Port
 from meshloom.core.sizes import (
     Expr,
     Shape,
-    Size,
     evaluate,
     format_shape,
     in_order,
@@ -23,7 +20,12 @@ from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.execute.loop import Feeds
 from meshloom.runtime.execute.plan import Results
 from meshloom.runtime.session.requests import ByWorker
+from meshloom.runtime.session.requirements import in_words
 from meshloom.runtime.shard_map import ShardMap
+
+
+class FailedCheckError(ExecutionError):
+    """A call is refused for what it computed, and so after it has run."""
 
 
 class Signature:
@@ -76,8 +78,11 @@ class Signature:
         for position, shards in divided.items():
             wholes[position] = self.results[position].assemble(shards)
         for number, bound in enumerate(self._check_bounds):
-            indices = wholes[len(self._executable.outputs) + number]
-            _check_bound(self._executable.checks[number].name, indices, bound)
+            port = self._executable.checks[number]
+            found = wholes[len(self._executable.outputs) + number]
+            if port.faults and 0 < int(found) <= len(port.faults):
+                raise FailedCheckError(port.faults[-int(found)])
+            _check_bound(port.name, found, bound, FailedCheckError)
         return wholes
 
     def check_input(self, position: int, indices: Array) -> None:
@@ -145,19 +150,10 @@ def bind_inputs(executable: Executable, shapes: Sequence[tuple[int, ...]]) -> di
     for size in executable.requires:
         if evaluate(size, values) < 0:
             given = ", ".join(f"{name} = {values[name]}" for name in in_order(leaves(size)))
-            needed = _limit(size, values) or f"{size} >= 0"
-            raise ExecutionError(f"the program does not accept {given}: the model needs {needed}")
+            raise ExecutionError(
+                f"the program does not accept {given}: the model needs {in_words(size, values)}"
+            )
     return values
-
-
-def _limit(size: Size, values: Mapping[Expr, int]) -> str | None:
-    """The requirement as the most that its one symbol may be, if it can be proved to be that."""
-    name, *others = leaves(size)
-    if others:
-        return None
-    refused = bisect_left(range(values[name]), True, 1, key=lambda n: evaluate(size, {name: n}) < 0)
-    is_bound = is_nonnegative(-1 - substitute(size, {name: name + refused}))
-    return f"{name} to be at most {refused - 1}" if is_bound else None
 
 
 def _misfit(port: Port, shape: Shape, values: Mapping[Expr, int]) -> ExecutionError:
@@ -169,11 +165,13 @@ def _misfit(port: Port, shape: Shape, values: Mapping[Expr, int]) -> ExecutionEr
     )
 
 
-def _check_bound(subject: str, indices: Array, bound: int | None) -> None:
+def _check_bound(
+    subject: str, indices: Array, bound: int | None, kind: type[Error] = ExecutionError
+) -> None:
     if bound is None or indices.size == 0:
         return
     # A decode step has one index, and a GPU waits while it is checked.
     extremes = [indices.item()] if indices.size == 1 else [indices.min(), indices.max()]
     for index in map(int, extremes):
         if not 0 <= index < bound:
-            raise ExecutionError(f"{subject} holds the index {index}, outside [0, {bound})")
+            raise kind(f"{subject} holds the index {index}, outside [0, {bound})")

@@ -107,7 +107,7 @@ def test_all_graphs_share_their_processes():
 @torch.no_grad()
 def test_every_way_to_change_a_weight_is_noticed_and_sends_only_that(loads):
     model, x = Block(), torch.randn(3, 4)
-    shared = model.down.bias.detach().numpy()
+    shared, view = model.down.bias.detach().numpy(), torch.from_dlpack(model.norm.weight.detach())
     run = compiled(model, mesh=TP, shard={"up.weight": "S[0]"})
     run(x)
     changes = [
@@ -117,6 +117,7 @@ def test_every_way_to_change_a_weight_is_noticed_and_sends_only_that(loads):
         lambda: setattr(model.down, "weight", nn.Parameter(torch.randn(4, 8))),
         lambda: model.load_state_dict(model.state_dict() | {"scale": torch.rand(4)}),
         lambda: shared.put(1, 5),
+        view.zero_,
         lambda: model.up.bias.detach().numpy().put(1, 5),
     ]
     for change in changes:
@@ -128,14 +129,14 @@ def test_every_way_to_change_a_weight_is_noticed_and_sends_only_that(loads):
     assert len(programs()) == 1
 
 
-def test_a_weight_that_nothing_wrote_to_is_not_read_again(monkeypatch):
-    first, second = torch.randn(2, 8)
-    before = watching.checksum(first), watching.checksum(second)
-    with monkeypatch.context() as patch:
-        patch.delattr(watching, "xxh3_128_intdigest")
-        assert first @ second and (watching.checksum(first), watching.checksum(second)) == before
-    second.data.neg_()
-    assert watching.checksum(first) == before[0] and watching.checksum(second) != before[1]
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8])
+def test_the_digest_that_a_gpu_takes_sees_each_kind_of_change(dtype):
+    weight = (torch.randn(101, 50) * 20).to(dtype)
+    last = weight.clone()
+    last[-1, -1] += 1
+    digests = [watching.digest(x).tolist() for x in (weight, -weight, weight.flip(0), last)]
+    assert len(set(map(tuple, digests))) == 4
+    assert watching.digest(weight.t().contiguous().t()).tolist() == digests[0]
 
 
 def test_frozen_weights_may_still_be_replaced(monkeypatch):

@@ -204,3 +204,23 @@ def test_independent_errors_give_the_least_count(seed):
     least = next(n for n in range(61) if np.linalg.norm(np.sort(errors)[: 60 - n]) <= tolerance)
     found = fewest_wide(range(60), lambda narrow: np.linalg.norm(errors[[*narrow]]), tolerance)
     assert len(found) == least and min(found.values()) > tolerance
+
+
+def test_the_command_calibrates_on_npz_files(tmp_path, capsys):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), torch.randn(3, 4) * 1e3
+    model[0].weight.data *= 1e3
+    torch.export.save(torch.export.export(model, (x,)), path := tmp_path / "model.pt2")
+    np.savez(call := tmp_path / "call.npz", input=x.numpy())
+    command = ["compile", str(path), "-o", str(tmp_path / "out"), "--precision", "f16"]
+    assert main([*command, "--calibrate", str(call), "--calibrate-tolerance", "5e-3"]) == 0
+    with ml.load(tmp_path / "out") as program:
+        assert [each.module for each in program.report.kept_wide] == ["1"]
+        torch.testing.assert_close(
+            program(x), model(x), rtol=0, atol=5e-3 * model(x).abs().max().item()
+        )
+    np.savez(call, other=x.numpy())
+    np.save(tmp_path / "x.npy", x.numpy())
+    for file, message in (call, "the inputs are (input)"), (tmp_path / "x.npy", "numpy.savez"):
+        assert main([*command, "--calibrate", str(file)]) == 1
+        assert message in capsys.readouterr().err

@@ -1,10 +1,13 @@
 """`verify` passes what is right, and fails what is wrong at the right place."""
 
+import copy
 import json
 import math
+import sys
 from dataclasses import replace
 
 import numpy as np
+import onnx_models
 import pytest
 import tiny_llama
 import torch
@@ -18,6 +21,9 @@ from meshloom.dialects.text.module import parse
 from meshloom.dialects.tir.kernel import map_blocks
 from meshloom.dialects.tir.terms import Apply, transform
 from meshloom.driver.reference.deviation import deviation
+from meshloom.frontends.graph import Graph
+from meshloom.frontends.pytorch import table
+from meshloom.frontends.pytorch.table import Rule
 from meshloom.inspection.verify import observation
 from meshloom.passes.fusion import fuse_kernels
 from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView
@@ -255,4 +261,87 @@ def test_a_language_model(tmp_path, capsys):
     found = json.loads(capsys.readouterr().out)
     assert 1e-5 < found["modules"]["model.layers.1.mlp.down_proj"] < 1e-2
     assert 1e-5 < found["error"] < 1e-2
+    assert found["reference"] == "transformers" and 0 < found["predictions"]["kl"] < 1e-3
     assert ml.verify(folder, [5, 6, 7, 8], mesh=ml.Mesh(tp=2), shard="auto").error < 1e-5
+
+
+def test_a_fault_of_the_importer_fails_against_pytorch_and_onnx_runtime(monkeypatch):
+    emit = Graph.emit
+
+    def faulty(graph, name, *operands, **options):
+        return emit(graph, name.replace("tanh", "sin"), *operands, **options)
+
+    monkeypatch.setattr(Graph, "emit", faulty)
+    proto = onnx_models.model("g (float[n, 3] x) => (float[n, 3] y) { y = Tanh (x) }")
+    for arguments, name in (blocks(), "PyTorch"), ((proto,), "ONNX Runtime"):
+        verdict = ml.verify(*arguments)
+        assert not verdict and verdict.reference == name and "in the import" in verdict.notes[-1]
+
+
+def test_onnxs_evaluator_serves_without_onnx_runtime_and_takes_given_weights(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    text = "g (float[n, 3] x) => (float[n, 2] y) { y = MatMul (x, w) }"
+    proto = onnx_models.model(text, w=onnx_models.normal(3, 2))
+    verdict = ml.verify(proto, weights={"w": onnx_models.normal(3, 2, seed=1)})
+    assert verdict and verdict.reference == "ONNX's evaluator" and verdict.calls == 5
+
+
+def test_a_fault_that_needs_another_size_is_found(monkeypatch):
+    def of_four(call, x, **_):
+        return x.graph.emit("sum", x, axes=(0,)) / 4
+
+    class Mean(nn.Module):
+        def forward(self, x):
+            return x.mean(0)
+
+    monkeypatch.setitem(table._RULES, "aten.mean.dim", Rule(of_four, {"x": None}, {"dim"}))
+    inputs = (torch.rand(4, 3),)
+    assert ml.verify(Mean(), inputs)
+    assert not ml.verify(Mean(), inputs, dynamic={"x": {0: "n"}})
+
+
+def test_the_source_model_takes_given_weights_and_is_left_as_it_was():
+    model, inputs = Remembering().eval(), (torch.ones(1, 4), torch.tensor([0]))
+    before = copy.deepcopy(model.state_dict())
+    weights = nn.ModuleDict({"head": nn.Linear(4, 3)}).state_dict()
+    for each in model, torch.export.export(model, inputs):
+        verdict = ml.verify(each, inputs, weights=weights)
+        assert verdict and verdict.reference == "PyTorch" and not verdict.notes
+    torch.testing.assert_close(model.state_dict(), before)
+    with torch.device("meta"):
+        empty = Remembering()
+    assert ml.verify(empty, inputs, weights=weights).reference == "PyTorch"
+
+
+class Shifted(nn.Module):
+    """A large offset, which bf16 rounds coarsely, makes up nearly all of its logits' norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 30)
+        nn.init.normal_(self.head.weight)
+        nn.init.constant_(self.head.bias, 2000)
+
+    def forward(self, x):
+        return {"logits": self.head(x)}
+
+
+def test_logits_are_judged_by_what_they_predict():
+    torch.manual_seed(0)
+    model, inputs = Shifted(), (torch.randn(20, 8),)
+    assert ml.verify(model, inputs).predictions.top1 == 1
+    verdict = ml.verify(model, inputs, precision="bf16")
+    with ml.compile(model, inputs, precision="bf16") as program:
+        ours, theirs = (each(*inputs)["logits"].double() for each in (program, model))
+    kl = (theirs.softmax(1) * (theirs.log_softmax(1) - ours.log_softmax(1))).sum(1).mean()
+    assert not verdict and verdict.error < 1e-2 and "KL divergence" in verdict.summary
+    assert verdict.predictions.kl == pytest.approx(kl.item(), rel=1e-3)
+    assert verdict.predictions.top1 == (ours.argmax(1) == theirs.argmax(1)).double().mean() < 1
+    assert ml.verify(model, inputs, precision="bf16", max_kl=100)
+    assert not ml.verify(model.head, inputs, precision="bf16", logits=True)
+
+
+def test_an_overflow_fails_even_where_the_results_survive_it():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Tanh())
+    verdict = ml.verify(model, (torch.tensor([1e5]),), precision="f16")
+    assert not verdict and verdict.error < 1e-2 and "overflows f16" in verdict.summary

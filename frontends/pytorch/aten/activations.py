@@ -25,6 +25,12 @@ def hardtanh(call: Call, x: Value, min_val: float = 0, max_val: float = 6) -> Va
     return clamp(call, x, min_val, max_val)
 
 
+@rule("softshrink")
+def softshrink(call: Call, x: Value, lambd: float) -> Value:
+    x = x.wide
+    return x.like(0).where(abs(x) <= lambd, (x - lambd).where(x > 0, x + lambd))
+
+
 @rule("elu")
 def elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     return activations.elu(x, alpha, scale, input_scale)

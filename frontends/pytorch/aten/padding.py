@@ -15,7 +15,7 @@ def pad_last(
     """`pad` starts with the last dimension's widths."""
     widths = zip(pad[::2], pad[1::2], strict=True)
     margins = dict(zip(reversed(range(x.rank)), widths, strict=False))
-    return padded(call.typed(x), margins, mode, value or 0)
+    return padded(call.typed(x), margins, mode, 0 if value is None else value)
 
 
 def _mode(mode: str, stem: str) -> None:

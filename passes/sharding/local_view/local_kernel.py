@@ -153,7 +153,22 @@ class _Shrinker:
             done[term] = _comparison(term, parts) or new
         target = done[block.target]
         assert isinstance(target, Load)
-        return replace(block, target=target, value=done[block.value])
+        return replace(block, target=target, value=self._signed(block.value, done[block.value]))
+
+    def _signed(self, old: Term, new: Term) -> Term:
+        """What a worker copies from another's shard must be -0.0, to leave every sum as it is."""
+        if not (isinstance(old, Load) and isinstance(new, Load) and new.dtype.is_float):
+            return new
+        value: Term = new
+        for division in self.divisions:
+            if division.strategy.searched is not None and old.buffer in division.cuts:
+                dim, cut = division.cuts[old.buffer]
+                at = new.index[dim]
+                assert isinstance(at, Term)
+                held = cast(index_value(cut.held(division.worker, division.workers)), at.dtype)
+                is_own = apply("and", apply("le", 0, at), apply("lt", at, held))
+                value = select(is_own, value, const(-0.0, new.dtype))
+        return value
 
     def _access(self, old: Load, new: Load, ranges: Ranges, parts: list[_Part]) -> Load:
         index = list(new.index)

@@ -14,7 +14,7 @@ from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.tir.builder import KernelBuilder
-from meshloom.dialects.tir.terms import Buffer, Term, identity, is_less, select
+from meshloom.dialects.tir.terms import Buffer, Term, const, identity, is_less, select
 from meshloom.passes.sharding.index_maps import IndexMap, at_least_one
 from meshloom.passes.sharding.reshard_steps import reshard_steps
 
@@ -124,7 +124,10 @@ class Resharder:
                 return x[level.moved(i, level.shard, level.joint)]
             assert isinstance(wanted, Partial)
             is_first = is_less(after.mesh.ranks[axis], 1)
-            return select(is_first, x[i], identity(wanted.reduction, x.dtype))
+            # Added to -0.0, only -0.0 leaves it as it is.
+            is_sum = wanted.reduction == "sum" and x.dtype.is_float
+            others = const(-0.0, x.dtype) if is_sum else identity(wanted.reduction, x.dtype)
+            return select(is_first, x[i], others)
 
         self._compute("local_part", after.local_shape, element)
 

@@ -33,6 +33,7 @@ from meshloom.dialects.relax.function import (
     return_op,
     update_signature,
 )
+from meshloom.dialects.relax.marks import NARROWED, keep_mark
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
@@ -84,6 +85,7 @@ class ShrinkKernel(RewritePattern):
                 values[step.buffer] = rewriter.insert(reduce).result
             else:
                 call = self.kernels.call(kernel_name(op), step, [values[b] for b in step.inputs])
+                keep_mark(NARROWED, op, call)
                 values.update(zip(step.outputs, rewriter.insert(call).outputs, strict=True))
         rewriter.replace(op, [], [values[buffer] for buffer in whole.outputs])
 

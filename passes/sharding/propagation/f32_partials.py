@@ -1,23 +1,22 @@
-"""The type of partial results: the user's choice, or else not f16, in which a worker's share can
-overflow though the total fits.
+"""The type of partial results: the user's choice, or else f32. In a 16-bit float a worker's share
+would be rounded, or overflow, though the total is exact.
 """
 
 from collections.abc import Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from meshloom.core.dtypes import DType
 from meshloom.core.placement import Partial
-from meshloom.dialects.relax.marks import partial_sums_of
-from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.marks import NARROWED, partial_sums_of
+from meshloom.dialects.relax.operator import TensorOp, build
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, kernel_name
-from meshloom.dialects.tir.kernel import Block, Kernel, map_blocks
-from meshloom.dialects.tir.terms import Apply, Load, Term, cast, transform
-from meshloom.passes.precision.retyping import retyped
+from meshloom.passes.precision.retyping import retyped, unrounded
 from meshloom.passes.sharding.propagation.graph import Node
 from meshloom.passes.sharding.strategy import Strategy
 
@@ -32,31 +31,7 @@ def needs_other_type(node: Node, strategy: Strategy) -> bool:
     types = {buffer.dtype for buffer, reduction in partial if reduction in ("sum", "prod")}
     if (chosen := partial_sums_of(node.op)) and not strategy.exchanges:
         return any(dtype.is_float and dtype is not chosen for dtype in types)
-    return DType.F16 in types
-
-
-def _unrounded(kernel: Kernel) -> Kernel:
-    """The kernel with f32 in place of its 16-bit outputs and scratch."""
-    narrow = (b for b in (*kernel.outputs, *kernel.scratch) if b not in kernel.inputs)
-    wide = {b: replace(b, dtype=DType.F32) for b in narrow if b.dtype.is_narrow}
-
-    def read(term: Term) -> Term:
-        if isinstance(term, Load) and term.buffer in wide:
-            return cast(wide[term.buffer][term.index], term.dtype)
-        return term
-
-    def write(block: Block) -> Block:
-        value = transform(block.value, read)
-        index = tuple(transform(e, read) if isinstance(e, Term) else e for e in block.target.index)
-        if block.buffer in wide:
-            exact = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
-            value = cast(exact, DType.F32)
-        return replace(block, target=wide.get(block.buffer, block.buffer)[index], value=value)
-
-    outputs, scratch = (
-        tuple(wide.get(b, b) for b in side) for side in (kernel.outputs, kernel.scratch)
-    )
-    return Kernel(kernel.inputs, outputs, map_blocks(kernel.body, write), scratch)
+    return any(dtype.is_narrow for dtype in types)
 
 
 @dataclass
@@ -70,16 +45,27 @@ class RoundAfterwards(RewritePattern):
     def match_and_rewrite(self, op: TensorOp | CallTIROp, rewriter: PatternRewriter) -> None:
         if op not in self.ops:
             return
-        kernel = _unrounded(self.kernels.of(op))
-        if chosen := partial_sums_of(op):
-            outputs = [chosen if b.dtype.is_float else b.dtype for b in kernel.outputs]
-            kernel = retyped(kernel, [buffer.dtype for buffer in kernel.inputs], outputs)
-        call = rewriter.insert(self.kernels.call(kernel_name(op), kernel, op.operands))
-        call.attributes |= op.attributes
+        chosen, wide = partial_sums_of(op), rewriter.insert(self._widened(op))
+        wide.attributes |= op.attributes
+        narrowed = wide.attributes.pop(NARROWED, None)
+        if chosen is DType.F16:
+            wide.attributes[NARROWED] = StringAttr(f"a partial sum of {kernel_name(op)}")
         results: list[SSAValue] = []
-        for old, new in zip(op.results, call.outputs, strict=True):
+        for old, new in zip(op.results, wide.results, strict=True):
             if old.type != new.type:
                 rounding = self.kernels.call_operator("cast", new, dtype=spec_of(old).dtype)
+                rounding.attributes |= {NARROWED: narrowed} if narrowed else {}
                 (new,) = rewriter.insert(rounding).outputs
             results.append(new)
         rewriter.replace(op, [], results)
+
+    def _widened(self, op: TensorOp | CallTIROp) -> Operation:
+        chosen = partial_sums_of(op)
+        if isinstance(op, TensorOp) and op.OPERATOR.name in ("linear", "matmul"):
+            options = op.options | {"dtype": chosen or DType.F32}
+            return build(op.OPERATOR.name, *op.inputs, **options)
+        kernel = unrounded(self.kernels.of(op))
+        if chosen:
+            outputs = [chosen if b.dtype.is_float else b.dtype for b in kernel.outputs]
+            kernel = retyped(kernel, [buffer.dtype for buffer in kernel.inputs], outputs)
+        return self.kernels.call(kernel_name(op), kernel, op.operands)

@@ -16,25 +16,40 @@ from meshloom.core.placement import Cut, Entry, Placement, R, Segment, Shard
 from meshloom.dialects.ccl import CollectiveOp
 from meshloom.dialects.dist import AnnotateOp, DistTensorType
 from meshloom.dialects.local_call import stated_types
+from meshloom.dialects.recipes import QUANTIZED
 from meshloom.dialects.relax.function import (
     CHECK,
     result_attributes,
     return_op,
     role_of,
+    unannotated,
     updated_by,
 )
-from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.operator import TensorOp, producer
 from meshloom.dialects.relax.ops import CallTIROp, KernelCallOp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, describe_location, kernel_name
 from meshloom.dialects.text.diagnostics import at, blaming
 from meshloom.dialects.tir.kernel import Kernel
+from meshloom.passes.precision.views import is_view, sources
 from meshloom.passes.sharding.axis_graph import strategies
+from meshloom.passes.sharding.exactness import are_safe_multipliers, multiplier_operands
 from meshloom.passes.sharding.strategy import Strategy
 
 
 def without_cut(entry: Entry) -> Entry:
     return Shard(entry.dim) if isinstance(entry, Shard) and entry.cut else entry
+
+
+def _is_safe_multiplier(value: SSAValue) -> bool:
+    """A constant that is, or the scales of a quantised weight."""
+    if constant := producer(value := unannotated(value), "constant"):
+        return are_safe_multipliers(constant.options["values"])
+    if isinstance(value, BlockArgument):
+        function = value.block.parent_op()
+        assert isinstance(function, func.FuncOp)
+        return bool(function.arg_attrs and QUANTIZED in function.arg_attrs.data[value.index].data)
+    return is_view(value.owner) and all(map(_is_safe_multiplier, sources(value)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +69,13 @@ class Node:
 
     @cached_property
     def strategies(self) -> tuple[Strategy, ...]:
-        return strategies(self.kernel) if self.kernel else ()
+        return tuple(filter(self._is_exact, strategies(self.kernel))) if self.kernel else ()
+
+    def _is_exact(self, strategy: Strategy) -> bool:
+        if not (self.kernel and (strategy.passes_partials or strategy.reducing)):
+            return True
+        scaling = multiplier_operands(self.kernel, strategy)
+        return scaling is not None and all(_is_safe_multiplier(self.operands[n]) for n in scaling)
 
     @property
     def reduces(self) -> bool:

@@ -12,7 +12,7 @@ func.func @large_weight_stays_wide(%x: !t, %w: !t {relax.weight = "w", relax.mag
 
 // CHECK-LABEL: @softmax_brings_a_masked_value_back_into_range
 // CHECK:       relax.matmul %masked, %x
-// CHECK:       %[[P:.*]] = relax.cast %p : {{.*}} f16>
+// CHECK:       %[[P:.*]] = relax.cast %p attributes {relax.narrowed = {{.*}} : {{.*}} f16>
 // CHECK:       relax.matmul %[[P]]
 !t = !relax.tensor<[4, 4], f32>
 func.func @softmax_brings_a_masked_value_back_into_range(%x: !t) -> (!t, !t) {

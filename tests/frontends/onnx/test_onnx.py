@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx_models import assert_matches, model, normal, operators, reference
 
 import meshloom as ml
@@ -274,3 +275,16 @@ def test_a_sharded_log_softmax_keeps_the_digits_of_a_probability_near_one():
     with ml.compile(proto, mesh=ml.Mesh(tp=2), shard={"x": "S[0]"}, target="cpu") as program:
         found = program(np.float32([-30, 0, -30, -30]))
     np.testing.assert_allclose(found, [-30, -3 * np.exp(-30), -30, -30], rtol=1e-5)
+
+
+class Filled(torch.nn.Module):
+    def forward(self, x, at):
+        return x.index_fill(1, at, 7.0), x.index_copy(1, at, x[:, :2] * 2)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_shape_that_is_made_by_a_scatter(tmp_path):
+    inputs = torch.randn(2, 5), torch.tensor([3, 1])
+    torch.onnx.export(Filled(), inputs, path := tmp_path / "model.onnx", dynamo=False)
+    with ml.compile(path) as program:
+        torch.testing.assert_close(program(*inputs), Filled()(*inputs))

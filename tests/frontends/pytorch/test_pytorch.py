@@ -412,3 +412,16 @@ def test_one_error_lists_every_unknown_op_with_its_line():
     )
     assert [message.count(f"{__file__}:{line + n}:") for n in (1, 2, 3)] == [1, 2, 2]
     assert f"{__file__}:{line + 1}: running = x.digamma()" in message
+
+
+def test_integers_are_rounded_where_pytorch_rounds_them():
+    def formula(x):
+        ranges = [(0, 10, 7), (-3.7, 100.2, 50), (5, -1000, 31), (0, 2**25 + 1, 4)]
+        sizes = [{"size": (5, 23), "align_corners": True}, {"scale_factor": (1.7, 0.6)}]
+        modes = "bilinear", "bicubic"
+        resized = [F.interpolate(x, mode=mode, **size) for mode in modes for size in sizes]
+        return resized, [torch.linspace(*each, dtype=torch.int64) for each in ranges]
+
+    x = torch.randint(256, (1, 3, 9, 11), generator=torch.Generator().manual_seed(0)).byte()
+    with ml.compile(Formula(formula), (x,), target="numpy") as program:
+        torch.testing.assert_close(program(x), formula(x))

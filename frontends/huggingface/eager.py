@@ -1,0 +1,44 @@
+"""Running a language model in transformers, as the reference for its compiled step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from meshloom.frontends.huggingface.hub import Files
+
+
+@dataclass(frozen=True)
+class Transformers:
+    """Each call's logits are those after the first `ends[call]` of the `tokens`.
+
+    The model is loaded by transformers itself, in f32, and sees them all at once, with no cache.
+    """
+
+    files: Files
+    tokens: Sequence[int]
+    ends: Sequence[int]
+
+    name = "transformers"
+
+    def results(
+        self, weights: Mapping[str, Any], calls: Sequence[Sequence[Any]]
+    ) -> list[list[Any]]:
+        bars = transformers.logging
+        was_shown = bars.is_progress_bar_enabled()
+        bars.disable_progress_bar()
+        try:
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                self.files.folder, dtype=torch.float32, trust_remote_code=False
+            )
+            # With PEFT installed, an adapter in the model's own folder is loaded already.
+            if self.files.adapter and not getattr(model, "peft_config", None):
+                model.load_adapter(str(self.files.adapter.parent))
+        finally:
+            if was_shown:
+                bars.enable_progress_bar()
+        with torch.no_grad():
+            logits = model.eval()(torch.tensor([self.tokens]), use_cache=False).logits
+        return [[logits[:, end - 1].clone()] for end in self.ends]
