@@ -32,6 +32,7 @@ class _Format(NamedTuple):
     tolerance: float
 
 
+# Rounding alone gives errors of about 0.02, 0.06 and 0.5. Unrelated logits give 1.4.
 FORMATS = {
     "f32": _Format("f32", None, "F32", decode=1.15, prefill=1.15, tolerance=1e-3),
     "bf16": _Format("bf16", None, "BF16", decode=1.15, prefill=1.15, tolerance=0.1),
@@ -68,13 +69,14 @@ def _context(options: Options) -> int:
 
 
 def _generator(model: Checkpoint, format: _Format, workers: int = 1) -> ml.Generator:
-    return ml.compile_generator(
+    generator: ml.Generator = ml.compile_generator(
         model.folder,
         context=_context(model.options),
         mesh=ml.Mesh(tp=workers),
         precision=ml.Precision(format.dtype, weights=format.weights),
         target="cpu",
     )
+    return generator
 
 
 def _meshloom(generator: ml.Generator, prompt: list[int]) -> _Sequence:

@@ -60,7 +60,8 @@ _FUSED: dict[str, Case] = {
     "attention-decode": (
         partial(_attention, enable_gqa=True),
         (1, 32, 1, 64),
-        *[(1, 8, 4096, 64)] * 2,
+        (1, 8, 4096, 64),
+        (1, 8, 4096, 64),
     ),
 }
 
