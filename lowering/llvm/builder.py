@@ -164,6 +164,8 @@ class Builder:
 
     def convert(self, op: str, value: Value, element: str) -> Value:
         """`op` is a conversion of each lane, such as `sitofp` or `bitcast`."""
+        if op == "trunc" and value.number is not None and element != "i1":
+            return constant(value.number, element, value.lanes)
         text = f"{op} {value} to {type_text(element, value.lanes)}"
         return self.pure(text, element, value.lanes, value)
 

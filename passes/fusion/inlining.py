@@ -136,8 +136,8 @@ def _inlined_into(reader: Block, producer: Block) -> Block:
 def inline(
     kernel: Kernel, wanted: Callable[[Block, list[Block]], bool], through_data: bool = False
 ) -> Kernel:
-    """Inlines each block of a flat kernel that can be, if `wanted(block, readers)`. One that is read
-    at an index that is data can be only `through_data`.
+    """Inlines each block of a flat kernel that can be, if `wanted(block, readers)`. One that is
+    read at an index that is data can be only `through_data`.
     """
     blocks, position = list(kernel.blocks), 0
     while position < len(blocks):
