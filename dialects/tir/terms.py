@@ -209,6 +209,12 @@ def bitcast(term: Term, dtype: DType) -> Term:
     return Apply(dtype, "bitcast", (term,))
 
 
+def dot_of_halves(left: Term, right: Term) -> Term:
+    """Each i32 holds two signed 16-bit numbers. This is the sum of their two products."""
+    low = [apply("shr", apply("shl", each, 16), 16) for each in (left, right)]
+    return low[0] * low[1] + apply("shr", left, 16) * apply("shr", right, 16)
+
+
 def widen(term: Term) -> Term:
     return cast(term, term.dtype.wide)
 

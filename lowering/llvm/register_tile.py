@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Expr, Size
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.lanes import LANE, is_transposed
-from meshloom.dialects.tir.terms import Apply, Const, Index, Load, Term, walk
+from meshloom.dialects.tir.terms import Apply, Const, Index, Load, Term, dot_of_halves, walk
 from meshloom.lowering.llvm import scalars
 from meshloom.lowering.llvm.builder import Builder, Value
 from meshloom.lowering.llvm.memory import Memory, Point
@@ -63,6 +64,12 @@ class TileValues:
                 if bits.element != (element := scalars.memory_type(dtype)):
                     bits = b.convert("bitcast", bits, element)
                 return scalars.from_memory(b, bits, dtype)
+            case Apply(
+                DType.I32,
+                "add",
+                (_, Apply(_, "mul", (Apply(_, "shr", (x, _)), Apply(_, "shr", (y, _))))),
+            ) if term is dot_of_halves(x, y):
+                return scalars.dot_of_halves(b, self.value(x, point), self.value(y, point))
             case Apply(_, "select", _):
                 return b.select(*args)
             case Apply(_, "lt" | "le" as op, (Index(_, left), Index(_, right))):

@@ -90,6 +90,17 @@ def floor_divide(b: Builder, left: Value, right: Value) -> Value:
     return b.select(traps, b.binary("mul", left, right), floored)
 
 
+def dot_of_halves(b: Builder, left: Value, right: Value) -> Value:
+    """In the form that LLVM selects as one instruction, such as `pmaddwd`."""
+    left, right = b.alike(left, right)
+    count = 2 * left.lanes
+    halves = (b.pure(f"bitcast {v} to <{count} x i16>", "i16", count, v) for v in (left, right))
+    products = b.binary("mul", *(b.convert("sext", each, "i32") for each in halves))
+    if count == 2:
+        return b.binary("add", b.extract(products, 0), b.extract(products, 1))
+    return b.binary("add", *(b.shuffle(products, None, range(n, count, 2)) for n in (0, 1)))
+
+
 def _extreme(b: Builder, op: str, left: Value, right: Value) -> Value:
     """NaN wins. LLVM's own `maximum` takes twice the instructions on x86, to order the zeros."""
     if left.number is None and right.number is not None:

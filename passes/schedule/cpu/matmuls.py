@@ -5,9 +5,11 @@ bits of a row do not depend on the other rows, on the tiles or on the threads.
 """
 
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, is_within, typical, upper_bound
@@ -16,6 +18,7 @@ from meshloom.core.sizes import Call, Size, atoms, ceildiv, product
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import (
     Apply,
+    Buffer,
     Load,
     Reduce,
     Term,
@@ -23,6 +26,7 @@ from meshloom.dialects.tir.terms import (
     reductions,
     replace_terms,
     sizes_in,
+    unwidened,
 )
 from meshloom.passes.analysis.reindex import capped
 from meshloom.passes.analysis.structure import (
@@ -40,6 +44,12 @@ from meshloom.passes.schedule.cpu.accesses import (
     is_windowed,
     merge_while,
     strides,
+)
+from meshloom.passes.schedule.cpu.integer_dots import (
+    Rounded,
+    launch_rounding,
+    packed_weight,
+    sum_in_integers,
 )
 from meshloom.passes.schedule.cpu.rows import reduce_all
 from meshloom.passes.schedule.cpu.staging import launch_with_padding, staged
@@ -60,6 +70,7 @@ _SOME_ROWS = 128
 """Up to here a panel is used so briefly that the next one is worth prefetching."""
 
 _GEMV_PANELS = (2, 4, 1)
+_INTEGER_TILES = ((132, 2), (72, 2), (48, 4))
 _GEMM_TILES = ((264, 2), (132, 4), (264, 4), (528, 1), (96, 8))
 """The rows and the panels of one program. The default is first."""
 
@@ -74,11 +85,13 @@ class _Sides(NamedTuple):
     """A nest whose matmuls have their columns along the lanes, and their rows broadcast.
 
     Of each side's axes, the last one is tiled, and a program takes one value of the others.
+    `rounded` has the staged operands that are also held as integers.
     """
 
     nest: Block
     rows: Ranges
     columns: Ranges
+    rounded: Mapping[Buffer, Rounded] = MappingProxyType({})
 
     def operands(self) -> list[tuple[Reduce, Term, Term]]:
         """Each matmul, with its factor of the rows and its factor of the columns."""
@@ -172,7 +185,8 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
         return
     best = min(options, key=partial(_cost, cpu=cpu))
     rows, columns = pairs[options.index(best)]
-    sides = _merged(_after_staging(out, _Sides(nest, rows, columns)), rows, columns, cpu.lanes)
+    ready = _after_staging(out, _Sides(nest, rows, columns))
+    sides = _merged(ready.nest, rows, columns, cpu.lanes)._replace(rounded=ready.rounded)
     count = sides.rows[-1].extent if sides.rows else 1
     if (most := upper_bound(count)) is not None:
         _launch(out, sides, most, ())
@@ -181,20 +195,24 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
         few = capped(sides.nest, sides.rows[-1:], limit)
         row = next(axis for axis in few.spatial if axis.var == sides.rows[-1].var)
         conditions = ((least, count), (count, limit))
-        _launch(out, _Sides(few, (*sides.rows[:-1], row), sides.columns), limit, conditions)
+        _launch(out, sides._replace(nest=few, rows=(*sides.rows[:-1], row)), limit, conditions)
     _launch(out, sides, None, ((_FEW_ROWS + 1, count),))
 
 
-def _after_staging(out: Launches, sides: _Sides) -> Block:
+def _after_staging(out: Launches, sides: _Sides) -> _Sides:
     """Every tile of columns would compute the rows again, so they get a launch of their own."""
-    nest, held = sides.nest, dict[Term, Term]()
+    nest, held, rounded = sides.nest, dict[Term, Term](), dict[Buffer, Rounded]()
     for term, left, right in sides.operands():
         depth = _depth(term)
         if left not in held and not _is_direct(left, nest.spatial + depth, depth[-1]):
-            held[left] = staged(out, left, nest.spatial, depth, depth_last=True)
+            held[left] = element = staged(out, left, nest.spatial, depth, depth_last=True)
+            is_whole = element.index[-1] == depth[-1].var
+            if is_whole and unwidened(left).dtype.is_narrow and packed_weight(term, right):
+                rounded[element.buffer] = launch_rounding(out, element.buffer)
         if right not in held and reductions(right):
             held[right] = staged(out, right, nest.spatial, depth, depth_last=False)
-    return replace(nest, value=replace_terms(nest.value, held))
+    ready = replace(nest, value=replace_terms(nest.value, held))
+    return sides._replace(nest=ready, rounded=rounded)
 
 
 def _is_few(most_rows: int | None) -> bool:
@@ -206,7 +224,11 @@ def _tilings(sides: _Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
     padded = ceildiv(sides.columns[-1].extent, cpu.panel) * cpu.panel
     ahead = _DEPTH * cpu.panel * 4 if (most_rows or math.inf) <= _SOME_ROWS else 0
     ahead, found = _STREAM_AHEAD if is_few else ahead, []
-    for rows, panels in [(_FEW_ROWS, n) for n in _GEMV_PANELS] if is_few else _GEMM_TILES:
+    for rows, panels in (
+        [(_FEW_ROWS, n) for n in _GEMV_PANELS]
+        if is_few
+        else (_INTEGER_TILES if sides.rounded else _GEMM_TILES)
+    ):
         tiles = {sides.columns[-1].var: even_tile(padded, panels * cpu.panel, cpu.panel)}
         tiles[sides.columns[-1].var] = max(tiles[sides.columns[-1].var], cpu.panel)
         tiles |= {axis.var: even_tile(axis.extent, rows, cpu.rows) for axis in sides.rows[-1:]}
@@ -228,16 +250,27 @@ def _launch(out: Launches, sides: _Sides, most_rows: int | None, conditions: Con
             tiler.extended(column.var, padded),
             tiler.only_where(mask, row) if mask else nullcontext(),
         ):
-            for term, _, right in sides.operands():
-                depth = _depth(term)
-                is_cheap = _is_few(most_rows) or _is_panel(right, depth[-1], cpu)
-                prepare = partial(_stage_panels, tiler, right, column, cpu)
-                if is_cheap and is_contiguous(right, column, cpu.lanes):
-                    reduce_in_tiles(tiler, term, depth_tiles(depth, _DEPTH), depth)
-                else:
-                    reduce_in_tiles(tiler, term, depth_tiles(depth, _DEPTH), depth, prepare)
+            for operands in sides.operands():
+                _sum(tiler, sides, *operands, cpu, _is_few(most_rows))
         reduce_all(tiler, nest.value, cpu.lanes)
         tiler.emit(nest.target, nest.value)
+
+
+def _sum(
+    tiler: Tiler, sides: _Sides, term: Reduce, left: Term, right: Term, cpu: Cpu, is_few: bool
+) -> None:
+    depth, column = _depth(term), sides.columns[-1]
+    is_direct = (is_few or _is_panel(right, depth[-1], cpu)) and is_contiguous(
+        right, column, cpu.lanes
+    )
+    stage = None if is_direct else partial(_stage_panels, tiler, column=column, cpu=cpu)
+    weight = packed_weight(term, right)
+    if weight and isinstance(left, Load) and left.buffer in sides.rounded:
+        sum_in_integers(tiler, term, left, sides.rounded[left.buffer], weight, column.var, stage)
+    else:
+        reduce_in_tiles(
+            tiler, term, depth_tiles(depth, _DEPTH), depth, lambda: stage and stage(right)
+        )
 
 
 def _is_panel(right: Term, depth: Axis, cpu: Cpu) -> bool:

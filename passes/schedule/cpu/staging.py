@@ -87,7 +87,7 @@ def _filling(element: Load, term: Term, axes: Ranges) -> Block:
     return reindexed(Block(axes, element, term), own, names)
 
 
-def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last: bool) -> Term:
+def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last: bool) -> Load:
     """Launches the term into workspace, and gives the load that reads it.
 
     With `depth_last`, what is left of the reduction axes is innermost, as channels are in NHWC.
@@ -96,7 +96,7 @@ def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last
     axes = spatial + depth if depth_last else depth + spatial
     element = out.new_workspace("operand", term, axes)
     launch_rows(out, _filling(element, term, axes))
-    return substitute_term(element, places)
+    return element.buffer[tuple(places.get(axis.var, axis.var) for axis in axes)]
 
 
 def launch_with_padding(out: Launches, nest: Block, windowed: Mapping[Term, Ranges]) -> None:

@@ -33,17 +33,19 @@ def reduce_in_tiles(
     tiles: Tiles,
     axes: Ranges | None = None,
     prepare: Callable[[], object] = lambda: None,
+    last: Expr | None = None,
 ) -> None:
     """Each tile is reduced by itself, and then joins those before it. `axes` are the term's in
-    another order, and `prepare` writes what each tile needs first.
+    another order, and `prepare` writes what each tile needs first. The open axis `last` is
+    innermost in the results.
     """
     axes, combiner = axes or term.axes, term.combiner
     looped = not all(fits_one_tile(axis, tiles[axis.var]) for axis in axes)
     counts = tuple(a._replace(extent=ceildiv(a.extent, tiles[a.var])) for a in axes)
     is_long = term.dtype is DType.F32 and not has_at_most(counts, _MOST_TILES_IN_F32)
-    part = total = tiler.allocate(combiner, term)
+    part = total = tiler.allocate(combiner, term, last=last)
     if is_long and combiner == "sum":
-        total = tiler.allocate("total", cast(term, DType.F64))
+        total = tiler.allocate("total", cast(term, DType.F64), last=last)
     if looped:
         tiler.emit(total, identity(combiner, total.dtype))
     with tiler.loop(axes, tiles):

@@ -171,8 +171,11 @@ class _Vectoriser:
             return block
         sharing = [a for a in block.spatial[:-1] if all(a.var not in v.leaves for v in vectors)]
         row = max(sharing, key=_length, default=None)
-        rows = _even_rows(row, cpu.rows) if row else 1
-        count = self._vectors(along, min(cpu.rows * 2 // rows, _CHAINS))
+        # Integers need registers for their products too, and their sums have no latency to hide.
+        is_float = block.value.dtype.is_float
+        most, chains = (cpu.rows, _CHAINS) if is_float else (2 * cpu.rows // 3, _CHAINS // 2)
+        rows = _even_rows(row, most) if row else 1
+        count = self._vectors(along, min(most * 2 // rows, chains))
         steps = _period(block, depth.var)
         if steps == 1 and isinstance(depth.extent, int) and depth.extent <= _MOST_TAPS:
             steps = max(depth.extent, 1)
@@ -181,7 +184,7 @@ class _Vectoriser:
         if row is None and block.spatial[:-1]:
             # Rows that share nothing still add side by side, which hides the latency.
             row = block.spatial[-2]
-            rows = _even_rows(row, max(_CHAINS // count, 1))
+            rows = _even_rows(row, max(chains // count, 1))
         counts = [*([(row.var, rows)] if row else []), (along.var, count), (depth.var, steps)]
         # The rows are the inner loop, so that one panel serves them all while it is in the cache.
         order = tuple(sorted(block.spatial, key=lambda axis: bool(sharing) and axis == row))
