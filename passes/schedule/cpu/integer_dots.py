@@ -2,7 +2,7 @@
 
 Widening each weight to a float would take longer than reading it from memory. So the activations
 are rounded to 12-bit integers, with a scale for each 32 of a row. Two of them, and two weights,
-share a 32-bit lane, and one instruction multiplies and adds both pairs. The sum of a group is exact.
+share a 32-bit lane, and one instruction multiplies and adds both pairs. A group sums exactly.
 """
 
 from collections.abc import Callable
@@ -69,7 +69,7 @@ def _at(term: Term, depth: Axis, place: Size) -> Term:
 
 
 def packed_weight(term: Reduce, right: Term) -> PackedWeight | None:
-    """If the factor is what `pack-weights` decodes from words, times one scale for a whole group."""
+    """If the factor is what `pack-weights` decodes from words, times a scale for whole groups."""
     depth, *others = term.axes
     if others or depth.extent % _GROUP != 0 or term.dtype is not DType.F32:
         return None
