@@ -1,6 +1,7 @@
 """The error of each precision on real checkpoints, beside `torch.autocast`'s."""
 
 import argparse
+import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _QUANTIZED = {
     "int8": ml.Precision("bf16", weights="int8"),
     "int8/64": ml.Precision("bf16", weights="int8", group_size=64),
     "fp8": ml.Precision("bf16", weights="fp8"),
+    "int4": ml.Precision("bf16", weights="int4"),
 }
 _TOKENS = 80
 
@@ -47,6 +49,32 @@ def _perplexity(logits: Tensor, tokens: Tensor) -> float:
     return math.exp(loss)
 
 
+def _divergence(found: Tensor, wanted: Tensor) -> float:
+    """The mean KL divergence of the predictions, which is steadier than perplexity."""
+    ours, theirs = found.float().log_softmax(-1), wanted.log_softmax(-1)
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
+def _as_ggml(weight: Tensor, bits: int) -> Tensor:
+    """Rounded as in llama.cpp's Q4_0 or Q8_0: an f16 scale for each 32 elements of a row."""
+    blocks = weight.reshape(-1, 32)
+    top = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
+    scales = top / -8 if bits == 4 else top.abs() / 127
+    levels = (blocks / scales).nan_to_num().round().clamp(max=2 ** (bits - 1) - 1)
+    return (levels * scales.half()).reshape(weight.shape)
+
+
+def _q4_0(model: _First) -> _First:
+    """A copy with the weights of a Q4_0 file. Its output layer has 8 bits, where some have 6."""
+    rounded = copy.deepcopy(model)
+    for name, layer in rounded.named_modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.copy_(_as_ggml(layer.weight, 8 if name.endswith("lm_head") else 4))
+        elif isinstance(layer, transformers.Conv1D):
+            layer.weight.copy_(_as_ggml(layer.weight.T, 4).T)
+    return rounded
+
+
 @torch.no_grad()
 def _measure(key: str, choices: list[str]) -> None:
     name, kind = _MODELS[key]
@@ -68,6 +96,13 @@ def _measure(key: str, choices: list[str]) -> None:
         if kind is transformers.AutoModelForCausalLM:
             ours, theirs = _perplexity(found, tokens), _perplexity(wanted, tokens)
             line += f"  perplexity {ours:.3f}, f32 {theirs:.3f} ({ours / theirs - 1:+.2%})"
+            line += f"  KL {_divergence(found, wanted):.4f}"
+            if choice == "int4":
+                peer = _perplexity(logits := _q4_0(model)(tokens), tokens)
+                line += f"  Q4_0 {peer / theirs - 1:+.2%}, error {_error(logits, wanted):.2e}"
+                line += f", KL {_divergence(logits, wanted):.4f}"
+        if left := program.report.left_as_floats:
+            line += f"  floats: {', '.join(left)}"
         print(line, flush=True)
 
 

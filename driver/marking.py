@@ -19,7 +19,7 @@ from meshloom.passes.precision.classify import classify, is_convertible
 from meshloom.passes.precision.ranges import fits
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.weights.checkpoint import Weights, in_memory
-from meshloom.runtime.weights.encoded import parts_of
+from meshloom.runtime.weights.encoded import Encoded
 from meshloom.runtime.weights.stored import Stored
 from meshloom.runtime.weights.traits import has_outliers
 
@@ -62,8 +62,8 @@ def note_weights(module: ModuleOp, weights: Weights, precision: Precision) -> No
             yield MAGNITUDE, FloatAttr(magnitude, f64)
         if precision.weights and has_outliers(stored):
             yield OUTLIERS, UnitAttr()
-        if parts := parts_of(stored):
-            yield ENCODING, EncodingAttr(parts.encoding)
+        if isinstance(stored, Encoded):
+            yield ENCODING, EncodingAttr(stored.encoding)
 
     arguments = parameters(function := entry_function(module))
     if any(found := [dict(marks(argument)) for argument in arguments]):

@@ -24,8 +24,8 @@ from meshloom.dialects.relax.operator import NEVER, TensorOp
 from meshloom.dialects.relax.types import TensorType, spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
 from meshloom.dialects.syntax import Spec
-from meshloom.dialects.tir.kernel import Kernel
-from meshloom.dialects.tir.terms import Subscript, Term, substitute_term
+from meshloom.dialects.tir.kernel import Block, Kernel
+from meshloom.dialects.tir.terms import Load, Subscript, Term, substitute_term
 from meshloom.passes.precision.angles import angle_ops
 from meshloom.passes.precision.retyping import with_input
 from meshloom.passes.precision.sensitivity import output_layers
@@ -54,12 +54,22 @@ class _Reader(NamedTuple):
             kernel = _through(kernel, self.position, view.kernel)
         return kernel
 
+    def access(self) -> tuple[Block, Load]:
+        """Where that kernel reads the weight."""
+        kernel = self.kernel()
+        weight = kernel.inputs[self.position]
+        return next((b, r) for b in kernel.blocks for r in b.reads if r.buffer is weight)
+
 
 def _through(kernel: Kernel, position: int, view: Kernel) -> Kernel:
     (block,) = view.blocks
     new = replace(kernel.inputs[position], shape=view.inputs[0].shape)
 
     def element(index: Subscript) -> Term:
+        # A transpose only moves an index, so that may be one that is looked up.
+        moved = dict(zip(block.target.index, index, strict=True))
+        if any(isinstance(at, Term) for at in index):
+            return new[tuple(at if at == 0 else moved[at] for at in block.reads[0].index)]
         return substitute_term(new[block.reads[0].index], block.position(index))
 
     return with_input(kernel, position, [new], element)
@@ -74,7 +84,7 @@ def _readers(value: SSAValue, views: tuple[TensorOp, ...] = ()) -> Iterator[_Rea
         elif (name := kernel_name(op)) in _VIEWS and spec_of(op.result).dtype.is_float:
             yield from _readers(op.result, (*views, op))
         else:
-            rearranged = name == "take" and any(kernel_name(view) != "cast" for view in views)
+            rearranged = name == "take" and not {*map(kernel_name, views)} <= {"cast", "transpose"}
             is_read = use.index in _READERS.get(name, ()) and not rearranged
             yield _Reader(op, use.index, views) if is_read else None
 
@@ -88,15 +98,14 @@ def _group(length: int, wanted: int) -> int:
 
 def _block(reader: _Reader, shape: tuple[int, ...], group_size: int | None) -> tuple[int, ...]:
     """A scale spans what one element of a product sums over, or a row that is looked up."""
-    kernel = reader.kernel()
-    weight = kernel.inputs[reader.position]
-    block, read = next((b, r) for b in kernel.blocks for r in b.reads if r.buffer is weight)
+    block, read = reader.access()
     summed = {axis.var for axis in block.reduce or block.spatial}
     spanned = [
         dim
         for dim, entry in enumerate(read.index)
         if not (isinstance(entry, Term) or summed.isdisjoint(leaves(entry)))
     ]
+    spanned = spanned if block.reduce else spanned[-1:]
     sizes = [size if dim in spanned else 1 for dim, size in enumerate(shape)]
     if group_size and spanned:
         sizes[spanned[0]] = _group(shape[spanned[0]], group_size)
@@ -167,8 +176,9 @@ class _Quantizer:
         gains = [gain for reader in readers for gain in self._outputs.get(reader.op, ())]
         if not self._outliers.isdisjoint(gains):
             return "it is the output layer, and the norm before it has outlier channels"
-        if format == "int4":
-            format, group = ("int8", group) if gains else (format, group or _INT4_GROUP)
+        # Nothing damps an output layer's error, and int8 has the least.
+        format = "int8" if gains else format
+        group = group or (_INT4_GROUP if format == "int4" else None)
         blocks = {reader: _block(reader, shape, group) for reader in readers}
         # A tied table is laid out for its product.
         block = blocks[min(readers, key=lambda r: (kernel_name(r.op) == "take", blocks[r]))]
@@ -222,10 +232,9 @@ def _range(dtype: DType) -> float:
 
 def _can_widen(reader: _Reader, encoding: WeightEncoding) -> bool:
     """An index that is looked up cannot be divided to find its scale."""
-    if kernel_name(reader.op) != "take":
-        return True
-    shape, axis = spec_of(reader.op.inputs[0]).shape, reader.op.options.get("axis", 0)
-    return encoding.block[axis] in (1, shape[axis])
+    _, read = reader.access()
+    dims = zip(read.index, encoding.block, read.buffer.shape, strict=True)
+    return all(block in (1, size) for at, block, size in dims if isinstance(at, Term))
 
 
 def _drop_unread(value: SSAValue) -> None:

@@ -44,6 +44,10 @@ class Table:
     def names(self) -> Collection[str]:
         return self._contents.keys()
 
+    @property
+    def entries(self) -> Contents:
+        return self._contents
+
     def __getitem__(self, name: str) -> Stored:
         if isinstance(found := self._contents[name], str):
             raise ModelError(f'"{name}" {found}')

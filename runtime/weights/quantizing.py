@@ -12,7 +12,7 @@ from meshloom.core.errors import ModelError
 from meshloom.core.quantization import GREATEST, ROUNDED, Format, Quantized
 from meshloom.runtime.arrays import Array, numpy_dtype
 from meshloom.runtime.shard_map import Ranges, index_of
-from meshloom.runtime.weights.encoded import parts_of
+from meshloom.runtime.weights.encoded import Encoded
 from meshloom.runtime.weights.stored import (
     BLOCK_BYTES,
     Block,
@@ -142,8 +142,8 @@ def _rounded(stored: Stored, how: Quantized, ranges: Ranges) -> _Quantized:
 
 def quantized(stored: Stored, how: Quantized, ranges: Ranges) -> Stored:
     """A piece of one part. A weight that is stored in this very encoding is not rounded again."""
-    if (parts := parts_of(stored)) and parts.encoding == how.encoding:
-        return parts.tensors[how.part].piece(ranges)
+    if isinstance(stored, Encoded) and stored.encoding == how.encoding:
+        return stored.parts[how.part].piece(ranges)
     if how.format not in ROUNDED or how.zero_points or how.reordered:
         raise ModelError(
             f'"{how.source}" must be stored in {how.format}, as it was when this was compiled'

@@ -24,6 +24,22 @@ METADATA = "__metadata__"
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
+_SMALL_FLOATS = {"F8_E4M3": DType.I8, "F8_E8M0": DType.U8}
+
+
+class SmallFloats(str):
+    """The fault of a tensor of 8-bit floats, which mean nothing without their scales. What knows
+    the checkpoint's scheme finds their bytes here.
+    """
+
+    code: str
+    raw: Stored
+
+    @staticmethod
+    def of(fault: str, code: str, raw: Stored) -> "SmallFloats":
+        made = SmallFloats(fault)
+        made.code, made.raw = code, raw
+        return made
 
 
 def read_header(path: Path) -> Contents:
@@ -88,8 +104,11 @@ def _parse(file: File, start: int, entry: dict[str, Any]) -> Stored | str:
         raise ValueError("a size is not a count")
     if start + last > file.size:
         return f"is truncated: {file.path.name} ends {start + last - file.size:,} bytes short of it"
-    if code not in DType.__members__:
-        return f"has the element type {code}, which is not supported"
-    if last - first != math.prod(shape) * DType[code].itemsize:
+    dtype = _SMALL_FLOATS.get(code) or DType.__members__.get(code)
+    unsupported = f"has the element type {code}, which is not supported"
+    if dtype is None:
+        return unsupported
+    if last - first != math.prod(shape) * dtype.itemsize:
         return f"is damaged: its bytes in {file.path.name} do not match its shape"
-    return FileTensor.dense(file, start + first, shape, DType[code])
+    tensor = FileTensor.dense(file, start + first, shape, dtype)
+    return SmallFloats.of(unsupported, code, tensor) if code in _SMALL_FLOATS else tensor

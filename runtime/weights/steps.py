@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from meshloom.core.errors import ModelError
 from meshloom.core.sizes import format_shape
 from meshloom.runtime.arrays import Array, dtype_of, numpy_dtype
 from meshloom.runtime.shard_map import Ranges
+from meshloom.runtime.weights.encoded import rearranged
 from meshloom.runtime.weights.stored import (
     Block,
     InMemory,
@@ -91,7 +93,9 @@ def transpose(tensors: Sequence[Stored], order: Sequence[int] | None = None) -> 
     wanted = dims[::-1] if order is None else [_axis(n, len(dims)) for n in _list("order", order)]
     if sorted(wanted) != dims:
         raise ModelError(f"the order {order} must name each dimension of {describe(source)} once")
-    return _Transposed(source, wanted)
+    step = partial(transpose, order=wanted)
+    encoded = rearranged(tensors, step, lambda block: [block[dim] for dim in wanted])
+    return encoded or _Transposed(source, wanted)
 
 
 class _Joined(Stored):
@@ -124,7 +128,8 @@ def concatenate(tensors: Sequence[Stored], axis: int = 0) -> Stored:
         listed = ", ".join(map(describe, tensors))
         raise ModelError(f"{listed} may differ only in the length of dimension {axis}")
     shape = moved(first.shape, axis, sum(each.shape[axis] for each in tensors[1:]))
-    return _Joined(tensors, axis, shape, first.dtype)
+    encoded = rearranged(tensors, partial(concatenate, axis=axis))
+    return encoded or _Joined(tensors, axis, shape, first.dtype)
 
 
 class _Layer(Stored):
@@ -150,7 +155,8 @@ def stack(tensors: Sequence[Stored], axis: int = 0) -> Stored:
     if len(kinds := dict.fromkeys(map(describe, tensors))) > 1:
         raise ModelError(f"the tensors must be alike, not {' and '.join(kinds)}")
     axis = _axis(axis, len(tensors[0].shape) + 1)
-    return concatenate([_Layer(each, axis) for each in tensors], axis)
+    encoded = rearranged(tensors, partial(stack, axis=axis), lambda b: (*b[:axis], 1, *b[axis:]))
+    return encoded or concatenate([_Layer(each, axis) for each in tensors], axis)
 
 
 class _Selected(Stored):

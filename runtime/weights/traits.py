@@ -7,7 +7,7 @@ import numpy as np
 from meshloom.core.errors import ModelError
 from meshloom.core.quantization import WeightEncoding
 from meshloom.runtime.weights.checkpoint import Weights
-from meshloom.runtime.weights.encoded import parts_of
+from meshloom.runtime.weights.encoded import Encoded
 from meshloom.runtime.weights.stored import Stored
 
 _OUTLIER_RATIO = 8
@@ -28,8 +28,8 @@ def traits(weights: Weights, outliers: bool) -> dict[str, WeightEncoding | str]:
     for name in sorted(weights.names):
         # A tensor that cannot be read is reported where a program needs it.
         with suppress(ModelError):
-            if parts := parts_of(stored := weights[name]):
-                found[name] = parts.encoding
+            if isinstance(stored := weights[name], Encoded):
+                found[name] = stored.encoding
             elif outliers and has_outliers(stored):
                 found[name] = "outliers"
     return found

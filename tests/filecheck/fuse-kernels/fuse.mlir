@@ -193,3 +193,17 @@ func.func @keys_of_many_queries_are_computed_once(%q: !t, %k: !t, %v: !t) -> !t 
   %y = relax.attention %queries, %keys, %v {scale = 0.5} : !t
   func.return %y : !t
 }
+
+// -----
+
+// Siblings merge whatever the layout of their weights, which the loader then transposes.
+// CHECK-LABEL: func.func @siblings_of_both_layouts_merge
+// CHECK:       relax.call_tir @transpose(%b)
+// CHECK:       relax.call_tir @concat{{.*}} : !relax.tensor<[10, 8], f32>
+!y = !relax.tensor<[n, 5], f32>
+func.func @siblings_of_both_layouts_merge(%x: !relax.tensor<[n, 8], f32>, %a: !relax.tensor<[5, 8], f32> {relax.weight = "a"}, %b: !relax.tensor<[8, 5], f32> {relax.weight = "b"}) -> !y {
+  %p = relax.linear %x, %a : !y
+  %q = relax.matmul %x, %b : !y
+  %y = relax.multiply %p, %q : !y
+  func.return %y : !y
+}

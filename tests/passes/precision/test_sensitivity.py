@@ -36,8 +36,8 @@ def test_an_output_layer_behind_outliers_stays_floats(format):
     assert "outlier" in report.left_as_floats["4.weight"]
 
 
-@pytest.mark.parametrize(("format", "last"), [("int8", "int8"), ("fp8", "fp8"), ("int4", "int8")])
-def test_any_other_output_layer_has_8_bits(format, last):
+@pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
+def test_any_other_output_layer_is_int8(format):
     formats, report = held(language_model(outlier=2), format)
-    assert formats == {"0.weight": format, "2.weight": format, "4.weight": last}
+    assert formats == {"0.weight": format, "2.weight": format, "4.weight": "int8"}
     assert report.left_as_floats == {}

@@ -1,0 +1,45 @@
+"""A checkpoint as the model that was quantised would name it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from meshloom.core.errors import ModelError
+from meshloom.runtime.weights.checkpoint import Table, Weights, combine
+from meshloom.runtime.weights.encoded import Encoded
+from meshloom.runtime.weights.schemes.readers import READERS
+from meshloom.runtime.weights.schemes.tensors import Tensors, refuse
+from meshloom.runtime.weights.stored import InMemory
+from meshloom.runtime.weights.traits import traits
+
+# These round activations and the KV cache, which stay floats here.
+_OF_ACTIVATIONS = re.compile(r"\.(input|output|activation|k|v|q|kv)_(scale(_ub)?|zero_point)$")
+
+
+def decoded(checkpoint: Table, config: Mapping[str, Any]) -> Table:
+    """`config` is the model's. Each quantised layer's tensors become one `Encoded` weight."""
+    text = config.get("text_config")
+    places = (config, text) if isinstance(text, Mapping) else (config,)
+    keys = ("quantization_config", "compression_config")
+    if not (scheme := next((p[key] for p in places for key in keys if p.get(key)), None)):
+        return checkpoint
+    entries = checkpoint.entries
+    tensors = Tensors({n: each for n, each in entries.items() if not _OF_ACTIVATIONS.search(n)})
+    try:
+        if (method := str(scheme.get("quant_method")).lower()) not in READERS:
+            refuse(method if "quant_method" in scheme else "a method that it does not name")
+        READERS[method](tensors, scheme)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ModelError(f"the model's quantization_config is damaged: {error}") from None
+    return Table(tensors.entries)
+
+
+def with_groups(weights: Weights) -> Weights:
+    """With `NAME.groups` for each reordered weight, which its kernels read beside it."""
+    stored = {name: weights[name] for name in traits(weights, outliers=False)}
+    groups = {
+        f"{name}.groups": InMemory(each.groups)
+        for name, each in stored.items()
+        if isinstance(each, Encoded) and each.groups is not None
+    }
+    return combine(Table(groups), weights)
