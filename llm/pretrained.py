@@ -26,12 +26,14 @@ from meshloom.frontends import huggingface
 from meshloom.frontends.failures import reported
 from meshloom.frontends.huggingface import text
 from meshloom.frontends.huggingface.form import Form
-from meshloom.frontends.huggingface.hub import Files
+from meshloom.frontends.huggingface.hub import Files, read_json
 from meshloom.llm.adapter import Adapter
 from meshloom.llm.conversions import converted
 from meshloom.runtime.saved.folder import Chunks, Part
 from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
+from meshloom.runtime.weights.encoded import Encoded
 from meshloom.runtime.weights.loader import check_tensors
+from meshloom.runtime.weights.schemes.decoding import decoded, with_groups
 
 if TYPE_CHECKING:
     from meshloom.frontends.huggingface import CausalModel
@@ -75,7 +77,9 @@ class Pretrained:
     """The weights stay on disk. `identity` has all that the compiled model depends on."""
 
     def __init__(self, files: Files) -> None:
-        self._folder, self._checkpoint = files.folder, Checkpoint(files.checkpoint)
+        self._folder, stored = files.folder, Checkpoint(files.checkpoint)
+        self._contents = stored.contents
+        self._checkpoint = decoded(stored, read_json(files.folder / "config.json"))
         self._configs, self._untied = _checksums(files.folder, _CONFIGS), False
         self.outline = self._outlined()
         self._check_stored()
@@ -87,12 +91,12 @@ class Pretrained:
             self.outline = self._outlined()
         self._plain = converted(self._checkpoint, self.outline.conversions)
         check_tensors(self.outline.shapes, self._plain)
-        self.weights = self._plain if adapter is None else self._adapted(adapter)
+        self.weights = with_groups(self._plain if adapter is None else self._adapted(adapter))
         self.tokenizer = _tokenizer(files.tokenizer)
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self._configs, self._checkpoint.contents, self._untied
+        return self._configs, self._contents, self._untied
 
     @cached_property
     def model(self) -> CausalModel:
@@ -104,10 +108,11 @@ class Pretrained:
 
     @property
     def dtype(self) -> DType:
-        """The 16-bit type in which most of the weights are stored, or else f32."""
+        """The 16-bit type in which most of the float weights are stored, or else f32."""
         counts = Counter[DType]()
         for name, shape in self.outline.shapes.items():
-            counts[self._plain[name].dtype] += math.prod(shape)
+            stored = self._plain[name]
+            counts[stored.dtype] += 0 if isinstance(stored, Encoded) else math.prod(shape)
         ((dtype, _),) = counts.most_common(1)
         return dtype if dtype.is_narrow else DType.F32
 

@@ -29,7 +29,7 @@ ON_OP: dict[str, type[Attribute]] = {
     **dict.fromkeys((PRECISION, PARTIAL_SUMS, OWN_NAME, OWN_CLASS, NARROWED), StringAttr),
     CHECK: UnitAttr,
 }
-ON_WEIGHT = {MAGNITUDE: FloatAttr, OUTLIERS: UnitAttr}
+ON_WEIGHT: dict[str, type[Attribute]] = {MAGNITUDE: FloatAttr, OUTLIERS: UnitAttr}
 
 
 def mark(op: Operation, rule: Rule | str) -> None:

@@ -54,6 +54,9 @@ class CausalModel:
         If `untied`, no two layers share a weight.
         """
         config = _config(folder)
+        parts = config, config.get_text_config()
+        if stored is None and any(getattr(part, "quantization_config", None) for part in parts):
+            raise ModelError("the model is quantised, and only its checkpoint tells its size")
         builder, precision = _builder(config), _NARROW.get(config.dtype, DType.F32)
         with (
             reported(f"cannot build the {config.model_type} model"),
@@ -108,10 +111,7 @@ def _config(folder: Path) -> Any:
             "the code that comes with a checkpoint"
         )
     with reported(f"cannot read {folder / 'config.json'}"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
-        raise ModelError("the checkpoint is quantised, which is not supported")
-    return config
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _builder(config: Any) -> Any:

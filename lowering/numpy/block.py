@@ -186,9 +186,9 @@ class BlockPrinter:
             case Apply(dtype, "cast", (operand,)):
                 return _converted(self.term(operand), dtype)
             case Apply(dtype, op, operands) if op in SHIFTS:
-                value, amount = map(self.term, operands)
-                axes = self._axes(frozenset(value.axes + amount.axes))
-                return Array(shifted(op, value.aligned(axes), amount.aligned(axes), dtype), axes)
+                word, amount = map(self.term, operands)
+                axes = self._axes(frozenset(word.axes + amount.axes))
+                return Array(shifted(op, word.aligned(axes), amount.aligned(axes), dtype), axes)
         assert isinstance(term, Apply)
         return self._apply(term.op, [self.term(arg) for arg in term.args])
 

@@ -99,7 +99,6 @@ def test_a_model_without_a_plan_leaves_it_to_the_compiler(tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
         ({"model_type": "vit", "architectures": None}, "not a causal language model"),
         ({"model_type": "unheard-of"}, "cannot read .*config.json"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
         ({"is_causal": False}, "its attention is not causal"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "does not run the code"),
     ],

@@ -82,7 +82,7 @@ class Experts(nn.Module):
         (nn.Conv2d(5, 20, 3, padding=1, bias=False), (2, 5, 6, 6), (2, 3, 3, 5, 16)),
         (nn.Conv1d(24, 36, 3, groups=3, bias=False), (2, 24, 9), (3, 3, 8, 16)),
         (nn.ConvTranspose1d(12, 20, 3, 2, groups=2, bias=False), (2, 12, 5), (12, 10, 3)),
-        (nn.ConvTranspose1d(24, 20, 3, 2, groups=2, bias=False), (2, 24, 5), (1, 3, 24, 16)),
+        (nn.ConvTranspose1d(40, 20, 3, 2, groups=2, bias=False), (2, 40, 5), (1, 3, 40, 16)),
         (nn.Linear(64, 7, bias=False), (2, 64), (7, 64)),
         (Experts(), (4, 24), (3, 2, 24, 16)),
     ],

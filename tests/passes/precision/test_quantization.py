@@ -53,7 +53,9 @@ def block(g, format, group):
 @groups
 def test_products_and_a_tied_table_are_held_as_bytes(target, format, group):
     precision = ml.Precision("f32", weights=format, group_size=group)
-    report = check(g := Graph(), block(g, format, group), target=target, precision=precision)
+    # Without panels, nothing is padded.
+    with ml.PassContext(config={"pack-weights.panel": 0}):
+        report = check(g := Graph(), block(g, format, group), target=target, precision=precision)
     elements, channels = 12 * 32 + 3 * 48 * 32, 12 + 2 * 48 + 32
     assert report.weight_bytes == [elements + 4 * (elements // group if group else channels)]
     floats = check(g := Graph(), block(g, format, group), tolerance=1)
