@@ -17,6 +17,7 @@ from meshloom.driver.building import build_executable
 from meshloom.driver.importing import import_model
 from meshloom.runtime.weights.quantizing import quantized
 from meshloom.runtime.weights.stored import InMemory, everything
+from meshloom.tools.meshloom import main
 
 INT4 = ml.Precision("f32", weights="int4")
 IDS = torch.tensor([0, 15, 16, 69, 33])
@@ -160,3 +161,17 @@ def test_only_tensor_cores_get_the_weight_rounded_to_16_bits():
     executable = build_executable(module, Target.named("cuda", "sm_80"), precision.without_rules)
     (code,) = compile_all(executable).values()
     assert "mma" in code.asm["ptx"]
+
+
+def test_a_pipeline_holds_it_and_explain_describes_it(tmp_path, capsys):
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False))
+    model, x = model.requires_grad_(False), torch.randn(4, 64)
+    with ml.compile(model, (x,), mesh=ml.Mesh(pp=2), precision=INT4) as program:
+        first, second = (torch.from_numpy(rounded(each.weight, (1, 32))) for each in model)
+        assert_close(program(x), x @ first.T @ second.T)
+        assert program.report.weight_bytes == [64 * (32 + 2 * 2)] * 2
+        program.save(tmp_path / "saved", sharded=True)
+        with ml.load(tmp_path / "saved") as again:
+            assert torch.equal(again(x), program(x))
+    assert not main(["explain", str(tmp_path / "saved")])
+    assert "weight.scales" in capsys.readouterr().out

@@ -16,6 +16,8 @@ from meshloom.runtime.weights import steps
 from meshloom.runtime.weights.checkpoint import Checkpoint, Table
 from meshloom.runtime.weights.schemes.decoding import decoded, with_groups
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not use.*groups")
+
 X = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
 
 
