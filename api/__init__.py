@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from meshloom.llm.generator import Generator
     from meshloom.loading import load
     from meshloom.runtime.weights.user_steps import register_step
-    from meshloom.verification import verify
+    from meshloom.verifying import verify
 
 __all__ = [
     "Error",
@@ -51,7 +51,7 @@ _LAZY = {
     "PassContext": "driver.pass_manager.context",
     "Instrument": "driver.pass_manager.context",
     "first_difference": "dialects.comparison",
-    "verify": "verification",
+    "verify": "verifying",
 }
 
 

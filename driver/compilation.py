@@ -107,9 +107,9 @@ class Compilation(ABC):
 
     def tune(self, calls: Sequence[Sequence[Array]]) -> None:
         """Times other tilings on these calls. What is compiled afterwards has the fastest."""
-        from meshloom.driver.tuning import Trial, tune
+        from meshloom.driver.tuning import TimedCalls, tune
 
-        trial = Trial(self.weights, calls, self.options.session_options)
+        trial = TimedCalls(self.weights, calls, self.options.session_options)
         tuned = tune(self.imported.module, self.decided(), trial, self.progress).tuned
         self.code = replace(self.code, tuned=tuned)
 

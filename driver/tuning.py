@@ -35,7 +35,7 @@ _CLEAR_GAIN = 0.97
 """A tiling must take less than this share of the default's time, or the gain may be noise."""
 
 
-class Trial(NamedTuple):
+class TimedCalls(NamedTuple):
     """What a search runs: the inputs of one or more calls, in a session of this kind."""
 
     weights: Weights
@@ -55,7 +55,7 @@ class _Site(NamedTuple):
 class _Search:
     fused: ModuleOp
     options: CodeOptions
-    trial: Trial
+    trial: TimedCalls
 
     def build(self, picks: Mapping[str, int]) -> tuple[Executable, list[int]]:
         """The executable, and for each of its steps the position of the op that it runs."""
@@ -98,7 +98,7 @@ class _Search:
 
 
 def tune(
-    module: ModuleOp, options: CodeOptions, trial: Trial, progress: Progress | None
+    module: ModuleOp, options: CodeOptions, trial: TimedCalls, progress: Progress | None
 ) -> CodeOptions:
     """The options with the fastest tilings for the trial, which are also remembered."""
     search = _Search(module.clone(), options, trial)

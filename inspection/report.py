@@ -12,7 +12,7 @@ from meshloom.runtime.session.signature import bind_inputs
 
 
 @dataclass(frozen=True)
-class Collective:
+class ReportedCollective:
     """`bytes` is the most that one worker puts in. `cause` names the op that needs it."""
 
     kind: str
@@ -43,7 +43,7 @@ class Report:
     left_as_floats: with quantised weights, the matrices that are not, each with the reason.
     """
 
-    collectives: list[Collective]
+    collectives: list[ReportedCollective]
     placements: dict[str, str]
     weight_bytes: list[int]
     state_bytes: list[int]
@@ -123,7 +123,7 @@ def describe(
     idle = [stage for stage, kernels in enumerate(by_stage) if stages and not kernels]
     return Report(
         collectives=[
-            Collective(step.kind, step.axis, max(held([step.source])), step.cause)
+            ReportedCollective(step.kind, step.axis, max(held([step.source])), step.cause)
             for step in executable.steps
             if isinstance(step, ex.Collective)
         ],

@@ -17,7 +17,7 @@ from meshloom.tools.terminal import progress_bars
 
 if TYPE_CHECKING:
     from meshloom.driver.options import Progress
-    from meshloom.inspection.explain.recorder import Recorder
+    from meshloom.inspection.explain.recorder import PassRecorder
     from meshloom.runtime.saved.compiled import Description
 
 _FIXED = (
@@ -84,7 +84,7 @@ def _check_page(page: Path, model: Path) -> None:
 
 def _compiled(
     flags: argparse.Namespace, model: ModelFlags, progress: Progress
-) -> tuple[Description, Recorder | None, bool]:
+) -> tuple[Description, PassRecorder | None, bool]:
     """With whether it is a language model."""
     from meshloom.inspection.explain.explanation import replay, watch
     from meshloom.runtime.saved.compiled import read_program

@@ -21,7 +21,7 @@ from meshloom.inspection.explain.facts import Cause, Facts, Listing, Placed
 from meshloom.inspection.explain.gathering import gather
 from meshloom.inspection.explain.listings import listings, saved_listings
 from meshloom.inspection.explain.page import format_page
-from meshloom.inspection.explain.recorder import Recorder
+from meshloom.inspection.explain.recorder import PassRecorder
 from meshloom.inspection.explain.text import format_text
 from meshloom.runtime.atomic import write_file
 from meshloom.runtime.saved.compiled import Compiled, Description
@@ -81,9 +81,9 @@ class Explanation:
 
 def watch(
     imported: Imported, options: CodeOptions, progress: Progress | None = None
-) -> tuple[Description, Recorder]:
+) -> tuple[Description, PassRecorder]:
     """Compiles in the current pass context, and in place."""
-    record = Recorder(imported.module)
+    record = PassRecorder(imported.module)
     with PassContext.current().watched_by(record):
         return compile_imported(imported, options, progress).description, record
 
@@ -93,7 +93,7 @@ def _is_same(ours: Executable, theirs: Executable) -> bool:
     return replace(ours, weights=theirs.weights, kept_wide=theirs.kept_wide) == theirs
 
 
-def replay(compiled: Compiled, progress: Progress | None = None) -> Recorder | None:
+def replay(compiled: Compiled, progress: Progress | None = None) -> PassRecorder | None:
     """Compiles a program's module again. The record counts only if that gives the same program."""
     executable = compiled.description.executable
     arguments: dict[str, Any] = {"dtype": None, **compiled.description.precision}
@@ -107,7 +107,10 @@ def replay(compiled: Compiled, progress: Progress | None = None) -> Recorder | N
 
 
 def explain(
-    description: Description, record: Recorder | None, has_plan: bool, threads: int | None = None
+    description: Description,
+    record: PassRecorder | None,
+    has_plan: bool,
+    threads: int | None = None,
 ) -> Explanation:
     """`has_plan` says that a language model's default plan did the naming, and not the user."""
     executable, facts = description.executable, gather(description, record, has_plan, threads)

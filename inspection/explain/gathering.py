@@ -30,7 +30,7 @@ from meshloom.inspection.explain.facts import (
     Placed,
     Wide,
 )
-from meshloom.inspection.explain.recorder import Recorder
+from meshloom.inspection.explain.recorder import PassRecorder
 from meshloom.inspection.report import Amounts, Report, describe
 from meshloom.lowering.assemble import entry_ops, step_origins
 from meshloom.passes.planning.cost_model import CostModel
@@ -44,7 +44,7 @@ _UNRECORDED = (
 )
 
 
-def _origin(name: str, layout: Layout, record: Recorder | None, has_plan: bool) -> Origin:
+def _origin(name: str, layout: Layout, record: PassRecorder | None, has_plan: bool) -> Origin:
     if record is None:
         return Origin("unknown")
     if (asked := record.named.get(name)) is None:
@@ -57,7 +57,7 @@ def _tensors(
     description: Description,
     report: Report,
     amounts: Amounts,
-    record: Recorder | None,
+    record: PassRecorder | None,
     has_plan: bool,
 ) -> Iterator[Placed]:
     executable, found = description.executable, dict[str, Placed]()
@@ -82,7 +82,7 @@ def _tensors(
 
 
 def _collectives(
-    executable: ex.Executable, report: Report, record: Recorder | None
+    executable: ex.Executable, report: Report, record: PassRecorder | None
 ) -> list[CollectiveFact]:
     steps = [(n, s) for n, s in enumerate(executable.steps) if isinstance(s, ex.Collective)]
     causes: list[tuple[Cause, ...]]
@@ -96,7 +96,7 @@ def _collectives(
     return [CollectiveFact(each.kind, each.axis, each.bytes, found) for each, found in pairs]
 
 
-def _wide(executable: ex.Executable, record: Recorder | None) -> list[Wide]:
+def _wide(executable: ex.Executable, record: PassRecorder | None) -> list[Wide]:
     """To the conversion, what calibration chose looks like any other rule."""
     calibrated = {
         OpLocation(kept.op, Name(kept.module), kept.source): f"calibration: {kept.reason}"
@@ -125,7 +125,7 @@ def _rates(executable: ex.Executable, threads: int | None) -> tuple[str, Rates, 
 def _estimate(
     executable: ex.Executable,
     report: Report,
-    record: Recorder | None,
+    record: PassRecorder | None,
     sizes: Mapping[Expr, int],
     threads: int | None,
 ) -> Estimate | None:
@@ -143,7 +143,10 @@ def _estimate(
 
 
 def gather(
-    description: Description, record: Recorder | None, has_plan: bool, threads: int | None = None
+    description: Description,
+    record: PassRecorder | None,
+    has_plan: bool,
+    threads: int | None = None,
 ) -> Facts:
     """Without a record, only what the executable itself shows."""
     executable = description.executable

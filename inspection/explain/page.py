@@ -42,7 +42,7 @@ def _column_class(title: str) -> str:
     return "prose" if title in _PROSE else "name"
 
 
-def _table(table: tables.Table, otherwise: str) -> Element:
+def _table(table: tables.TextTable, otherwise: str) -> Element:
     if not table.rows:
         return tag("p", otherwise)
     classes = list(map(_column_class, table.header))

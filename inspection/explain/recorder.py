@@ -37,7 +37,7 @@ def _candidates(
             yield op, decision, Wide(site_of(op), decision.reason)
 
 
-class Recorder(Instrument):
+class PassRecorder(Instrument):
     """For one compilation.
 
     named: what the module states itself, and `origins` what the planner and inference added.

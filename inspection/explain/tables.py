@@ -22,17 +22,17 @@ _ORIGINS = {
 }
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
 
     @staticmethod
-    def of(header: str, rows: list[tuple[object, ...]]) -> "Table":
+    def of(header: str, rows: list[tuple[object, ...]]) -> "TextTable":
         """Leaves out the columns that are empty."""
         texts = [tuple(map(str, row)) for row in rows]
         columns = [c for c in zip(header.split(", "), *texts, strict=True) if any(c[1:])]
         titles, *kept = zip(*columns, strict=True) if columns else [()]
-        return Table(titles, kept)
+        return TextTable(titles, kept)
 
 
 def duration(seconds: float) -> str:
@@ -78,11 +78,11 @@ def estimate_text(estimate: Estimate) -> str:
     )
 
 
-def memory(facts: Facts) -> Table:
+def memory(facts: Facts) -> TextTable:
     report, is_pipeline = facts.report, len(facts.stages) > 1
     parts = report.weight_bytes, report.state_bytes, report.arena_bytes
     figures = *parts, list(map(sum, zip(*parts, strict=True)))
-    return Table.of(
+    return TextTable.of(
         "stage, workers, weights each, state each, arena each, total each",
         [
             (
@@ -102,9 +102,9 @@ def folded_tensors(facts: Facts) -> list[Fold[Placed]]:
     return sorted(folded(facts.tensors), key=order)
 
 
-def tensors(facts: Facts) -> Table:
+def tensors(facts: Facts) -> TextTable:
     is_divided = len(facts.stages[0]) > 1
-    return Table.of(
+    return TextTable.of(
         "count, tensor, placement, origin, role, type, bytes each, layers, stages",
         [
             (
@@ -123,7 +123,7 @@ def tensors(facts: Facts) -> Table:
     )
 
 
-def collectives(facts: Facts) -> Table:
+def collectives(facts: Facts) -> TextTable:
     """A merged collective has a further row for each further cause."""
     rows: list[tuple[object, ...]] = []
     for each, count, layers in folded(facts.collectives):
@@ -132,10 +132,12 @@ def collectives(facts: Facts) -> Table:
             site = cause.site
             rows.append((*first, site.op, site.module, layers or inner, _lines([site]), cause.why))
             first = ("",) * len(first)
-    return Table.of("count, collective, axis, bytes each, op, module, layers, source, why", rows)
+    return TextTable.of(
+        "count, collective, axis, bytes each, op, module, layers, source, why", rows
+    )
 
 
-def wide(facts: Facts) -> Table:
+def wide(facts: Facts) -> TextTable:
     """The ops of a module that have one reason share a row. `count` is that of the ops."""
     groups = defaultdict[tuple[str, str, str], list[Fold[Wide]]](list)
     for fold in folded(facts.wide):
@@ -145,7 +147,7 @@ def wide(facts: Facts) -> Table:
         sites, count = [fold.item.site for fold in folds], sum(fold.count for fold in folds)
         ops = ", ".join(dict.fromkeys(site.op for site in sites))
         rows.append((count, ops, module, layers, _lines(sites), reason))
-    return Table.of("count, stayed wide, module, layers, source, why", rows)
+    return TextTable.of("count, stayed wide, module, layers, source, why", rows)
 
 
 def notes(facts: Facts) -> list[str]:

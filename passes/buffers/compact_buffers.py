@@ -30,7 +30,7 @@ from meshloom.dialects.tir.terms import (
     transform,
 )
 from meshloom.dialects.tir.writer import write_kernel
-from meshloom.passes.buffers.regions import Span, most, private_region, touched_region
+from meshloom.passes.buffers.regions import Interval, most, private_region, touched_region
 
 Body = tuple[Statement, ...]
 
@@ -100,8 +100,8 @@ def _is_shorter(length: Size, before: Size) -> bool:
     return isinstance(length, int) or typical(length) < typical(before)
 
 
-def _to_box(buffer: Buffer, box: list[Span]) -> _Folds:
-    def length(span: Span, before: Size) -> Size:
+def _to_box(buffer: Buffer, box: list[Interval]) -> _Folds:
+    def length(span: Interval, before: Size) -> Size:
         """Enough for every iteration. A buffer's shape cannot depend on a loop."""
         if (bound := upper_bound(span.length)) is not None:
             return max(bound, 0)
@@ -110,7 +110,7 @@ def _to_box(buffer: Buffer, box: list[Span]) -> _Folds:
     return {dim: _Fold(length(s, buffer.shape[dim]), s.start) for dim, s in enumerate(box)}
 
 
-def _to_region(buffer: Buffer, region: list[Span | None]) -> _Folds:
+def _to_region(buffer: Buffer, region: list[Interval | None]) -> _Folds:
     return {
         dim: _Fold(point_count(span.length), span.start)
         for dim, span in enumerate(region)
@@ -131,7 +131,7 @@ def _within(loop: Loop, count: int) -> Body:
     return (replace(loop, axes=loop.axes[count:]),) if loop.axes[count:] else loop.body
 
 
-def _step(span: Span, axis: Axis) -> Size:
+def _step(span: Interval, axis: Axis) -> Size:
     return substitute(span.start, {axis.var: axis.var + 1}) - span.start
 
 
@@ -185,12 +185,12 @@ def _windows(buffer: Buffer, body: Body, at: int, ranges: Ranges) -> _Folds:
         if span is None or axis.var not in leaves(span.start):
             continue
         offsets = [
-            Span(end.start - substitute(span.start, when), end.length)
+            Interval(end.start - substitute(span.start, when), end.length)
             for region, when in ends
             if (end := region[dim])
         ]
         is_steady = any(is_nonnegative(s * _step(span, axis), (*outer, axis)) for s in (1, -1))
-        covered = [Span(0, span.length), *offsets]
+        covered = [Interval(0, span.length), *offsets]
         length = most((a.start + a.length - b.start, outer) for a in covered for b in covered)
         is_bounded = len(offsets) == len(ends)
         if is_steady and is_bounded and length and _is_shorter(length, buffer.shape[dim]):

@@ -24,7 +24,7 @@ _MOST_CALLS = 8
 """Each `min` or `max` doubles the cases of a bound. With more calls than these, none is sought."""
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     start: Size
     length: Size
 
@@ -88,7 +88,7 @@ def _accesses(buffer: Buffer, body: tuple[Statement, ...]) -> Iterator[tuple[Loa
             yield from ((access, around + block.axes) for access in found)
 
 
-def _span(entries: list[tuple[Size, Ranges]], ranges: Ranges) -> Span | None:
+def _span(entries: list[tuple[Size, Ranges]], ranges: Ranges) -> Interval | None:
     def lesser(left: Size, right: Size) -> Size:
         if is_nonnegative(right - left, ranges):
             return left
@@ -99,12 +99,12 @@ def _span(entries: list[tuple[Size, Ranges]], ranges: Ranges) -> Span | None:
         return None
     start = reduce(lesser, starts)
     length = most((entry - start + 1, ranges + inner) for entry, inner in entries)
-    return None if length is None else Span(start, length)
+    return None if length is None else Interval(start, length)
 
 
 def touched_region(
     buffer: Buffer, body: tuple[Statement, ...], ranges: Ranges
-) -> list[Span | None]:
+) -> list[Interval | None]:
     """For each dimension, a span outside which the body touches nothing, if one is found.
 
     It may reach outside the buffer. Its start may depend on `ranges`, and its length does not.
@@ -119,7 +119,7 @@ def touched_region(
     ]
 
 
-def _written_box(block: Block) -> list[Span] | None:
+def _written_box(block: Block) -> list[Interval] | None:
     """The box that a block fills, if each index is an offset plus at most one axis of its own."""
     extents, box = dict(block.spatial), []
     for entry in block.target.index:
@@ -129,11 +129,11 @@ def _written_box(block: Block) -> list[Span] | None:
         start = substitute(entry, dict.fromkeys(moving, 0))
         if moving and entry - start not in extents:
             return None
-        box.append(Span(start, extents.pop(next(iter(moving))) if moving else 1))
+        box.append(Interval(start, extents.pop(next(iter(moving))) if moving else 1))
     return box
 
 
-def _swept_box(buffer: Buffer, loop: Loop, ranges: Ranges) -> list[Span] | None:
+def _swept_box(buffer: Buffer, loop: Loop, ranges: Ranges) -> list[Interval] | None:
     """The box that a loop fills, if its iterations fill boxes that lie edge to edge."""
     box, ranges = private_region(buffer, loop.body, ranges + loop.axes), ranges + loop.axes
     if box is None or loop.grid:
@@ -151,13 +151,13 @@ def _swept_box(buffer: Buffer, loop: Loop, ranges: Ranges) -> list[Span] | None:
         first = start - length * name
         if name in leaves(first, length) or not is_nonnegative(length, ranges):
             return None
-        box[dims[0]] = Span(first, length * extent)
+        box[dims[0]] = Interval(first, length * extent)
     return box
 
 
 def private_region(
     buffer: Buffer, body: tuple[Statement, ...], ranges: Ranges
-) -> list[Span] | None:
+) -> list[Interval] | None:
     """A box that the body fills before anything else, and outside which it touches nothing.
 
     If there is one, no value passes from one run of the body to the next.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from meshloom.passes.planning.cost_model import CostModel
 from meshloom.passes.planning.solver import Budget
-from meshloom.passes.planning.space import Choice, Plan, Port, Space
+from meshloom.passes.planning.space import Choice, GroupPort, Plan, Space
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Holdings:
     gathered: set[int] = field(default_factory=set)
 
     def share(self, site: int, choice: Choice) -> float:
-        return self.model.share(self.space.layout(Port(site, -1), choice))
+        return self.model.share(self.space.layout(GroupPort(site, -1), choice))
 
     def of_member(self, site: int, choice: Choice) -> int:
         if (site, choice) in self.shards and site not in self.gathered:

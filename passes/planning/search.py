@@ -12,8 +12,8 @@ from meshloom.core.memory import over_limit
 from meshloom.core.placement import Entry, Partial, R, Shard
 from meshloom.passes.planning.cost_model import Cost, CostModel
 from meshloom.passes.planning.holdings import Holdings
-from meshloom.passes.planning.solver import Budget, End, Link, solve
-from meshloom.passes.planning.space import Choice, Flow, Option, Plan, Port, Space
+from meshloom.passes.planning.solver import Budget, End, SharedValue, solve
+from meshloom.passes.planning.space import Choice, Flow, GroupPort, Option, Plan, Space
 from meshloom.passes.planning.spreading import large_size, spreading_axes
 
 _Options: TypeAlias = list[list[Choice]]
@@ -81,7 +81,7 @@ class Search:
         work = self.space.sites[site].kind.work
         return self.model.op(work, self.space.layouts(site, choice)) if work else Cost()
 
-    def _moving(self, port: Port, given: Layout, wanted: Layout) -> Cost:
+    def _moving(self, port: GroupPort, given: Layout, wanted: Layout) -> Cost:
         dtype = self.space.sites[port.site].kind.specs[port.position].dtype
         return self.model.reshard(given, wanted, dtype)
 
@@ -174,11 +174,11 @@ class Search:
 
     def _link(
         self, flow: Flow, axis: int, options: _Options, price: Callable[[Cost], float]
-    ) -> Link[Layout]:
-        def end(port: Port) -> End[Layout]:
+    ) -> SharedValue[Layout]:
+        def end(port: GroupPort) -> End[Layout]:
             return End(port.site, [self.space.layout(port, c) for c in options[port.site]])
 
-        def allows(port: Port, given: Entry, wanted: Entry) -> bool:
+        def allows(port: GroupPort, given: Entry, wanted: Entry) -> bool:
             kind = self.space.sites[port.site].kind
             if (
                 flow.source.site in self.holdings.gathered
@@ -205,7 +205,7 @@ class Search:
                 if self.space.sites[flow.source.site].kind.from_weights:
                     cost += Cost(0, _WEIGHT_SURCHARGE * self.model.rates.latency) * cost.collectives
                 prices[change] = price(cost) * self.space.flows[flow]
-        return Link(source, readers, prices)
+        return SharedValue(source, readers, prices)
 
 
 def _slightly(cost: Cost) -> float:

@@ -22,7 +22,7 @@ class End(Generic[State]):
 
 
 @dataclass(frozen=True)
-class Link(Generic[State]):
+class SharedValue(Generic[State]):
     """A value. Each reader comes with the changes of state that it allows.
 
     A change is paid for once, however many readers need it.
@@ -59,7 +59,7 @@ class _Program:
         self.terms += [(len(self.bounds), variable, factor) for variable, factor in terms]
         self.bounds.append((low, high))
 
-    def link(self, link: Link[State], options: Sequence[Sequence[int]]) -> None:
+    def link(self, link: SharedValue[State], options: Sequence[Sequence[int]]) -> None:
         """A variable for each reader and change of state, whose sums must match both ends."""
         is_shared = len(link.readers) > 1
         paid = {c: self.variable(price) for c, price in link.prices.items() if price and is_shared}
@@ -100,7 +100,9 @@ class _Program:
 
 
 def solve(
-    prices: Sequence[Sequence[float]], links: Sequence[Link[State]], budgets: Sequence[Budget] = ()
+    prices: Sequence[Sequence[float]],
+    links: Sequence[SharedValue[State]],
+    budgets: Sequence[Budget] = (),
 ) -> list[int] | None:
     """The cheapest option of each decision, or None if the links and budgets allow no choice."""
     # The solver's tolerance lets it pass a large budget by a few bytes. A margin then stops it.

@@ -27,7 +27,7 @@ from meshloom.dialects.syntax import Spec
 from meshloom.passes.planning.cost_model import CostModel, Work
 from meshloom.passes.planning.repeats import fold
 from meshloom.passes.planning.residents import Residents
-from meshloom.passes.sharding.propagation.graph import Graph, Node, without_cut
+from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph, without_cut
 from meshloom.passes.sharding.propagation.partial_sums import can_stay_partial, joining_values
 from meshloom.passes.sharding.strategy import Strategy
 from meshloom.passes.stages.split_stages import argument_stages
@@ -99,7 +99,7 @@ class OpGroup:
         return self.members[0].op is None
 
 
-class Port(NamedTuple):
+class GroupPort(NamedTuple):
     """A site's number, and a position among its operands and results."""
 
     site: int
@@ -107,8 +107,8 @@ class Port(NamedTuple):
 
 
 class Flow(NamedTuple):
-    source: Port
-    readers: tuple[Port, ...]
+    source: GroupPort
+    readers: tuple[GroupPort, ...]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,10 @@ class Space:
     @staticmethod
     def of(module: ModuleOp, model: CostModel) -> Space:
         function, mesh, kernels = entry_function(module), mesh_of(module), Kernels(module)
-        graph, residents = Graph.of(function, mesh, kernels), Residents.of(function, kernels)
+        graph, residents = (
+            ShardingGraph.of(function, mesh, kernels),
+            Residents.of(function, kernels),
+        )
         stages = residents.stages(argument_stages(module))
         members, kinds = zip(*_members(function, graph, kernels, residents, model), strict=True)
         made = {
@@ -135,17 +138,17 @@ class Space:
         labels = {kind: repr(kind) for kind in set(kinds)}
         classes = fold([labels[k] for k in kinds], [[made[v] for v in m.operands] for m in members])
         sites: dict[int, OpGroup] = {}
-        readers: dict[SSAValue, set[Port]] = {}
+        readers: dict[SSAValue, set[GroupPort]] = {}
         for number, member, kind in zip(classes, members, kinds, strict=True):
             site = sites.setdefault(number, OpGroup(kind))
             site.members.append(member)
             site.held.update(stage for value in member.results for stage in stages.get(value, ()))
             for position, value in enumerate(member.operands):
-                readers.setdefault(value, set()).add(Port(number, position))
+                readers.setdefault(value, set()).add(GroupPort(number, position))
 
         def flow(value: SSAValue) -> Flow:
             maker, result = made[value]
-            source = Port(classes[maker], len(members[maker].operands) + result)
+            source = GroupPort(classes[maker], len(members[maker].operands) + result)
             return Flow(source, tuple(sorted(readers[value])))
 
         flows = dict(sorted(Counter(map(flow, readers)).items()))
@@ -159,7 +162,7 @@ class Space:
     def gathering(self, plan: Plan) -> frozenset[int]:
         """The ops that could take a sharded operand as it is, but for which the plan sends it."""
 
-        def gathers(source: Port, reader: Port) -> bool:
+        def gathers(source: GroupPort, reader: GroupPort) -> bool:
             given, wanted = (placement_at(plan[p.site], p.position) for p in (source, reader))
             triples = zip(given, wanted, self.sites[reader.site].kind.options, strict=True)
             return any(
@@ -169,19 +172,19 @@ class Space:
 
         return frozenset(r.site for s, readers in self.flows for r in readers if gathers(s, r))
 
-    def layout(self, port: Port, choice: Choice) -> Layout:
+    def layout(self, port: GroupPort, choice: Choice) -> Layout:
         shape = self.sites[port.site].kind.specs[port.position].shape
         return place(shape, self.mesh, placement_at(choice, port.position))
 
     def layouts(self, site: int, choice: Choice) -> tuple[Layout, ...]:
-        return tuple(self.layout(Port(site, n), choice) for n in range(len(choice[0])))
+        return tuple(self.layout(GroupPort(site, n), choice) for n in range(len(choice[0])))
 
 
 def placement_at(choice: Choice, position: int) -> Placement:
     return tuple(option[position] for option in choice)
 
 
-def _batch_axes(function: func.FuncOp, graph: Graph) -> frozenset[int]:
+def _batch_axes(function: func.FuncOp, graph: ShardingGraph) -> frozenset[int]:
     returned = set(return_op(function).operands)
     placements = [graph.named.get(p.value, ()) for p in parameters(function) if p.role == "input"]
     placements += [n.given[-1] for n in graph.nodes if n.given and returned.intersection(n.results)]
@@ -189,7 +192,11 @@ def _batch_axes(function: func.FuncOp, graph: Graph) -> frozenset[int]:
 
 
 def _members(
-    function: func.FuncOp, graph: Graph, kernels: Kernels, residents: Residents, model: CostModel
+    function: func.FuncOp,
+    graph: ShardingGraph,
+    kernels: Kernels,
+    residents: Residents,
+    model: CostModel,
 ) -> Iterator[tuple[Member, Kind]]:
     arguments, returned = parameters(function), list(return_op(function).operands)
     weights = [p for p in arguments if p.role == "weight" and p.value not in graph.named]
@@ -236,7 +243,7 @@ def _members(
         yield member, replace(kind, rigid=rigid)
 
 
-def _loaded_as_placed(node: Node, graph: Graph) -> tuple[int, ...]:
+def _loaded_as_placed(node: Node, graph: ShardingGraph) -> tuple[int, ...]:
     """A reshard keeps the loader from doing the op, but given placements may force one."""
     given = [graph.named.get(unannotated(value)) for value in node.operands]
     follows = len(given) == 1 and not any(isinstance(entry, Partial) for entry in given[0] or ())

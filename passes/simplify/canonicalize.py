@@ -33,7 +33,7 @@ class DropIdentity(RewritePattern):
                 return
 
 
-class Rule(RewritePattern):
+class Simplification(RewritePattern):
     """Replaces one kind of operator. Placed ops are left alone: new ops would lack a placement."""
 
     operator: str
@@ -49,7 +49,7 @@ class Rule(RewritePattern):
             rewriter.replace(op, new)
 
 
-class MergeReshapes(Rule):
+class MergeReshapes(Simplification):
     operator = "reshape"
 
     def rewritten(self, op: TensorOp) -> list[TensorOp] | None:
@@ -57,7 +57,7 @@ class MergeReshapes(Rule):
         return [build("reshape", *inner.inputs, **op.options)] if inner else None
 
 
-class MergeTransposes(Rule):
+class MergeTransposes(Simplification):
     operator = "transpose"
 
     def rewritten(self, op: TensorOp) -> list[TensorOp] | None:
@@ -67,7 +67,7 @@ class MergeTransposes(Rule):
         return [build("transpose", *inner.inputs, order=order)]
 
 
-class SkipExactCast(Rule):
+class SkipExactCast(Simplification):
     operator = "cast"
 
     def rewritten(self, op: TensorOp) -> list[TensorOp] | None:
@@ -77,7 +77,7 @@ class SkipExactCast(Rule):
         return [build("cast", *inner.inputs, **op.options)]
 
 
-class MatmulOfTransposeToLinear(Rule):
+class MatmulOfTransposeToLinear(Simplification):
     operator = "matmul"
 
     def rewritten(self, op: TensorOp) -> list[TensorOp] | None:
@@ -87,7 +87,7 @@ class MatmulOfTransposeToLinear(Rule):
         return [build("linear", op.inputs[0], *inner.inputs, **op.options)]
 
 
-class BroadcastThenMergeToRepeat(Rule):
+class BroadcastThenMergeToRepeat(Simplification):
     """`[n, 1] -> [n, g] -> [n * g]` reads element `i // g`, an index that sharding understands."""
 
     operator = "reshape"
@@ -116,7 +116,7 @@ def _is_prefix(op: Operation, axis: int) -> bool:
     return from_start and (options["axis"] - axis) % rank == 0
 
 
-class PrefixOfSortToTopK(Rule):
+class PrefixOfSortToTopK(Simplification):
     """Where only the first few in order are read, the rest need be neither sorted nor gathered."""
 
     operator = "slice"
@@ -148,7 +148,7 @@ def _only_prefixes(positions: SSAValue, axis: int) -> bool:
     return all(reads_prefix(use.operation) for use in positions.uses)
 
 
-class GroupQueryHeads(Rule):
+class GroupQueryHeads(Simplification):
     """Attention reads a key head for a run of query heads itself, so it needs no copies."""
 
     operator = "attention"

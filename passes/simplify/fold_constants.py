@@ -33,7 +33,7 @@ def _array(constant: TensorOp) -> NDArray[Any]:
 
 
 @dataclass
-class Fold(RewritePattern):
+class FoldOp(RewritePattern):
     evaluate: Evaluator
 
     @op_type_rewrite_pattern
@@ -68,4 +68,4 @@ class FoldConstants(ModulePass):
     evaluator: ClassVar[Evaluator]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_graphs(op, Fold(type(self).evaluator))
+        rewrite_graphs(op, FoldOp(type(self).evaluator))

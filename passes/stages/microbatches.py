@@ -20,7 +20,7 @@ from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, kernel_name
 from meshloom.dialects.stages import PORT, links_given, links_taken, number
-from meshloom.passes.stages.rows import BatchDims, Rows, divide
+from meshloom.passes.stages.rows import BatchDims, RowRange, divide
 
 
 class _Seed(NamedTuple):
@@ -39,7 +39,7 @@ class Microbatches:
     `states` has the argument behind each version of one that is updated.
     """
 
-    parts: list[Rows] = field(default_factory=list)
+    parts: list[RowRange] = field(default_factory=list)
     divided: dict[Operation, BatchDims | None] = field(default_factory=dict)
     late: dict[Operation | SSAValue, Operation] = field(default_factory=dict)
     dims: dict[SSAValue, int] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class _Analysis:
         self._kernels, self._seed = kernels, seed
         count = min(count, seed.batch) if isinstance(seed.batch, int) else count
         starts = [ceildiv(n * seed.batch, count) for n in range(count + 1)]
-        parts = [Rows(seed.batch, starts[n], starts[n + 1] - starts[n]) for n in range(count)]
+        parts = [RowRange(seed.batch, starts[n], starts[n + 1] - starts[n]) for n in range(count)]
         self.plan = Microbatches(parts)
         self._offered: dict[SSAValue, int] = {}
         self._links: dict[int, SSAValue] = {}

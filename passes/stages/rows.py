@@ -20,7 +20,7 @@ from meshloom.dialects.tir.terms import Buffer, Load, Term, substitute_term
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowRange:
     """`count` of the `batch` rows, from `first`."""
 
     batch: Size
@@ -87,7 +87,7 @@ def divide(kernel: Kernel, given: tuple[tuple[int, int], ...], batch: Size) -> B
 
 
 @lru_cache(maxsize=1 << 12)
-def for_rows(division: BatchDims, rows: Rows, whole: Set[Buffer]) -> Kernel:
+def for_rows(division: BatchDims, rows: RowRange, whole: Set[Buffer]) -> Kernel:
     """The kernel for these rows. Buffers shrink to them, except those that stay `whole`."""
     kernel, numbers = division.kernel, count()
     dims = {buffer: dim for buffer, dim in division.dims.items() if buffer not in whole}

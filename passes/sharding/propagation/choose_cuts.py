@@ -18,9 +18,9 @@ from meshloom.passes.sharding.propagation.boundaries import (
     NoCutError,
     spread_boundaries,
 )
-from meshloom.passes.sharding.propagation.choose_strategies import Choice
+from meshloom.passes.sharding.propagation.choose_strategies import AxisChoice
 from meshloom.passes.sharding.propagation.dimensions import Dimensions
-from meshloom.passes.sharding.propagation.graph import Graph, Node
+from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph
 from meshloom.passes.sharding.spans import window
 from meshloom.passes.sharding.union_find import UnionFind
 
@@ -34,7 +34,7 @@ class Cuts:
     If there are `faults`, those links must go, and the cuts mean nothing.
     """
 
-    def __init__(self, graph: Graph, choices: Sequence[Choice]) -> None:
+    def __init__(self, graph: ShardingGraph, choices: Sequence[AxisChoice]) -> None:
         self._graph, self._choices = graph, choices
         self._dimensions = dimensions = Dimensions(graph, choices)
         self._boundaries = {m: Boundaries(length) for m, length in dimensions.lengths.items()}
@@ -188,7 +188,7 @@ class Cuts:
                 for position, placement in enumerate(node.given)
             ]
 
-        def entry(choice: Choice, position: int) -> Entry:
+        def entry(choice: AxisChoice, position: int) -> Entry:
             strategy = choice.strategies[node]
             if not isinstance(found := strategy.entries[position], Shard):
                 return found

@@ -22,7 +22,7 @@ from meshloom.passes.sharding.link_bytes import (
     nbytes,
     reshard_cost,
 )
-from meshloom.passes.sharding.propagation.graph import Graph, Node, without_cut
+from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph, without_cut
 from meshloom.passes.sharding.propagation.lookahead import Lookahead
 from meshloom.passes.sharding.propagation.partial_sums import can_stay_partial
 from meshloom.passes.sharding.strategy import Strategy
@@ -32,7 +32,7 @@ Move: TypeAlias = tuple[SSAValue, Entry, Entry]
 
 
 @dataclass
-class Choice:
+class AxisChoice:
     """Entries here name a dimension and leave its cut open.
 
     The `optional` ops are sharded only because their consumers want that. The `mqa` values
@@ -51,15 +51,15 @@ class Chooser:
     way to be added to a partial sum.
     """
 
-    graph: Graph
-    earlier: Sequence[Choice]
+    graph: ShardingGraph
+    earlier: Sequence[AxisChoice]
     lookahead: Lookahead
     joining: Set[SSAValue]
     banned: Set[tuple[Node, Strategy]]
     mqa: frozenset[SSAValue]
-    choice: Choice = field(default_factory=Choice)
+    choice: AxisChoice = field(default_factory=AxisChoice)
 
-    def choose(self) -> Choice:
+    def choose(self) -> AxisChoice:
         if made := self._sweep_forward(set()):
             self._sweep_forward(made)
         entries = self.choice.entries
@@ -85,7 +85,7 @@ class Chooser:
         """
         axis, named = len(self.earlier), self.graph.named
         entries = {value: without_cut(placement[axis]) for value, placement in named.items()}
-        self.choice = Choice(entries=entries, mqa=self.mqa)
+        self.choice = AxisChoice(entries=entries, mqa=self.mqa)
         taken = defaultdict[SSAValue, set[Entry]](set)
         for node in self.graph.nodes:
             if node.given is not None:

@@ -9,8 +9,8 @@ from meshloom.core.placement import Cut, R, Shard
 from meshloom.core.sizes import Size
 from meshloom.dialects.relax.types import spec_of
 from meshloom.passes.sharding.propagation.boundaries import Link
-from meshloom.passes.sharding.propagation.choose_strategies import Choice
-from meshloom.passes.sharding.propagation.graph import Graph, Node
+from meshloom.passes.sharding.propagation.choose_strategies import AxisChoice
+from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph
 from meshloom.passes.sharding.spans import Span
 from meshloom.passes.sharding.strategy import Strategy
 from meshloom.passes.sharding.union_find import UnionFind
@@ -24,7 +24,7 @@ class Dimensions:
     `given` has the cuts that are written out. An operand in `whole` is read as it is, unsharded.
     """
 
-    def __init__(self, graph: Graph, choices: Sequence[Choice]) -> None:
+    def __init__(self, graph: ShardingGraph, choices: Sequence[AxisChoice]) -> None:
         self._choices = choices
         self._classes: UnionFind[Hashable] = UnionFind()
         self._lengths: dict[Hashable, Size] = {}

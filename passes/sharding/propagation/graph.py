@@ -100,7 +100,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
+class ShardingGraph:
     """`named` has the arguments that the user placed. The others are inference's to place."""
 
     mesh: Mesh
@@ -125,7 +125,7 @@ class Graph:
         return self._derived(v for v in self.arguments if role_of(v) == "weight") - self.constants
 
     @staticmethod
-    def of(function: func.FuncOp, mesh: Mesh, kernels: Kernels) -> Graph:
+    def of(function: func.FuncOp, mesh: Mesh, kernels: Kernels) -> ShardingGraph:
         arguments, returned = function.body.block.args, return_op(function)
         named: dict[SSAValue, Placement] = {
             value: _spelled_out(value.type.layout)
@@ -165,7 +165,7 @@ class Graph:
             is_placed = isinstance(value.owner, AnnotateOp) or isinstance(kind, DistTensorType)
             if not is_placed and CHECK not in attributes:
                 nodes.append(Node(returned, (value,), (), given=((R,) * len(mesh.axes),)))
-        return Graph(mesh, tuple(arguments), named, tuple(nodes))
+        return ShardingGraph(mesh, tuple(arguments), named, tuple(nodes))
 
 
 def _spelled_out(layout: Layout) -> Placement:

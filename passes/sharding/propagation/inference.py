@@ -10,8 +10,8 @@ from meshloom.core.placement import Placement
 from meshloom.dialects.relax.types import spec_of
 from meshloom.passes.sharding.division import MisfitError, divide
 from meshloom.passes.sharding.propagation.choose_cuts import Cuts
-from meshloom.passes.sharding.propagation.choose_strategies import Choice, Chooser
-from meshloom.passes.sharding.propagation.graph import Graph, Node
+from meshloom.passes.sharding.propagation.choose_strategies import AxisChoice, Chooser
+from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph
 from meshloom.passes.sharding.propagation.lookahead import Lookahead
 from meshloom.passes.sharding.propagation.multi_query import mqa_heads
 from meshloom.passes.sharding.propagation.partial_sums import joining_values
@@ -22,8 +22,8 @@ from meshloom.passes.sharding.strategy import Strategy
 class Inferred:
     """`layouts` has each value's, and `needs` those in which each op takes its operands."""
 
-    graph: Graph
-    choices: list[Choice]
+    graph: ShardingGraph
+    choices: list[AxisChoice]
     layouts: dict[SSAValue, Layout]
     needs: dict[Node, tuple[Layout, ...]]
 
@@ -48,14 +48,14 @@ def _as_state_lies(
 
 
 class _Inference:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: ShardingGraph) -> None:
         self.graph = graph
         self.lookaheads = [Lookahead(graph, axis) for axis in range(len(graph.mesh.axes))]
         self.joining = joining_values(graph)
         self.banned: set[tuple[Node, Strategy]] = set()
 
-    def choose(self) -> list[Choice]:
-        choices: list[Choice] = []
+    def choose(self) -> list[AxisChoice]:
+        choices: list[AxisChoice] = []
         for lookahead in self.lookaheads:
             chooser = partial(Chooser, self.graph, choices, lookahead, self.joining, self.banned)
             choice = chooser(frozenset()).choose()
@@ -92,7 +92,7 @@ class _Inference:
         return Inferred(graph, choices, layouts, needs) if fits else None
 
 
-def infer(graph: Graph) -> Inferred:
+def infer(graph: ShardingGraph) -> Inferred:
     inference = _Inference(graph)
     while (found := inference.attempt()) is None:
         pass

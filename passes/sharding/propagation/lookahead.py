@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from meshloom.core.placement import Entry, R, Shard
 from meshloom.dialects.relax.types import spec_of
 from meshloom.passes.sharding.link_bytes import exchange_cost, nbytes, reshard_cost
-from meshloom.passes.sharding.propagation.graph import Graph, Node
+from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph
 from meshloom.passes.sharding.strategy import Strategy
 
 
@@ -89,7 +89,7 @@ def _needs(
 class Lookahead:
     """Along one mesh axis."""
 
-    def __init__(self, graph: Graph, axis: int) -> None:
+    def __init__(self, graph: ShardingGraph, axis: int) -> None:
         self._axis, self._workers = axis, graph.mesh.shape[axis]
         self._future_costs: dict[SSAValue, _FutureCosts] = {}
         self._fixed: dict[SSAValue, Entry] = {}

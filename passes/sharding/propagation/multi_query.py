@@ -10,8 +10,8 @@ from xdsl.ir import SSAValue
 from meshloom.core.placement import Shard
 from meshloom.dialects.relax.function import role_of
 from meshloom.dialects.relax.types import spec_of
-from meshloom.passes.sharding.propagation.choose_strategies import Choice
-from meshloom.passes.sharding.propagation.graph import Graph
+from meshloom.passes.sharding.propagation.choose_strategies import AxisChoice
+from meshloom.passes.sharding.propagation.graph import ShardingGraph
 
 
 class _Origin(NamedTuple):
@@ -28,7 +28,7 @@ def _from_end(value: SSAValue, dim: int) -> int:
     return dim - len(spec_of(value).shape)
 
 
-def mqa_heads(graph: Graph, choice: Choice) -> set[SSAValue]:
+def mqa_heads(graph: ShardingGraph, choice: AxisChoice) -> set[SSAValue]:
     """The projections that conflict, in a batched matmul, with an operand that is sharded
     where they have one element, or copies of one.
     """

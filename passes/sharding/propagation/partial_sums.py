@@ -9,7 +9,7 @@ from meshloom.core.placement import Partial
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.tir.terms import is_exact
 from meshloom.passes.sharding.link_bytes import nbytes
-from meshloom.passes.sharding.propagation.graph import Graph, Node
+from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph
 from meshloom.passes.sharding.strategy import Strategy
 
 
@@ -36,7 +36,7 @@ def can_stay_partial(
     )
 
 
-def joining_values(graph: Graph) -> set[SSAValue]:
+def joining_values(graph: ShardingGraph) -> set[SSAValue]:
     """The values that linear ops alone carry to an addition with what may be a partial sum.
 
     So a matmul's bias is added on one worker, if the result is then added to another matmul's.

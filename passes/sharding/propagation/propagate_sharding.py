@@ -30,7 +30,7 @@ from meshloom.dialects.relax.ops import KernelCallOp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import editing_kernels, kernel_name, rewrite_graphs
 from meshloom.passes.sharding.propagation.f32_partials import RoundAfterwards, needs_other_type
-from meshloom.passes.sharding.propagation.graph import Graph
+from meshloom.passes.sharding.propagation.graph import ShardingGraph
 from meshloom.passes.sharding.propagation.inference import Inferred, infer
 from meshloom.passes.sharding.propagation.rematerialize_constants import rematerialize_constants
 from meshloom.passes.sharding.propagation.top_k import SelectLocallyFirst, divided_selections
@@ -42,7 +42,7 @@ def _infer(module: ModuleOp, function: func.FuncOp, mesh: Mesh) -> Inferred:
     """Some placements call for other ops, which are then placed in turn."""
     while True:
         with editing_kernels(module) as kernels:
-            inferred = infer(Graph.of(function, mesh, kernels))
+            inferred = infer(ShardingGraph.of(function, mesh, kernels))
             taken = (pair for choice in inferred.choices for pair in choice.strategies.items())
             if mistyped := {
                 node.op for node, strategy in taken if needs_other_type(node, strategy)
@@ -75,7 +75,7 @@ def _hub(held: Layout, needs: Set[Layout]) -> Layout:
     )
 
 
-class Place(RewritePattern):
+class PlaceOp(RewritePattern):
     """Gives an op's results their types, and reshards each operand that is not as it needs."""
 
     def __init__(self, inferred: Iterable[Inferred]) -> None:
@@ -158,7 +158,7 @@ class PropagateSharding(ModulePass):
             return
         flatten(op)
         functions = [function for function in graph_functions(op) if not _is_placed(function)]
-        placing = Place([_infer(op, function, mesh) for function in functions])
+        placing = PlaceOp([_infer(op, function, mesh) for function in functions])
         for argument in (value for function in functions for value in function.body.block.args):
             Rewriter.replace_value_with_new_type(argument, placing.typed(argument))
         rewrite_graphs(op, placing)

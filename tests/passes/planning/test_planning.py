@@ -24,7 +24,7 @@ from meshloom.driver.building import build_executable
 from meshloom.inspection.report import describe
 from meshloom.passes.planning.cost_model import CostModel
 from meshloom.passes.planning.plan_sharding import PlanSharding
-from meshloom.passes.planning.solver import Budget, End, Link, solve
+from meshloom.passes.planning.solver import Budget, End, SharedValue, solve
 from meshloom.passes.sharding.propagation.graph import without_cut
 from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
 
@@ -388,7 +388,7 @@ def test_the_solver_agrees_with_brute_force(seed):
             (end(), set(draw.sample(pairs, draw.choice((3, 4, 4)))))
             for _ in range(draw.randint(1, 3))
         ]
-        return Link(end(), readers, {pair: draw.randrange(20) for pair in pairs})
+        return SharedValue(end(), readers, {pair: draw.randrange(20) for pair in pairs})
 
     links = [link() for _ in range(4)]
     budget = Budget({n: draw.choices(range(9), k=3) for n in range(5)}, draw.randint(10, 30))
