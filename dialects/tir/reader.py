@@ -26,6 +26,7 @@ from meshloom.dialects.tir.terms import (
     const,
     index_value,
     select,
+    widen,
 )
 
 Scope = dict[Expr, Size]
@@ -145,7 +146,7 @@ class _Reader:
                     raise VerifyException(f"{op.name} must be inside a tir.block")
         return tuple(body), tuple(scratch)
 
-    def block(self, op: ops.BlockOp, scope: Scope) -> Block:
+    def block(self, op: ops.BlockOp, scope: Scope) -> Statement:
         axes = self.bind(op.spatial.data + op.reduce.data, scope)
         spatial, reduce = axes[: len(op.spatial.data)], axes[len(op.spatial.data) :]
         store = op.body.block.last_op
@@ -167,6 +168,8 @@ class _Reader:
             *(_counts(given, axes, scope) for given in op.lists[2:]),
         )
         self.stores.setdefault(block.buffer, store)
+        if block.accumulate and block.combiner and block.target.operands:
+            return _in_order(block, block.combiner)
         _check_block(block)
         return block
 
@@ -233,6 +236,19 @@ def _counts(given: Ranges, axes: Ranges, scope: Scope) -> Counts:
     return tuple(counts.items())
 
 
+def _in_order(block: Block, combiner: str) -> Statement:
+    """A combining store at an index that is data, as a loop over the points that may collide. So
+    they combine in the order of their axes, on every target.
+    """
+    target, dtype = block.target, block.value.dtype
+    require(dtype is target.dtype, f"%{block.buffer.name} holds {target.dtype}, not {dtype}")
+    apart = tuple(axis for axis in block.spatial if axis.var in target.index)
+    value = apply(COMBINERS[combiner], widen(target), widen(block.value))
+    _check_block(step := Block(apart, target, cast(value, dtype)))
+    steps = tuple(axis for axis in block.axes if axis not in apart)
+    return Loop(steps, (step,)) if steps else step
+
+
 def _check_block(block: Block) -> None:
     lanes = [count for _, count in block.vectorize]
     require(lanes in ([], [2], [4], [8], [16]), "one axis can have 2, 4, 8 or 16 lanes")
@@ -246,9 +262,6 @@ def _check_block(block: Block) -> None:
         require(
             block.combiner in COMBINERS, "the store must say how it combines: sum, prod, min or max"
         )
-    require(
-        not (block.accumulate and target.operands), "accumulate needs an index that is not data"
-    )
     for axis in block.spatial:
         require(
             axis.var in target.leaves, f"the store to {name} ignores the spatial axis {axis.var}"

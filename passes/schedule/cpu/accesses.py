@@ -39,16 +39,6 @@ def is_windowed(term: Term, axes: Ranges, depth: Ranges) -> bool:
     return any(all(not each.isdisjoint(dict(some)) for some in (axes, depth)) for each in entries)
 
 
-def in_memory_order(nest: Block) -> Ranges:
-    """The nest's axes, with the one that is innermost in its target last."""
-
-    def dimension(axis: Axis) -> int:
-        entries = (e.leaves if isinstance(e, Term) else leaves(e) for e in nest.target.index)
-        return max((d for d, each in enumerate(entries) if axis.var in each), default=-1)
-
-    return tuple(sorted(nest.spatial, key=dimension))
-
-
 def merge_while(
     nest: Block, axes: Ranges, is_good: Callable[[Block, Axis], bool]
 ) -> tuple[Block, Ranges]:

@@ -32,6 +32,7 @@ from meshloom.passes.analysis.reindex import capped
 from meshloom.passes.analysis.structure import (
     Matmul,
     has_at_most,
+    in_memory_order,
     matmuls,
     most_points,
     row_mask,
@@ -39,7 +40,6 @@ from meshloom.passes.analysis.structure import (
 )
 from meshloom.passes.schedule.cpu.accesses import (
     even_tile,
-    in_memory_order,
     is_contiguous,
     is_windowed,
     merge_while,

@@ -20,14 +20,9 @@ from meshloom.dialects.tir.terms import (
     walk,
 )
 from meshloom.passes.analysis.reindex import merged_axis
-from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
+from meshloom.passes.analysis.structure import has_at_most, in_memory_order, most_points, used_by
 from meshloom.passes.fusion.inlining import height
-from meshloom.passes.schedule.cpu.accesses import (
-    in_memory_order,
-    is_costly,
-    merge_while,
-    strides,
-)
+from meshloom.passes.schedule.cpu.accesses import is_costly, merge_while, strides
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.cpu.vectorize import reduction_lanes
 from meshloom.passes.schedule.launches import Conditions, Launches

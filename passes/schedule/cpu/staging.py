@@ -19,8 +19,8 @@ from meshloom.dialects.tir.terms import (
     substitute_term,
 )
 from meshloom.passes.analysis.reindex import reindexed
-from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
-from meshloom.passes.schedule.cpu.accesses import arithmetic, in_memory_order
+from meshloom.passes.analysis.structure import has_at_most, in_memory_order, most_points, used_by
+from meshloom.passes.schedule.cpu.accesses import arithmetic
 from meshloom.passes.schedule.cpu.rows import launch_rows, write_rows
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiling import share

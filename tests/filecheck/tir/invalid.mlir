@@ -168,8 +168,8 @@ tir.func @no_combiner(%s: f32) -> (%b: !tir.buffer<[4], f32>) {
 
 // -----
 
-// CHECK: accumulate needs an index that is not data
-tir.func @scatter_add(%s: f32, %at: i32) -> (%b: !tir.buffer<[4], f32>) {
+// CHECK: %b holds f32, not f64
+tir.func @scatter_add(%s: f64, %at: i32) -> (%b: !tir.buffer<[4], f32>) {
   tir.block { tir.store sum %s, %b[%at] accumulate }
 }
 

@@ -1,57 +1,24 @@
-"""Kernels with loops of their own, such as scans: threads share what the loop treats apart."""
+"""Which parts of a kernel's own loops can run at the same time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from meshloom.core.bounds import Axis, Ranges, is_nonnegative, is_within
 from meshloom.core.sizes import Size, has_variables, linear_in, substitute
-from meshloom.dialects.tir.kernel import Bind, Block, Grid, Loop, Statement, blocks, statements
+from meshloom.dialects.tir.kernel import Bind, Block, Loop, blocks, statements
 from meshloom.dialects.tir.terms import Buffer, Term
+from meshloom.passes.analysis.structure import in_memory_order
 from meshloom.passes.buffers.regions import touched_region
-from meshloom.passes.fusion.inlining import as_one_term
-from meshloom.passes.schedule.cpu.accesses import in_memory_order, strides
-from meshloom.passes.schedule.cpu.rows import write_rows
-from meshloom.passes.schedule.launches import Launches
-from meshloom.passes.schedule.tiling import share
-
-_ROWS, _COLUMNS = 8, 512
-"""A program takes rows to hide the latency of each step, or neighbours to fill its vectors."""
-
-
-def launch_loop(out: Launches, loop: Loop) -> None:
-    if _has_independent_iterations(loop):
-        with out.tiler.loop(loop.axes[:1], {}, Grid()):
-            write_in_order(out, (replace(loop, axes=loop.axes[1:]),))
-        return
-    axes, targets = _independent_axes(loop), [block.target for block in blocks(loop.body)]
-    is_across = bool(axes) and strides(targets, axes[-1], out.target.cpu.lanes) == {1}
-    with out.tiler.loop(axes, share(axes, _COLUMNS if is_across else _ROWS), Grid()):
-        write_in_order(out, (loop,), axes)
-
-
-def write_in_order(out: Launches, body: tuple[Statement, ...], opened: Ranges = ()) -> None:
-    """Inside the current program, which has a tile of the `opened` axes."""
-    tiler = out.tiler
-    for statement in body:
-        if isinstance(statement, Loop):
-            before, tiler.body = tiler.body, []
-            write_in_order(out, statement.body, opened)
-            tiler.body = [*before, Loop(statement.axes, tuple(tiler.body), statement.scratch)]
-        elif isinstance(statement, Bind):
-            tiler.body.append(statement)
-        else:
-            nest = as_one_term(statement)
-            write_rows(
-                out, replace(nest, spatial=tuple(a for a in nest.spatial if a not in opened))
-            )
 
 
 def _written(loop: Loop) -> set[Buffer]:
     return {block.buffer for block in blocks(loop.body)}
 
 
-def _has_independent_iterations(loop: Loop) -> bool:
-    """Whether the values of its first axis touch disjoint parts of each buffer that it writes."""
+def has_independent_iterations(loop: Loop, shared: Collection[Buffer]) -> bool:
+    """Whether the values of its first axis touch disjoint parts of each buffer that it writes.
+    Each has its own copy of the loop's scratch, unless that is `shared`.
+    """
     if not loop.axes:
         return False
     axis, inner = loop.axes[0], (replace(loop, axes=loop.axes[1:]),)
@@ -62,10 +29,10 @@ def _has_independent_iterations(loop: Loop) -> bool:
         steps = ((substitute(s.start, {axis.var: axis.var + 1}) - s.start, s.length) for s in spans)
         return any(is_nonnegative(step - length, (axis,)) for step, length in steps)
 
-    return all(map(is_divided, _written(loop) - own))
+    return all(map(is_divided, _written(loop) - own.difference(shared)))
 
 
-def _independent_axes(loop: Loop) -> Ranges:
+def independent_axes(loop: Loop) -> Ranges:
     """Those that every block has, and along which no point reads or writes another's elements."""
     found, written = blocks(loop.body), _written(loop)
     if not found or any(isinstance(s, Bind) for s, _ in statements(loop.body)):

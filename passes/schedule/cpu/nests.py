@@ -1,0 +1,19 @@
+"""The native schedule of a nest, by its structure."""
+
+from meshloom.dialects.tir.kernel import Block
+from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.structure import matmuls
+from meshloom.passes.schedule.cpu.attention import launch_attention
+from meshloom.passes.schedule.cpu.matmuls import launch_matmuls
+from meshloom.passes.schedule.cpu.rows import launch_rows
+from meshloom.passes.schedule.cpu.staging import without_repeats
+from meshloom.passes.schedule.launches import Launches
+
+
+def launch_natively(out: Launches, nest: Block) -> None:
+    if Attention.match(nest):
+        launch_attention(out, nest)
+    elif matmuls(nest):
+        launch_matmuls(out, nest)
+    else:
+        launch_rows(out, without_repeats(out, nest))
