@@ -10,10 +10,10 @@ from meshloom.core import executable as ex
 from meshloom.core.placement import Partial
 from meshloom.dialects.dist import AnnotateOp, ReshardOp, layout_of
 from meshloom.dialects.relax.function import parameters
-from meshloom.dialects.relax.operator import TensorOp
 from meshloom.driver.reference.sites import label_of, name_of
 from meshloom.inspection.explain.facts import Cause, Name, OpLocation
 from meshloom.passes.precision.views import is_view
+from meshloom.passes.probes import is_cast
 
 
 def _parts(location: Attribute) -> Iterator[Attribute]:
@@ -48,16 +48,12 @@ def _first_partial(value: SSAValue) -> SSAValue:
     return value
 
 
-def _is_cast(op: Operation) -> bool:
-    return isinstance(op, TensorOp) and op.OPERATOR.name == "cast"
-
-
 def _reader(op: Operation) -> Operation | None:
     """The first op that takes its result, beyond reshards and casts."""
     first = None
     for user in (use.operation for use in op.results[0].uses):
         first = user if first is None or user.is_before_in_block(first) else first
-    return _reader(first) if first and (isinstance(first, ReshardOp) or _is_cast(first)) else first
+    return _reader(first) if first and (isinstance(first, ReshardOp) or is_cast(first)) else first
 
 
 class Causes:
@@ -95,13 +91,13 @@ class Causes:
         names, source = _unwrapped(location)
         name, module, *_ = *names, "", ""
         is_inside = bool(name) and not name.startswith("ccl.")
-        reason = "it reduces along a divided dimension" if is_inside else "it is written in the IR"
+        reason = "it reduces along a sharded dimension" if is_inside else "it is written in the IR"
         return Cause(OpLocation(name or ReshardOp.name, Name(module), source), reason)
 
     def _maker(self, value: SSAValue) -> OpLocation:
         """A cast or a view says less than the op before it, or the argument."""
         while isinstance(op := value.owner, Operation):
-            if not (_is_cast(op) or is_view(op) or isinstance(op, ReshardOp)) or op.operands[1:]:
+            if not (is_cast(op) or is_view(op) or isinstance(op, ReshardOp)) or op.operands[1:]:
                 return site_of(op)
             value = op.operands[0]
         return self._arguments[value]

@@ -209,7 +209,7 @@ def test_each_mesh_axis_has_its_own_source(explained):
     data = explained("--mesh", "dp=2,tp=2", *shard, text=PRODUCTS)
     assert origins(data)["x"] == ("inferred", "output")
     assert origins(data)["b"] == ("inferred", "a")
-    assert ("all_reduce", "softmax", "it reduces along a divided dimension") in causes(data)
+    assert ("all_reduce", "softmax", "it reduces along a sharded dimension") in causes(data)
 
 
 def test_an_annotation_inside_the_graph_is_a_source(explained):
