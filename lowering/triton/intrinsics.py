@@ -53,19 +53,29 @@ def truth(comparison: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rounds_up(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Whether `a // b` is above the floor. Tensors round towards zero, but constants round down."""
-    return truth(a % b != 0) & truth(((a % b) ^ b) < 0)
+def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """For a positive `b`. Triton miscompiles `//` and `%` of a run of negative numbers, which it
+    takes to be constant in the same groups as a run of positive ones. So none is ever divided.
+    """
+    sign = tl.where(a < 0, -1, 0)
+    return ((a ^ sign) // b) ^ sign
 
 
 @triton.jit
 def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where(rounds_up(a, b), a % b + b, a % b)
+    return a - floor_div(a, b) * b
 
 
 @triton.jit
-def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where(rounds_up(a, b), a // b - 1, a // b)
+def floor_div_any(a: tl.tensor, b: tl.tensor, unsigned: tl.constexpr) -> tl.tensor:
+    """For any operands. As in NumPy, dividing by zero gives zero, and the least integer over -1
+    wraps. LLVM would assume that neither happens, even in lanes that are masked off.
+    """
+    a, b = tl.broadcast(a, b)
+    dividend, divisor = tl.abs(a).to(unsigned), tl.abs(tl.where(b == 0, 1, b)).to(unsigned)
+    quotient = dividend // divisor
+    ceiling = tl.where(quotient * divisor == dividend, quotient, quotient + 1)
+    return tl.where(b == 0, 0, tl.where((a ^ b) < 0, -ceiling.to(a.dtype), quotient.to(a.dtype)))
 
 
 @triton.jit
@@ -79,7 +89,11 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return -maximum(-a, -b)
+    if INTERPRETED:
+        result = tl.where(a != a, a, tl.where(a < b, a, b))
+    else:
+        result = tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+    return result
 
 
 @triton.jit
@@ -94,12 +108,22 @@ def reduce_max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def reduce_min(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return -reduce_max(-x, axis)
+    if INTERPRETED:
+        result = tl.min(x, axis) + tl.sum(tl.where(x != x, x, 0.0), axis)
+    else:
+        result = tl.reduce(x, axis, minimum)
+    return result
 
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """In f32, `tl.exp` rounds `x * log2(e)` first, and so loses up to six bits."""
+    return tl.exp(x) if INTERPRETED else libdevice.exp(x)
 
 
 @triton.jit
@@ -131,6 +155,6 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fmod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """On a card, `%` subtracts a rounded product."""
+    """On a GPU, `%` subtracts a rounded product."""
     x, y = tl.broadcast(x, y)
     return x % y if INTERPRETED else libdevice.fmod(x, y)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import singledispatchmethod
 from pathlib import Path
@@ -14,7 +15,9 @@ from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Call, Expr, evaluate_shape, in_order, leaves
 from meshloom.dialects import tile
+from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tile import tile_spec
+from meshloom.dialects.tir.ops import parameter_spec
 from meshloom.dialects.tir.terms import COMPARISONS, SHIFTS
 from meshloom.lowering.python_source import (
     INFIX,
@@ -29,14 +32,18 @@ from meshloom.lowering.python_source import (
     size_parameter,
     ungrouped,
 )
+from meshloom.lowering.triton.approximation import approximated
 
 _CALLS = {
     "select": "tl.where",
     "tanh": "tanh",
     "pow": "power",
     "fmod": "fmod",
-    "floordiv": "floor_div",
+    "exp": "exp",
 }
+
+# In f32, `/` and `tl.sqrt` are approximate.
+_ROUNDED_F32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
 
 _RANGES = {
     None: "range({})",
@@ -60,8 +67,25 @@ def _index_call(call: Call, left: str, right: str) -> str:
         right = f"tl.maximum({right}, 1)"
     if is_nonnegative(call.left):
         return divided(call, left, right)
-    # Triton's division rounds towards zero.
     return f"floor_{call.function.removeprefix('floor')}({left}, {right})"
+
+
+def _is_negative_zero(value: float) -> bool:
+    """Triton 3.6 drops the sign of that literal."""
+    return value == 0 and math.copysign(1, value) < 0
+
+
+def _full(spec: Spec, value: float) -> str:
+    if _is_negative_zero(value):
+        return f"({_full(spec, 0.0)} * -1.0)"
+    return f"tl.full({list(spec.shape)}, {number(value)}, {_dtype_code(spec.dtype)})"
+
+
+def _exact_reciprocal(divisor: SSAValue) -> float | None:
+    if not isinstance(constant := divisor.owner, tile.ConstantOp) or constant.spec.shape:
+        return None
+    fraction, exponent = math.frexp(value := constant.option("value"))
+    return 1 / value if abs(fraction) == 0.5 and abs(exponent) < 100 else None
 
 
 def _symbols(launch: tile.LaunchOp) -> tuple[Expr, ...]:
@@ -70,6 +94,16 @@ def _symbols(launch: tile.LaunchOp) -> tuple[Expr, ...]:
         if isinstance(op, tile.IndexOp):
             found |= leaves(op.option("value")) - set(op.option("names"))
     return in_order(found)
+
+
+def _row_lengths(launch: tile.LaunchOp) -> frozenset[Expr]:
+    """The symbols in the row lengths of matrices that are loaded straight into a `tile.dot`."""
+    lengths = []
+    for dot in (op for op in launch.walk() if isinstance(op, tile.DotOp)):
+        for source in (factor.owner for factor in dot.args[:2]):
+            if isinstance(source, tile.LoadOp):
+                lengths += parameter_spec(source.args[0]).shape[-1:]
+    return leaves(*lengths)
 
 
 def _descriptor(op: tile.BoxOp) -> executable.Descriptor:
@@ -96,6 +130,12 @@ class _Printer:
             if isinstance(op, tile.BoxOp) and _descriptor(op) not in self.boxes:
                 self.boxes[_descriptor(op)] = self.name(f"{op.args[0].name_hint or 'buffer'}_boxes")
         self.parameters = ", ".join((*self.code.values(), *self.boxes.values(), *sizes))
+        self.approximated = approximated(launch)
+        # Triton compiles again when a size is 1 or a multiple of 16. Only matmuls gain from that,
+        # whose rows can then be loaded 16 bytes at a time.
+        aligned = _row_lengths(launch)
+        free = [n for s, n in self.sizes.items() if s.leaf.kind != "rank" and s not in aligned]
+        self.decorator = "@triton.jit" + f"(do_not_specialize={free})" * bool(free)
 
     def print_block(self, block: Block) -> None:
         for op in block.ops:
@@ -131,7 +171,8 @@ class _Printer:
             constant, dtype = arg.owner, tile_spec(arg).dtype
             if isinstance(constant, tile.ConstantOp) and not constant.spec.shape and dtype in typed:
                 value = constant.option("value")
-                normal = dtype is DType.F32 and not 0 < abs(value) < 1e-37
+                tiny = 0 < abs(value) < 1e-37 or _is_negative_zero(value)
+                normal = dtype is DType.F32 and not tiny
                 if normal or dtype in (DType.I32, DType.I64):
                     yield number(value)
                     continue
@@ -155,8 +196,7 @@ class _Printer:
 
     @expression.register
     def _(self, op: tile.ConstantOp) -> str:
-        value = number(op.option("value"))
-        return f"tl.full({list(op.spec.shape)}, {value}, {_dtype_code(op.spec.dtype)})"
+        return _full(op.spec, op.option("value"))
 
     @expression.register
     def _(self, op: tile.IndexOp) -> str:
@@ -182,6 +222,12 @@ class _Printer:
             if DType.BF16 in (source, target):
                 return f"{'from' if source is DType.BF16 else 'to'}_bf16({args[0]})"
             return f"tl.cast({args[0]}, {_dtype_code(target)})"
+        if op in self.approximated:
+            return f"tl.exp({args[0]})" if kind == "exp" else " / ".join(map(grouped, args))
+        if kind == "div" and (reciprocal := _exact_reciprocal(op.args[1])):
+            return f"{grouped(self.code[op.args[0]])} * {reciprocal}"
+        if kind in _ROUNDED_F32 and target is DType.F32:
+            return f"{_ROUNDED_F32[kind]}({', '.join(args)})"
         if kind in INFIX:
             code = f" {INFIX[kind]} ".join(map(grouped, args))
             return f"truth({code})" if kind in COMPARISONS and not op.spec.shape else code
@@ -193,20 +239,24 @@ class _Printer:
             return f"{'' if source.is_float else 'tl.'}{kind}imum({', '.join(args)})"
         if kind in ("pow", "fmod", "floordiv"):
             args = [self.code[arg] for arg in op.args]
+        if kind == "floordiv":
+            typed = (
+                code
+                if tile_spec(arg).dtype is target
+                else f"tl.cast({code}, {_dtype_code(target)})"
+                for arg, code in zip(op.args, args, strict=True)
+            )
+            return f"floor_div_any({', '.join(typed)}, tl.uint{8 * target.itemsize})"
         return f"{_CALLS.get(kind, f'tl.{kind}')}({', '.join(args)})"
 
     @expression.register
     def _(self, op: tile.BroadcastOp) -> str:
         (source,), (shape, dtype) = op.args, op.spec
-        constant = source.owner
-        value = (
-            number(constant.option("value"))
-            if isinstance(constant, tile.ConstantOp)
-            else self.code[source]
-        )
+        if isinstance(constant := source.owner, tile.ConstantOp):
+            return _full(op.spec, constant.option("value"))
         if tile_spec(source).shape:
             return f"tl.broadcast_to({self.code[source]}, {list(shape)})"
-        return f"tl.full({list(shape)}, {value}, {_dtype_code(dtype)})"
+        return f"tl.full({list(shape)}, {self.code[source]}, {_dtype_code(dtype)})"
 
     @expression.register
     def _(self, op: tile.ArrangeOp) -> str:
@@ -308,7 +358,7 @@ def print_triton(kernel: tile.KernelOp, names: Namer) -> list[executable.KernelC
             launch.grid.data,
         )
         printer.print_block(launch.body.block)
-        header = f"@triton.jit\ndef {name}({printer.parameters}):"
+        header = f"{printer.decorator}\ndef {name}({printer.parameters}):"
         source = printer.lines.function(header, kernel.sym_name.data)
         conditions = tuple(high - low for low, high in grid.conditions)
         kernel_of_launch = executable.KernelCode(

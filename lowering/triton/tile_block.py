@@ -27,8 +27,8 @@ from meshloom.dialects.tir.terms import (
     identity,
     unwidened,
 )
-from meshloom.lowering.triton.tile_boxes import Box, find_box
 from meshloom.lowering.triton.tile_values import Names, Tile, TileBuilder
+from meshloom.lowering.triton.tma import Box, find_box
 
 
 def tile_width(size: Size) -> int:
@@ -203,7 +203,7 @@ class BlockLowering:
         return self.build.map(term.op, *map(self.term, term.args))
 
     def _dot(self) -> Tile | None:
-        """A sum of products whose factors share only the reduction axis is a matrix product."""
+        """A sum of products whose factors share only the reduction axis is a matmul."""
         block, build, order = self.block, self.build, self.build.order
         value, depth = block.value, block.reduce[0].var if len(block.reduce) == 1 else None
         if not (isinstance(value, Apply) and value.op == "mul" and block.combiner == "sum"):

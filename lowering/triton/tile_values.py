@@ -95,6 +95,9 @@ class TileBuilder:
             return self.map("ne", value, self.constant(0, value.dtype))
         if DType.F32 not in (value.dtype, dtype) and (value.dtype.is_narrow or dtype.is_narrow):
             value = self.cast(value, DType.F32)
+        if value.dtype.is_float and not dtype.is_float and dtype.itemsize < 4:
+            # A direct conversion would saturate at 16 bits, where PyTorch's wraps.
+            value = self.cast(value, DType.I32)
         return Tile(
             self.op(tile.MapOp, [value.value], self.spec(value.axes, dtype), "cast"), value.axes
         )

@@ -28,6 +28,9 @@ def launch_options(kernel: KernelCode) -> dict[str, int]:
     # Fusing a multiply and an add in one place and not in another would make a value differ from
     # its own recomputation, which arg-max compares it with.
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+    if torch.version.hip is None:
+        # Otherwise libdevice takes subnormal numbers for zero, and `ceil(1e-40)` is 0.
+        options["enable_reflect_ftz"] = False
     return options | {"launch_pdl": True} if kernel.dependent else options
 
 

@@ -7,7 +7,7 @@
 // TRITON:       def exp{{\w*}}(x{{\w*}}, out{{\w*}}, n{{\w*}}):
 // TRITON-NEXT:  # From exp.
 // TRITON:       tl.program_id(0)
-// TRITON:       tl.store(out{{\w*}} + {{.*}}tl.exp(
+// TRITON:       tl.store(out{{\w*}} + {{.*}}exp(
 !t = !relax.tensor<[n], f32>
 func.func @symbols_are_arguments(%x: !t) -> !t {
   %y = relax.exp %x : !t

@@ -1,4 +1,4 @@
-"""Finding the accesses that are one box of a matrix, which a card can copy without addresses."""
+"""Finding the accesses that TMA can copy: those that are one box, or tile, of a matrix."""
 
 import math
 from typing import NamedTuple
