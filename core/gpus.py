@@ -18,9 +18,7 @@ _RATES = {
 
 @dataclass(frozen=True)
 class Gpu:
-    """`shared_memory` is the most bytes that one program may stage, and `processors` is how many
-    programs run at once if each takes all of that.
-    """
+    """`shared_memory` is the most bytes that one program may stage. `processors` counts the SMs."""
 
     arch: str
     shared_memory: int

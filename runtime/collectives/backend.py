@@ -74,6 +74,9 @@ class Backend:
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
 
+    def abort(self) -> None:
+        """Comes before `close` after a failure. Ends the collectives that a GPU is waiting in."""
+
     def close(self) -> None:
         """Lets go of connections, so that peers which wait in a collective get an error."""
 

@@ -8,6 +8,9 @@ the workers' order, as it would be in one process.
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
+from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -16,6 +19,7 @@ from meshloom.core.errors import ExecutionError
 from meshloom.runtime.arrays import Array, to_torch
 from meshloom.runtime.collectives.backend import Backend, Exchange, Membership
 from meshloom.runtime.session.options import START_SECONDS
+from meshloom.runtime.targets.device import Device
 from meshloom.runtime.targets.tensors import reduce_tensors
 
 _GLOO_RING_BYTES = 1 << 20
@@ -70,6 +74,20 @@ class DistributedBackend(Backend):
                 if worker in members:
                     self._groups[axis] = made[members]
                     made[members].set_timeout(timedelta(seconds=membership.timeout))
+        self._on_gpu = gpu is not None
+        self._devices: set[Device[Any]] = set()
+        if self._on_gpu:
+            _resetting_graphs_at_shutdown().add(self)
+
+    def reset_graphs_of(self, group: dist.ProcessGroup) -> None:
+        if group in self._groups.values():
+            for device in self._devices:
+                device.reset_graphs()
+
+    def abort(self) -> None:
+        for group in dict.fromkeys(self._groups.values()) if self._on_gpu else ():
+            self.reset_graphs_of(group)
+            group.abort()
 
     def close(self) -> None:
         for group in dict.fromkeys(self._groups.values()):
@@ -117,7 +135,7 @@ class DistributedBackend(Backend):
         dist.gather(_bytes(source), rows, group=group, group_dst=exchange.root)
 
     def send(self, exchange: Exchange) -> None:
-        group = self._groups[exchange.axis]
+        group = self._group(exchange)
         for source in exchange.sources:
             dist.send(_bytes(_flat(source)), group=group, group_dst=exchange.receiver)
         for target in exchange.targets:
@@ -125,7 +143,27 @@ class DistributedBackend(Backend):
 
     def _operands(self, exchange: Exchange) -> tuple[torch.Tensor, torch.Tensor, dist.ProcessGroup]:
         source, target = map(_flat, (*exchange.sources, *exchange.targets))
-        return source, target, self._groups[exchange.axis]
+        return source, target, self._group(exchange)
+
+    def _group(self, exchange: Exchange) -> dist.ProcessGroup:
+        self._devices.add(exchange.device)
+        return self._groups[exchange.axis]
+
+
+@cache
+def _resetting_graphs_at_shutdown() -> WeakSet[DistributedBackend]:
+    """NCCL waits for ever if it is shut down while a CUDA graph holds its collectives. That may be
+    the work of the caller's own `destroy_process_group`, for which PyTorch has no hook.
+    """
+    backends, shutdown = WeakSet[DistributedBackend](), dist.ProcessGroup.shutdown
+
+    def after_graphs(group: dist.ProcessGroup) -> None:
+        for backend in backends:
+            backend.reset_graphs_of(group)
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = after_graphs  # type: ignore[method-assign, assignment]
+    return backends
 
 
 def _flat(buffer: torch.Tensor | Array) -> torch.Tensor:

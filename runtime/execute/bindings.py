@@ -35,6 +35,9 @@ class Binding:
         self.worker, self.device, self.value = worker, device, value
         self.buffers: list[Any] = [None] * len(executable.tensors)
         self.loose: list[int] = []
+        self.arena: Any = None
+        self.skipped: dict[str, Action] = {}
+        """For a device that `compiles_late`, a launch of each kernel that these sizes leave out."""
         self._executable, self._memory = executable, memory
         self._shape = cache(lambda shape: tuple(map(value, shape)))
         self._views: dict[int, list[int]] = defaultdict(list)
@@ -47,7 +50,7 @@ class Binding:
 
     def lay_out(self, arena: Any, resident: dict[int, Any]) -> None:
         """`resident` has the weights and the states."""
-        tensors = self._executable.tensors
+        self.arena, tensors = arena, self._executable.tensors
         held = [n for n in range(len(tensors)) if self._executable.holds(self.worker, n)]
         for position in held:
             if (base := tensors[position].base) is not None:
@@ -136,6 +139,10 @@ class Binding:
         if id(kernel) not in self._commands:
             self._commands[id(kernel)] = self._evaluated(kernel)
         if (command := self._commands[id(kernel)]) is None:
+            if self.device.compiles_late and kernel.name not in self.skipped:
+                given = [self.buffers[tensor] for tensor in launch.tensors]
+                values = list(map(self.value, kernel.sizes))
+                self.skipped[kernel.name] = self.device.bind(kernel, given, values, 0)
             return None
         name, source, _, sizes, programs, scratch, work = command
         if kernel.language == "llvm":

@@ -73,7 +73,6 @@ class Host:
 
     def close(self) -> None:
         self.abandon()
-        # NCCL waits for the graphs that use it to be freed.
         self.drop(list(self.held))
         # After a fault, a GPU refuses even to be waited for.
         with suppress(ExecutionError):

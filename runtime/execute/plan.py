@@ -1,6 +1,7 @@
 """Resolving an executable's steps, for one binding, into calls that have nothing left to decide."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from meshloom.core.executable import Executable
@@ -9,7 +10,7 @@ from meshloom.runtime.collectives.backend import Backend
 from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.execute.loop import Feeds
 from meshloom.runtime.execute.segments import segments_of
-from meshloom.runtime.execute.tasks import checked, feed_tasks, step_tasks
+from meshloom.runtime.execute.tasks import checked, feed_tasks, poisoning_tasks, step_tasks
 from meshloom.runtime.faults import blame, fault
 from meshloom.runtime.shard_map import is_replica
 
@@ -63,10 +64,11 @@ class Plan:
         self._devices = list(dict.fromkeys(binding.device for binding in bindings.values()))
         for each in self._devices:
             with blame(min(bindings), "to compile its kernels"):
-                each.prepare([task.action for task in self.tasks if task.device is each])
-        self._segments = segments_of(
-            checked(self.tasks, executable, bindings) if checking else self.tasks
-        )
+                skipped = (b.skipped.values() for b in bindings.values() if b.device is each)
+                actions = (task.action for task in self.tasks if task.device is each)
+                each.prepare([*actions, *chain(*skipped)])
+        tasks = [*poisoning_tasks(executable, bindings), *self.tasks]
+        self._segments = segments_of(checked(tasks, executable, bindings) if checking else tasks)
 
     def resume(self) -> None:
         """Must come first, each time that the caller hands over control."""

@@ -18,7 +18,7 @@ from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.execute.checking import Checker
 from meshloom.runtime.execute.loop import Feeds
 from meshloom.runtime.faults import blame
-from meshloom.runtime.targets.device import Action, Device
+from meshloom.runtime.targets.device import POISON, Action, Device
 from meshloom.runtime.targets.native.commands import Recording
 
 _Find: TypeAlias = Callable[[Binding, int], Any]
@@ -53,6 +53,16 @@ def checked(
     found += [Task(checker.end, None, w, name, last) for w, checker in checkers.items()]
     found += [task for task in tasks if task.step == last]
     return sorted(found, key=lambda task: task.step)
+
+
+def poisoning_tasks(executable: Executable, bindings: Mapping[int, Binding]) -> Iterator[Task]:
+    """A program that reads what another has yet to write then finds no value of an earlier call."""
+    given = {port.tensor for port in executable.inputs}
+    for worker, binding in bindings.items():
+        if (device := binding.device).poisons_scratch:
+            results = (binding.buffers[n] for n in binding.loose if n not in given)
+            for memory in (binding.arena, *results):
+                yield Task(partial(device.fill, memory, POISON), device, worker, "poisoning", -1)
 
 
 def step_tasks(

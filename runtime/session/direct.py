@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from meshloom.core.executable import Executable
-from meshloom.runtime.arrays import Array, to_numpy
+from meshloom.runtime.arrays import to_numpy
 from meshloom.runtime.execute.loaded_executable import LoadedExecutable
 from meshloom.runtime.execute.plan import Plan
-from meshloom.runtime.faults import blame
+from meshloom.runtime.faults import fault
 from meshloom.runtime.session.signature import Signature
 from meshloom.runtime.targets.tensors import TensorDevice, reduce_tensors
 
@@ -32,78 +33,83 @@ class DirectCalls:
         self._device: TensorDevice = loaded().device
         dtypes = (executable.tensors[port.tensor].dtype for port in executable.inputs)
         self._dtypes = [getattr(torch, dtype.library_name) for dtype in dtypes]
+        self._ranks = list(map(executable.rank_in_stage, range(executable.mesh.size)))
+        self._on_gpu = self._device.place.type == "cuda"
 
-    def _accepts(self, inputs: Sequence[Any]) -> bool:
-        """Other calls go through the host, which also words their refusals."""
-        kinds = self._device.place.type, "cpu"
-        return (
-            0 < len(inputs) == len(self._dtypes)
-            and all(
-                isinstance(each, torch.Tensor)
-                and each.dtype is dtype
-                and each.layout is torch.strided
-                and each.device.type in kinds
-                for each, dtype in zip(inputs, self._dtypes, strict=True)
-            )
-            and any(each.device.type == kinds[0] for each in inputs)
-        )
+    def _shapes(self, inputs: Sequence[Any]) -> tuple[tuple[int, ...], ...] | None:
+        """None for the calls that go through the host, which also words their refusals."""
+        if len(inputs) != len(self._dtypes):
+            return None
+        shapes, is_near = [], False
+        for position, each in enumerate(inputs):
+            is_dense = isinstance(each, torch.Tensor) and each.layout is torch.strided
+            if not is_dense or each.dtype is not self._dtypes[position]:
+                return None
+            if each.is_cuda if self._on_gpu else each.is_cpu:
+                is_near = True
+            elif not each.is_cpu:
+                return None
+            shapes.append(tuple(each.shape))
+        return tuple(shapes) if is_near else None
 
     def run(self, inputs: Sequence[Any]) -> list[torch.Tensor] | None:
         """The outputs, on the first input's device. It does nothing with inputs elsewhere."""
-        if not self._accepts(inputs):
+        if (shapes := self._shapes(inputs)) is None:
             return None
-        executable = self._executable
-        signature = self._signature(tuple([tuple(each.shape) for each in inputs]))
+        executable, signature = self._executable, self._signature(shapes)
         plan = self._loaded().plan(signature.symbols)
         inputs = [each.detach() if each.requires_grad else each for each in inputs]
-        with blame(0, "in a call"):
-            check = self._start_check(signature, inputs)
+        try:
             self._write(plan, signature, inputs)
             # Kernels survive any index. Without state to spoil, the GPU need not idle for a check.
-            if executable.states:
-                check()
+            later = self._check(signature, inputs, at_once=bool(executable.states))
+            arrived = self._device.fetch(list(later.values())) if later else list
             plan.start()
             first = len(executable.outputs)
             checks = range(first, first + len(executable.checks))
             computed = plan.fetch(checks) if checks else None
             outputs = [self._output(plan, signature, i, inputs[0].device) for i in range(first)]
-            if not executable.states:
-                check()
+            for position, indices in zip(later, arrived(), strict=True):
+                signature.check_input(position, indices)
+        except Exception as error:
+            raise fault(0, "in a call", error) from None
         if computed:
             signature.assemble(computed())
         return outputs
 
-    def _start_check(
-        self, signature: Signature, inputs: Sequence[torch.Tensor]
-    ) -> Callable[[], None]:
-        """What it returns waits for the indices to reach the host, and checks them."""
-        indices = {position: _extremes(inputs[position]) for position in signature.bounded}
-        near = {i: each for i, each in indices.items() if each.device == self._device.place}
-        for position in indices.keys() - near.keys():
-            signature.check_input(position, to_numpy(indices[position]))
-        wait: Callable[[], list[Array]] = self._device.fetch(list(near.values())) if near else list
-
-        def check() -> None:
-            for position, array in zip(near, wait(), strict=True):
-                signature.check_input(position, array)
-
-        return check
+    def _check(
+        self, signature: Signature, inputs: Sequence[torch.Tensor], at_once: bool
+    ) -> dict[int, torch.Tensor]:
+        """Checks indices against their bounds, or gives by position those that are still to be."""
+        later = {}
+        for position in signature.bounded:
+            indices = inputs[position]
+            count = indices.numel()
+            if count > _WHOLE_INDICES:
+                indices = torch.stack(indices.aminmax())
+            if not at_once and indices.device == self._device.place:
+                later[position] = indices
+            elif count == 1:
+                signature.check_input(position, np.array(indices.item()))
+            else:
+                signature.check_input(position, to_numpy(indices))
+        return later
 
     def _write(self, plan: Plan, signature: Signature, inputs: Sequence[torch.Tensor]) -> None:
         for worker, binding in plan.bindings.items():
+            rank = self._ranks[worker]
             for position, tensor in plan.inputs[worker].items():
-                rank, buffer = self._executable.rank_in_stage(worker), binding.buffers[tensor]
                 shard = signature.inputs[position].cut(inputs[position], rank)
                 if isinstance(shard, torch.Tensor):
-                    binding.device.copy(buffer, shard)
+                    binding.buffers[tensor].copy_(shard)
                 else:
-                    binding.device.write(buffer, shard)
+                    binding.device.write(binding.buffers[tensor], shard)
 
     def _output(
         self, plan: Plan, signature: Signature, position: int, place: torch.device
     ) -> torch.Tensor:
         shards: dict[int, torch.Tensor] = {
-            self._executable.rank_in_stage(worker): plan.bindings[worker].buffers[held[position]]
+            self._ranks[worker]: plan.bindings[worker].buffers[held[position]]
             for worker, held in plan.results.items()
             if position in held
         }
@@ -111,8 +117,3 @@ class DirectCalls:
             return shards[0].clone() if shards[0].device == place else shards[0].to(place)
         shards = {rank: shard.to(place) for rank, shard in shards.items()}
         return signature.results[position].assemble(shards, torch.Tensor.new_empty, reduce_tensors)
-
-
-def _extremes(indices: torch.Tensor) -> torch.Tensor:
-    """A tensor with the same least and greatest element."""
-    return indices if indices.numel() <= _WHOLE_INDICES else torch.stack(indices.aminmax())

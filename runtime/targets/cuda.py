@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import triton
@@ -26,22 +27,24 @@ _CAPTURE_LOCK = threading.Lock()
 
 
 class CudaDevice(TensorDevice):
+    compiles_late = True
+
     def __init__(self, gpu: int) -> None:
         if not isinstance(tl.sum, triton.JITFunction):
             raise ExecutionError('the target "cuda" cannot run with TRITON_INTERPRET set; unset it')
         super().__init__(torch.device("cuda", gpu))
         self._gpu = gpu
         self._stream = torch.cuda.current_stream(gpu)
+        self._replays = WeakSet[_Replay]()
 
     def fetch(self, sources: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
         # A copy that does not block lands in pinned memory, which torch pools.
         copies = [source.to("cpu", non_blocking=True) for source in sources]
         arrived = self._stream.record_event()
-        views = list(map(to_numpy, copies))
 
         def wait() -> list[Array]:
             arrived.synchronize()
-            return views
+            return list(map(to_numpy, copies))
 
         return wait
 
@@ -59,7 +62,12 @@ class CudaDevice(TensorDevice):
             compile_together([action for action in actions if isinstance(action, BoundLaunch)])
 
     def schedule(self, work: Action) -> Action:
-        return _Replay(work, self.place)
+        self._replays.add(replay := _Replay(work, self.place))
+        return replay
+
+    def reset_graphs(self) -> None:
+        for replay in self._replays:
+            replay.reset()
 
     def selected(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.place)
@@ -124,6 +132,12 @@ class _Replay:
                 self._graph = self._capture()
         self._graph.replay()
 
+    def reset(self) -> None:
+        """A traceback may hold on to the graph, so dropping it is not enough."""
+        graph, self._graph = self._graph, None
+        if graph is not None:
+            graph.reset()
+
     # A capture makes tensors for torch's random state, which later captures write in any mode.
     @torch.inference_mode(False)
     def _capture(self) -> torch.cuda.CUDAGraph:
@@ -133,6 +147,10 @@ class _Replay:
         # Other threads, NCCL's watchdog among them, must stay free to call CUDA.
         capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
         # Collecting another session's graphs in the middle of a capture would invalidate it.
-        with _CAPTURE_LOCK, collector_paused(), capture:
-            self._work()
+        try:
+            with _CAPTURE_LOCK, collector_paused(), capture:
+                self._work()
+        except BaseException:
+            graph.reset()
+            raise
         return graph

@@ -50,6 +50,14 @@ class Device(Protocol[Buffer]):
     is_native: bool = False
     """Whether it has `record` and `replay`."""
 
+    compiles_late: bool = False
+    """Whether a kernel is compiled in `prepare`, which then also gets the launches that only other
+    sizes make, so that those compile nothing.
+    """
+
+    poisons_scratch: bool = False
+    """Whether each call starts with `POISON` in the arena and in its results."""
+
     def allocate(self, nbytes: int) -> Buffer:
         """Aligned bytes, all zero."""
 
@@ -106,6 +114,10 @@ class Device(Protocol[Buffer]):
     def replay(self, recordings: Sequence[Recording]) -> Action:
         """Prepares to repeat them in one native call."""
         raise NotImplementedError
+
+    def reset_graphs(self) -> None:
+        """Frees what `schedule` has captured, without waiting. Work in flight still ends."""
+        return
 
     def close(self) -> None:
         """Any thread may call it. A native call that is running ends with an error."""

@@ -55,15 +55,17 @@ def require(target: TargetName) -> None:
 
 
 def describe_gpu(gpu: int) -> Gpu:
+    """It only asks. Making a GPU the current one would create a context on it."""
     import torch
     from triton.runtime import driver
 
-    with torch.cuda.device(gpu):
-        arch = driver.active.get_current_target().arch
+    found = torch.cuda.get_device_properties(gpu)
+    arch = (
+        found.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}"
+    )
     # This is the figure that Triton holds a kernel's shared memory against when it loads it.
-    found = driver.active.utils.get_device_properties(gpu)
-    name = arch if isinstance(arch, str) else f"sm_{arch}"
-    return Gpu(name, int(found["max_shared_mem"]), int(found["multiprocessor_count"]))
+    shared_memory = driver.active.utils.get_device_properties(gpu)["max_shared_mem"]
+    return Gpu(arch, int(shared_memory), found.multi_processor_count)
 
 
 def target_here(name: TargetName, gpus: Sequence[int] | None = None) -> Target:

@@ -4,22 +4,25 @@ Triton means a process to be interpreted from its import onwards, or not at all.
 interpreter is switched on for one launch at a time, so the same process can also compile.
 """
 
+import inspect
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
 from triton.runtime.jit import JITFunction
 
 from meshloom.core.executable import KernelCode
 from meshloom.runtime.targets.device import Action
-from meshloom.runtime.targets.launching import TRITON_LOCK, bind_launch
+from meshloom.runtime.targets.launching import TRITON_LOCK, BoundLaunch, bind_launch
 from meshloom.runtime.targets.tensors import TensorDevice
 
 # Everything that is patched during a launch. Triton itself restores only some of it.
@@ -38,6 +41,8 @@ _PATCHED = (
 
 
 class InterpreterDevice(TensorDevice):
+    poisons_scratch = True
+
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
 
@@ -48,7 +53,7 @@ class InterpreterDevice(TensorDevice):
         sizes: Sequence[int],
         programs: int,
     ) -> Action:
-        return _interpreting()(bind_launch(kernel, buffers, sizes, programs, interpret=True))
+        return partial(_run, bind_launch(kernel, buffers, sizes, programs, interpret=True))
 
     def schedule(self, work: Action) -> Action:
         return np.errstate(all="ignore")(work)
@@ -57,14 +62,33 @@ class InterpreterDevice(TensorDevice):
         pass
 
 
+def _run(launch: BoundLaunch) -> None:
+    """A GPU runs programs in no particular order, so they are shuffled, the same way each time."""
+    function, count = launch.function.fn, launch.programs
+    parameters = inspect.signature(function).parameters.values()
+    with _interpreting(function):
+        arguments = [
+            value if parameter.annotation is tl.constexpr else interpreter._implicit_cvt(value)
+            for parameter, value in zip(parameters, launch.arguments, strict=True)
+        ]
+        interpreter_builder.set_grid_dim(count, 1, 1)
+        # The first runs last, so that even two programs are out of order.
+        for program in (*random.Random(count).sample(range(1, count), count - 1), 0):
+            interpreter_builder.set_grid_idx(program, 0, 0)
+            _rewrite(function)(*arguments)
+
+
 @contextmanager
-def _interpreting() -> Iterator[None]:
+def _interpreting(kernel: Callable[..., Any]) -> Iterator[None]:
     """Lets a kernel call Triton's library: `tl.sum` and the like were defined for compiling."""
     with TRITON_LOCK:
         saved = [dict(vars(owner)) for owner in _PATCHED]
         try:
-            # A launch patches the modules that the kernel names; the library names `tl.core`.
+            # This patches the modules that a function names; the library names `tl.core`.
             _patch_lang(tl.sum.fn)
+            _patch_lang(kernel)
+            # Triton 3.6 converts an array of one element to an int, which NumPy 2.4 refuses.
+            tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
             # Overflow checks take almost half of the time, and only report in Triton's debug mode.
             options = replace(interpreter_builder.options, sanitize_overflow=False)
             interpreter_builder.options = options

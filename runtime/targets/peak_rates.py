@@ -14,7 +14,7 @@ from meshloom.runtime.targets import devices
 
 _RUNS = 5
 
-# The copies are larger than any cache, and the products large enough to fill the device.
+# The copies are larger than any cache, and the matmuls large enough to fill the device.
 _GPU_BYTES, _GPU_SIDE = 1 << 30, 8192
 
 
@@ -75,7 +75,7 @@ def _on_gpu(dtype: DType, gpu: int | None) -> Limits:
         return 2 * _GPU_BYTES / least(partial(target.copy_, source))
 
     def multiply_rate() -> float:
-        # A card multiplies constants faster than real data, because they draw less power.
+        # A GPU multiplies constants faster than real data, because they draw less power.
         element, generator = getattr(torch, dtype.library_name), torch.Generator("cuda")
         shape = 3, _GPU_SIDE, _GPU_SIDE
         left, right, product = torch.randn(shape, dtype=element, device="cuda", generator=generator)

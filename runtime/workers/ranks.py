@@ -66,6 +66,8 @@ class Ranks(Workers):
                     f"{mesh.size} worker{'s' * (mesh.size > 1)}; each rank is one worker, so give "
                     f"a mesh such as tp={self._size}"
                 )
+            if (gpu := membership.gpus[self._rank]) is not None:
+                _check_distinct(self._exchange(_identity(gpu), slow=True))
             with self._in_step():
                 self._host = Host(target, membership)
             self.pids = self._exchange(os.getpid(), slow=True)
@@ -110,6 +112,9 @@ class Ranks(Workers):
         """Closing its connections is also how a rank stops the others from waiting for it."""
         host, self._host = self._host, None
         if host is not None:
+            # A GPU that waits for a peer which has stopped could never be waited for.
+            if self.failure is not None:
+                host.backend.abort()
             host.close()
         if self._group is not None:
             leave(self._group)
@@ -187,6 +192,22 @@ class Ranks(Workers):
                     f"{text.splitlines()[-1]}"
                 )
         return ExecutionError(text if is_own else f"worker {self._rank} lost the others: {text}")
+
+
+def _identity(gpu: int) -> tuple[str, str | None]:
+    """What NCCL tells GPUs apart by. Ranks may each see theirs under the same number."""
+    return str(torch.cuda.get_device_properties(gpu).uuid), os.environ.get("NCCL_HOSTID")
+
+
+def _check_distinct(gpus: Sequence[tuple[str, str | None]]) -> None:
+    for rank, gpu in enumerate(gpus):
+        if (first := gpus.index(gpu)) != rank:
+            count = len(set(gpus))
+            raise ExecutionError(
+                f"the job has {len(gpus)} ranks on {count} GPU{'s' * (count > 1)}, and NCCL does "
+                f"not let ranks {first} and {rank} share one\n  start one rank for each GPU, or "
+                'use the session "process", whose workers can share'
+            )
 
 
 def _join(seconds: float) -> dist.ProcessGroup:
