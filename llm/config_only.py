@@ -7,6 +7,7 @@ from meshloom.frontends import huggingface
 from meshloom.frontends.imported import Imported
 from meshloom.llm.language_model import SAVED_CONTEXT, check_context
 from meshloom.llm.placements import place_step
+from meshloom.llm.residual_stream import narrow_residual_stream
 
 
 def import_config(
@@ -22,4 +23,6 @@ def import_config(
     precision = code.precision.changed(dtype=dtype)
     decoder = huggingface.import_decoder(model, context, dtype)
     progress("importing", 1, 1)
-    return place_step(model, decoder, options), replace(code, precision=precision)
+    placed, code = place_step(model, decoder, options), replace(code, precision=precision)
+    narrow_residual_stream(placed.module, model, code)
+    return placed, code

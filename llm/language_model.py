@@ -173,7 +173,11 @@ class StepCompilation(Compilation):
         return [ByInput(step_inputs(form, [row])) for row in rows.chunks(form.chunk or len(tokens))]
 
     def import_with(self, options: CompileOptions) -> Imported:
-        return place_step(self._pretrained.model, self._step, options, self.decoder.slots)
+        from meshloom.llm.residual_stream import narrow_residual_stream
+
+        placed = place_step(self._pretrained.model, self._step, options, self.decoder.slots)
+        narrow_residual_stream(placed.module, self._pretrained.model, self.code)
+        return placed
 
     def find_weights(self) -> Weights:
         """With the buffers that the model computes from its config, such as RoPE's frequencies."""

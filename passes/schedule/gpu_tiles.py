@@ -9,7 +9,7 @@ from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import Expr, power_of_two
 from meshloom.dialects.tile import MIN_DOT_DEPTH
 from meshloom.dialects.tir.kernel import Block, Grid
-from meshloom.dialects.tir.terms import Load, Term, loads, unwidened
+from meshloom.dialects.tir.terms import Load, Term, loads, unwidened, walk
 from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.structure import (
     Matmul,
@@ -32,7 +32,7 @@ from meshloom.passes.schedule.tiling import (
 )
 
 FEW_ROWS = 4
-"""Up to here, a product streams its weights past the rows, and uses no tensor cores."""
+"""Up to here, a matmul is a GEMV: it streams its weights past the rows, without tensor cores."""
 
 FEW_QUERIES = 16
 """Up to here, the queries that read the same keys are one tile, and programs split the keys."""
@@ -45,14 +45,17 @@ _REARRANGING_BYTES = 1 << 16
 
 
 def rows(nest: Block) -> list[Tiling]:
+    """An f64 takes two registers, and its functions many more, so such tiles are smaller."""
+    less = 4 if any(term.dtype is DType.F64 for term in walk(nest.value)) else 1
+    axes = grid_axes(nest)
     return [
-        Tiling(row_tiles(nest, grid_axes(nest), row, whole), Grid(warps=warps), lanes=True)
+        Tiling(row_tiles(nest, axes, row // less, whole // less), Grid(warps=warps), lanes=True)
         for row, whole, warps in ((2048, 1024, 4), (4096, 2048, 8), (1024, 512, 2), (4096, 4096, 4))
     ]
 
 
 def streaming(nest: Block) -> list[Tiling]:
-    """For a product of few rows, or one that `tl.dot` cannot take."""
+    """A GEMV, for a matmul of few rows or one that `tl.dot` cannot take."""
     found = matmuls(nest)
     match, (column,) = found[0], widest(found[0].columns)
     across = share(match.rows, FEW_ROWS)
@@ -78,7 +81,7 @@ def streaming(nest: Block) -> list[Tiling]:
 
 
 class _Dot(NamedTuple):
-    """`speed` is the rate of a processor that has such a tile, relative to the best."""
+    """`speed` is the rate of an SM that has such a tile, relative to the best."""
 
     rows: int
     columns: int
@@ -95,7 +98,7 @@ _LARGE = (
     _Dot(64, 128, 64, 4, 5, 0.7),
     _Dot(64, 64, 64, 4, 5, 0.5),
 )
-# With one tile of rows, the weights' bytes set the time, and only narrow tiles fill the card.
+# With one tile of rows, the weights' bytes set the time, and only narrow tiles fill the GPU.
 _LOW = (
     _Dot(64, 128, 128, 4, 4),
     _Dot(64, 64, 128, 4, 4, 0.98),
@@ -172,7 +175,7 @@ def dots(nest: Block, gpu: Gpu, usual_rows: int) -> list[Tiling]:
 
 
 def _most_stages(gpu: Gpu) -> int:
-    """AMD's cards stage through registers, and gain nothing past two."""
+    """AMD's GPUs stage through registers, and gain nothing past two."""
     return 8 if gpu.capability else 2
 
 
@@ -202,13 +205,13 @@ def _within_memory(
 
 
 def _splits(keys: Axis, least: int, programs: int | None, gpu: Gpu) -> int:
-    """Among how many programs to split the keys, each with at least `least`, to fill the card."""
+    """Among how many programs to split the keys, each with at least `least`, to fill the GPU."""
     wanted = power_of_two(4 * gpu.processors // max(programs or gpu.processors, 1))
     return max(min(cover(keys, least * 32) // least, wanted), 1)
 
 
 def each_query(match: Attention, gpu: Gpu) -> list[Tiling]:
-    """A program takes one query and some of its keys, and uses no tensor cores."""
+    """Flash-Decoding: a program takes one query and some of its keys, without tensor cores."""
 
     def tiling(n: int, warps: int) -> Tiling:
         splits = _splits(match.keys, n, most_points(match.scored), gpu)
@@ -219,7 +222,7 @@ def each_query(match: Attention, gpu: Gpu) -> list[Tiling]:
 
 
 def attention(match: Attention, gpu: Gpu) -> list[Tiling]:
-    """A program takes a tile of queries."""
+    """FlashAttention: a program takes a tile of queries."""
     whole, keys, (query,) = head_tiles(match), match.keys, widest(match.queries)
     width, few = max(whole.values()), has_at_most(match.queries, FEW_QUERIES)
     narrow = is_16_bit_matmul(match.scores) and width <= 128
@@ -233,7 +236,7 @@ def attention(match: Attention, gpu: Gpu) -> list[Tiling]:
         if width > 64:
             choices = [(32, 16, 8, 1), (16, 16, 4, 1), (16, 32, 8, 1)]
     if match.dtype is not DType.F32 or min(whole.values()) < MIN_DOT_DEPTH:
-        # Without `tl.dot`, a product takes a register for each query, key and element.
+        # Without `tl.dot`, a matmul takes a register for each query, key and element.
         choices, narrow = [(max(256 // width, 1), 32, 4, 1)], False
     values = [each.value for each in match.sums if each.value]
 

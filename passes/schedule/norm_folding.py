@@ -6,7 +6,16 @@ The product then need not wait for the sum of squares, and the two can share a l
 from dataclasses import replace
 
 from meshloom.dialects.tir.kernel import Block
-from meshloom.dialects.tir.terms import Apply, Term, cast, reductions, replace_terms
+from meshloom.dialects.tir.terms import (
+    Apply,
+    Const,
+    Term,
+    cast,
+    const,
+    reductions,
+    replace_terms,
+    select,
+)
 from meshloom.passes.analysis.structure import Matmul, matmuls, used_by
 from meshloom.passes.fusion.inlining import as_one_term
 
@@ -17,6 +26,11 @@ def _factors(term: Term, match: Matmul) -> tuple[Term, Term] | None:
     match term:
         case Apply(dtype, "cast", (operand,)) if dtype.is_float and operand.dtype.is_float:
             return _factors(operand, match) if operand.dtype.wide is wide else None
+        case Apply(_, "select", (mask, Const(value=0), row)) if not used_by(mask, match.term.axes):
+            # A row that may not exist, such as the last of a dynamic number of them.
+            if inner := _factors(row, match):
+                factor, rest = (select(mask, const(0, wide), each) for each in inner)
+                return factor, rest
         case Apply(_, "mul", args):
             for ours, other in (args, args[::-1]):
                 if _is_norm(ours, match):

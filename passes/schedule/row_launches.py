@@ -34,7 +34,7 @@ def launch_rows(out: Launches, nest: Block) -> None:
 
 
 def _would_idle(nest: Block, gpu: Gpu) -> bool:
-    """Whether the rows are long, and too few to keep the card busy."""
+    """Whether the rows are long, and too few to keep the GPU busy."""
     lengths = (most_points(term.axes) or 0 for term in reductions(nest.value))
     long = min(lengths, default=0) >= _LONG_ROW
     return long and has_at_most(grid_axes(nest), gpu.processors // 4)

@@ -13,6 +13,7 @@ from meshloom.core.naming import Namer
 from meshloom.core.sizes import Expr, Shape, Size, ceildiv, has_variables, minimum, var
 from meshloom.dialects.tir.kernel import Bind, Block, Grid, Loop, Statement
 from meshloom.dialects.tir.terms import (
+    Apply,
     Buffer,
     Load,
     Reduce,
@@ -194,10 +195,10 @@ class Tiler:
             return height(term), str(term.axes)
 
         for _, members in groupby(sorted(pending, key=group), group):
-            self._reduce_together(list(members), tiles, lanes, peel)
+            self._reduce_together(list(members), tiles, lanes, peel, root)
 
     def _reduce_together(
-        self, terms: Sequence[Reduce], tiles: Tiles, lanes: bool, peel: bool
+        self, terms: Sequence[Reduce], tiles: Tiles, lanes: bool, peel: bool, root: Term
     ) -> None:
         axes = terms[0].axes
         results = [self.allocate(term.combiner, term) for term in terms]
@@ -220,8 +221,16 @@ class Tiler:
         with self.loop(axes, tiles):
             for term, body, element in zip(terms, bodies, partial, strict=True):
                 self.emit(element, body, term.combiner, () if wide else axes, looped)
-        if wide:
-            with self.loop(lane_axes, lane_tiles):
-                for term, element, result in zip(terms, partial, results, strict=True):
+        last = list(zip(terms, partial, results, strict=True))
+        if peel:
+            # With a folded norm's factor out of the way first, a GEMV needs fewer registers.
+            last.sort(key=lambda each: len(self.open_axes(each[0])))
+        for term, element, result in last:
+            if wide:
+                with self.loop(lane_axes, lane_tiles):
                     self.emit(result, element, term.combiner, lane_axes)
-        self.computed.update(zip(terms, results, strict=True))
+            self.computed[term] = result
+            for factor in walk(root) if peel and wide else ():
+                is_factor = isinstance(factor, Apply) and factor.op == "rsqrt"
+                if is_factor and factor.leaves == term.leaves and reductions(factor)[-1:] == [term]:
+                    self.hold("factor", factor)

@@ -91,7 +91,9 @@ def row_tiles(nest: Block, rows: Ranges, row_budget: int, budget: int) -> dict[E
     """A tile has up to `row_budget` elements of a row, and more `rows` up to `budget` in all."""
     found = reductions(nest.value)
     strided = bool(found and rows) and not is_contiguous(found[0].body, found[0].axes)
-    along = reduction_tiles(row_budget // (32 if strided else 1), nest.value)
+    # Neighbours in memory are then in different rows, so a tile needs many rows, and shorter ones.
+    row_budget //= 32 if strided else 1
+    along = reduction_tiles(row_budget, nest.value)
     after = share(tuple(axis for axis in nest.spatial if axis not in rows), row_budget)
     longest = max([volume(after), *(volume(along, term.axes) for term in found)])
     return along | after | share(rows, max(budget // longest, 32 if strided else 1))
