@@ -8,6 +8,28 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["MESHLOOM_CACHE_DIR"] = "off"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--mock-gpu", action="store_true", help="run `gpu` tests on a mock driver")
+
+
+def pytest_configure(config):
+    if config.getoption("--mock-gpu"):
+        import mock_gpu
+
+        mock_gpu.install()
+
+
+@pytest.fixture
+def mock_driver(request):
+    """For a `gpu` test that looks into the mock, whose list of events starts empty."""
+    if not request.config.getoption("--mock-gpu"):
+        pytest.skip("needs --mock-gpu")
+    from mock_gpu import devices
+
+    devices.events.clear()
+    return devices
+
+
 def pytest_collection_modifyitems(items):
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked:
@@ -15,4 +37,4 @@ def pytest_collection_modifyitems(items):
 
         if not torch.cuda.is_available():
             for item in marked:
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+                item.add_marker(pytest.mark.skip(reason="needs a GPU, or --mock-gpu"))

@@ -1,11 +1,9 @@
 """Compiling Triton kernels for a GPU that is not there."""
 
-import linecache
 import re
-import subprocess
-import tempfile
 
 import triton
+from ptx import read_cubin
 from triton._utils import canonicalize_dtype
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -13,6 +11,7 @@ from triton.compiler import ASTSource
 from meshloom.core.executable import Launch
 from meshloom.core.sizes import evaluate, leaves
 from meshloom.runtime.targets.launching import launch_options
+from meshloom.runtime.targets.source import define
 
 SM90_SHARED_MEMORY = 232_448
 
@@ -23,14 +22,10 @@ def target_of(gpu):
     return GPUTarget("hip", gpu.arch, 64)
 
 
-def compile_launch(executable, launch, worker=0, ones=False):
-    """With the alignment that a real launch would report. Triton folds sizes that are `ones`."""
+def compile_launch(executable, launch, worker=0):
+    """With the alignment that a real launch would report."""
     kernel = launch.kernel
-    filename = f"<offline {kernel.name} {hash(kernel.source)}>"
-    linecache.cache[filename] = (len(kernel.source), None, kernel.source.splitlines(True), filename)
-    namespace = {"__name__": "offline"}
-    exec(compile(kernel.source, filename, "exec"), namespace)
-    function = namespace[kernel.name]
+    function = define(kernel.name, kernel.source)
     dtypes = [executable.tensors[tensor].dtype for tensor in launch.tensors]
     elements = [canonicalize_dtype(dtype.library_name) for dtype in dtypes]
     types = [f"*{element}" for element in elements]
@@ -39,8 +34,6 @@ def compile_launch(executable, launch, worker=0, ones=False):
     for name, size in zip(function.arg_names[len(types) :], kernel.sizes, strict=True):
         if leaves(size) and leaves(size) <= ranks.keys():
             constants[name] = evaluate(size, ranks)
-        elif ones:
-            constants[name] = 1
         types.append("constexpr" if name in constants else "i32")
     aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(dtypes))}
     source = ASTSource(
@@ -50,16 +43,17 @@ def compile_launch(executable, launch, worker=0, ones=False):
 
 
 def resources(compiled):
-    """The registers of a thread, and the bytes that it spills to its stack."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return tuple(int(re.search(rf"\b{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    """The registers of a thread, and the bytes of them that it spills."""
+    if "cubin" in compiled.asm:
+        return read_cubin(lambda start, size: compiled.asm["cubin"][start : start + size])[1:]
+    registers, spilled = (
+        int(re.search(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"])[1])
+        for name in ("vgpr_count", "private_segment_fixed_size")
+    )
+    return registers, spilled
 
 
-def compile_all(executable, worker=0, ones=False):
+def compile_all(executable, worker=0):
     """Each distinct kernel's name, with what Triton made of it."""
     launches = {s.kernel.name: s for s in executable.steps if isinstance(s, Launch)}
-    return {name: compile_launch(executable, s, worker, ones) for name, s in launches.items()}
+    return {name: compile_launch(executable, s, worker) for name, s in launches.items()}

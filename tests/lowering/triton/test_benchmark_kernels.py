@@ -1,6 +1,7 @@
 """What the benchmark's models become for a GPU, at their real shapes, with one layer."""
 
 import importlib
+import json
 import re
 from collections import Counter
 from dataclasses import replace
@@ -9,13 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from dependent_launch import check_chain
 from offline import compile_launch, resources
 
 import meshloom as ml
 from meshloom.core.executable import Collective, Launch
 from meshloom.core.gpus import GPUS
+from meshloom.core.sizes import evaluate
 from meshloom.core.targets import Target
 from meshloom.driver.building import build_executable
+from meshloom.driver.options import CompileOptions, silent
+from meshloom.llm.config_only import import_config
 
 pytestmark = pytest.mark.xdist_group("benchmark kernels")
 
@@ -48,6 +53,7 @@ def exported(work, layers):
     return torch.export.export(model.eval().bfloat16(), inputs), model.SHARDED
 
 
+@cache
 def built(work, arch="sm_90", layers=1, workers=1, precision=None):
     program, shard = exported(work, layers)
     options = {"mesh": ml.Mesh(tp=workers), "shard": shard} if workers > 1 else {}
@@ -61,16 +67,16 @@ def compiled(work, arch="sm_90"):
     return {step.kernel: compile_launch(executable, step) for step in executable.steps}
 
 
-def products(work, arch="sm_90"):
-    """The launches of a layer's four products and its attention, and of the logits."""
+def matmuls(work, arch="sm_90"):
+    """The launches of a layer's four matmuls and its attention, and of the logits."""
     found = {k: code for k, code in compiled(work, arch).items() if k.flops > 1 << 19}
     assert len(found) == (5 if work is ENCODER else 6)
     return found
 
 
-def large_products(work, arch="sm_90"):
+def large_matmuls(work, arch="sm_90"):
     """A prefill's logits are for one token."""
-    return dict(list(products(work, arch).items())[:5])
+    return dict(list(matmuls(work, arch).items())[:5])
 
 
 @over(ALL + OTHERS)
@@ -82,7 +88,7 @@ def test_kernels_fit_the_card_and_do_not_spill(work):
 
 @over(DECODES)
 def test_decoding_loads_16_bytes_at_a_time(work):
-    for kernel, code in products(work).items():
+    for kernel, code in matmuls(work).items():
         loads = re.findall(r"ld\.global\S*", code.asm["ptx"])
         assert any(load.endswith("v4.b32") for load in loads), kernel.name
         # The weights are what a program reads once.
@@ -91,32 +97,45 @@ def test_decoding_loads_16_bytes_at_a_time(work):
 
 
 def test_a_batch_stages_16_bytes_at_a_time_for_the_tensor_cores():
-    for kernel, code in products(BATCH).items():
+    for kernel, code in matmuls(BATCH).items():
         sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global .*?\], (\w+)", code.asm["ptx"])
         assert set(sizes) == {"0x10"} and "mma" in code.asm["ptx"], kernel.name
 
 
 @over([PREFILL, ENCODER])
-def test_large_products_use_wgmma_descriptors_and_persistent_tiles(work):
-    for kernel, code in large_products(work).items():
+def test_large_matmuls_use_wgmma_descriptors_and_persistent_tiles(work):
+    for kernel, code in large_matmuls(work).items():
         assert "wgmma.mma_async" in code.asm["ptx"], kernel.name
         assert "cp.async.bulk.tensor" in code.asm["ptx"], kernel.name
         assert "attention" in kernel.name or kernel.programs == GPUS["sm_90"].processors
 
 
+def chain(work):
+    texts = {kernel.name: code.asm["ptx"] for kernel, code in compiled(work).items()}
+    return check_chain(built(work), texts)
+
+
 @over(ALL)
-def test_every_launch_is_dependent_and_writes_nothing_early(work):
-    for kernel, code in compiled(work).items():
-        early, wait, _ = code.asm["ptx"].partition("griddepcontrol.wait")
-        assert wait and code.metadata.launch_pdl, kernel.name
-        assert "st.global" not in early and "cp.async" not in early, kernel.name
+def test_every_launch_is_dependent_and_touches_nothing_unsettled_before_it_waits(work):
+    assert len(chain(work)) == len(built(work).steps)
+    assert all(code.metadata.launch_pdl for code in compiled(work).values())
 
 
 @over(DECODES)
-def test_decoding_asks_for_its_first_weights_before_it_waits(work):
-    for kernel, code in products(work).items():
-        early = code.asm["ptx"].partition("griddepcontrol.wait")[0]
-        assert "evict_first" in early or "attention" in kernel.name, kernel.name
+def test_decoding_asks_for_its_first_weights_and_keys_before_it_waits(work):
+    executable = built(work)
+    weights, cache = ({each.tensor for each in x} for x in (executable.weights, executable.states))
+    for launch, accesses in chain(work):
+        early = {launch.tensors[position] for position in accesses.early}
+        if launch.kernel in matmuls(work):
+            assert early >= cache if "attention" in launch.kernel.name else early & weights
+
+
+def test_decoding_takes_about_the_registers_of_hand_written_kernels():
+    """Those of a GEMV of the same tiles for each role, and of attention, under Triton 3.9."""
+    by_hand = (64, 92, 64, 95, 136, 96)
+    for (kernel, code), registers in zip(matmuls(DECODES[1]).items(), by_hand, strict=True):
+        assert resources(code)[0] <= 1.1 * registers, kernel.name
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -146,4 +165,29 @@ def test_other_cards_get_plain_forms(work, arch, form, dot):
         assert not kernel.dependent and not kernel.descriptors, kernel.name
         assert code.metadata.shared <= GPUS[arch].shared_memory, kernel.name
     if work is PREFILL:
-        assert all(dot in code.asm[form] for code in large_products(work, arch).values())
+        assert all(dot in code.asm[form] for code in large_matmuls(work, arch).values())
+
+
+def test_generate_decodes_with_the_benchmarks_kernels(tmp_path):
+    config = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256}
+    config |= {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    step, code = import_config(str(tmp_path), 1024, CompileOptions(target="cuda"), silent)
+    executable = build_executable(step.module, Target.named("cuda"), code.precision)
+
+    def gemvs(executable):
+        one = dict.fromkeys(executable.symbols, 1)
+        for launch in executable.steps:
+            programs, *conditions = (
+                evaluate(n, one) for n in (launch.kernel.programs, *launch.kernel.conditions)
+            )
+            if "evict_first" in launch.kernel.source and min(conditions, default=0) >= 0:
+                code = compile_launch(executable, launch)
+                yield programs, code.metadata.shared, *resources(code)
+
+    pairs = list(zip(gemvs(executable), gemvs(built(DECODES[1])), strict=True))
+    assert len(pairs) == 5
+    # An f32 operand would take more shared memory, and a norm that is not folded less.
+    for (*ours, registers, spilled), (*timed, most, _) in pairs:
+        assert ours == timed and registers <= 1.1 * most and not spilled, pairs

@@ -107,3 +107,25 @@ def test_a_session_opened_in_inference_mode_works_outside_it(build):
         session = b.open()
         session.call([x])
     assert session.call([x])[0].tolist() == [2, 2]
+
+
+RACING = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def racing(scratch, out):
+    program = tl.program_id(0)
+    tl.store(scratch + program, 1.0)
+    tl.store(out + program, tl.load(scratch))
+"""
+
+
+def test_a_program_that_relies_on_an_earlier_one_reads_poison_in_every_call(build):
+    b = build("interpret")
+    out = b.tensor([2])
+    b.launch("racing", RACING, b.scratch([2]), out, programs=2)
+    b.output(out, [2])
+    session = b.open()
+    for _ in range(2):
+        np.testing.assert_array_equal(session.call([])[0], [1, np.nan])

@@ -1,0 +1,32 @@
+"""A mock of the CUDA driver, under which the real `cuda` target runs on a machine without a GPU.
+
+Triton's JIT, compiler and launcher are the real ones. Below them is libcuda.c, whose launches run
+the compiled PTX on the host. It is no GPU: it says nothing of speed, and little of concurrency.
+"""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+VARIABLE = "MOCK_GPU"
+
+
+def environment():
+    """The variables under which a Python process starts with the mock in place."""
+    here = Path(__file__).parent
+    paths = str(here / "site"), str(here.parent), os.environ.get("PYTHONPATH")
+    return {VARIABLE: "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+@cache
+def install():
+    """For the rest of this process, and for those that it starts."""
+    from mock_gpu import driver, nccl, tensors, torch_cuda
+
+    for part in (driver, torch_cuda, tensors, nccl):
+        part.install()
+    if VARIABLE not in os.environ:
+        os.environ.update(environment())
+        # A session's workers take their path from here.
+        sys.path.insert(0, str(Path(__file__).with_name("site")))
