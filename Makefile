@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PROMPT ?= Explain in one sentence what a compiler does.
+WHEELS ?= build/wheels
 BIN := .venv/bin
 SOURCES := core dialects driver frontends inspection llm lowering passes runtime tools
 
-.PHONY: demo quick test lint docs
+.PHONY: demo quick test lint docs gpu-wheels gpu-check
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -27,6 +28,21 @@ test: .venv/installed
 docs: .venv/installed
 	$(BIN)/python docs/reference/generate.py
 	$(BIN)/python docs/pictures/draw.py
+
+# All that the target "cuda" imports, but for torch, Triton and NumPy. To gather them for another
+# machine, add such as PIP_FLAGS="--python-version 3.12 --platform manylinux_2_28_x86_64".
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip download --quiet --constraint constraints.txt --only-binary :all: $(PIP_FLAGS) \
+		--dest $(WHEELS) cloudpickle ml_dtypes rich safetensors setuptools xdsl xxhash
+	rm $(WHEELS)/numpy-*.whl
+
+# Without those wheels, PYTHON must have Meshloom installed.
+gpu-check:
+	rm -rf build/gpu-site
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps \
+		--find-links $(WHEELS) --target build/gpu-site . $(WHEELS)/*.whl)
+	PYTHONPATH=build/gpu-site:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m gpu_check $(STAGES)
 
 # mypy does not follow the package-dir mapping, so it reads a tree of links with the installed shape.
 lint: .venv/installed

@@ -9,6 +9,7 @@ import fnmatch
 import json
 import platform
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
@@ -129,14 +130,23 @@ def _run(rows: list[str], settings: Settings, as_json: bool) -> int:
     console, machine = Console(stderr=as_json, width=120, highlight=False), _machine(settings)
     console.print("; ".join(f"{name} {value}" for name, value in machine.items()))
     results: dict[str, Figures] = {}
+    failed: dict[str, str] = {}
     for row in rows:
-        results[row] = _measure(row, settings)
+        try:
+            results[row] = _measure(row, settings)
+        except Exception:
+            failed[row] = traceback.format_exc()
+            console.print(f"\n{row} failed:\n{failed[row]}", markup=False, soft_wrap=True)
+            continue
         console.print("", _table([{row: name, **each} for name, each in results[row].items()]))
     if targets := _targets(results, settings):
         console.print("", _table(targets))
-    wrong = [row for row in rows if not is_accurate(results[row])]
+    wrong = [row for row in results if not is_accurate(results[row])]
     if as_json:
-        print(json.dumps({"machine": machine, "rows": results, "targets": targets, "wrong": wrong}))
+        found = {"rows": results, "targets": targets, "wrong": wrong, "failed": failed}
+        print(json.dumps({"machine": machine, **found}))
+    if failed:
+        raise ml.Error(f"{', '.join(failed)} did not run to the end")
     if wrong:
         raise ml.Error(f"the answers are out of line with the peers' in {', '.join(wrong)}")
     return 0

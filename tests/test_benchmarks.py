@@ -45,6 +45,14 @@ def test_a_cache_that_lacks_a_token_fails_the_run(module, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["wrong"] == ["batch-1b"]
 
 
+def test_a_row_that_fails_loses_no_other(module, monkeypatch, capsys):
+    rows = {"broken": lambda _: 1 / 0, "sound": lambda _: {"meshloom": {"ms": 1.0}}}
+    monkeypatch.setattr(module("run"), "ROWS", rows)
+    assert module("run").main(FLAGS) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert list(report["rows"]) == ["sound"] and "ZeroDivisionError" in report["failed"]["broken"]
+
+
 def test_the_planning_benchmark_prints_its_plan(module, capsys):
     module("planning").main(["--layers", "1"])
     assert "'all_reduce': " in capsys.readouterr().out

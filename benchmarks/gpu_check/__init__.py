@@ -1,0 +1,1 @@
+"""`make gpu-check`: whether Meshloom works on this machine's GPU, the most telling things first."""

@@ -1,0 +1,101 @@
+"""`make gpu-check`, against the mock driver."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+
+
+def check(folder, *flags, **variables):
+    """It must do without the libraries that `make gpu-wheels` does not gather."""
+    for name in ("llvmlite", "onnx", "scipy", "transformers"):
+        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError('{name}', name='{name}')")
+    paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+    command = ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", "WHEELS=none"]
+    ended = subprocess.run(
+        [*command, f"STAGES=--out {folder / 'out'} {' '.join(flags)}"],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": paths} | variables,
+        capture_output=True,
+        text=True,
+    )
+    lines = [line for f in folder.glob("out/*/*.jsonl") for line in f.read_text().splitlines()]
+    return ended, list(map(json.loads, lines))
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return lambda name: importlib.import_module(f"gpu_check.{name}")
+
+
+def test_without_a_gpu_it_says_so_and_fails(tmp_path):
+    ended, records = check(tmp_path, CUDA_VISIBLE_DEVICES="", PYTHONPATH="")
+    assert ended.returncode and "needs a GPU, and PyTorch sees none" in ended.stderr
+    assert records == []
+
+
+@pytest.mark.gpu
+def test_each_kind_of_stage_passes(tmp_path):
+    stages = ["kernel", "ops", "model", "nccl", "quantised", "benchmark-decode-1b"]
+    ended, (first, *cases, last) = check(tmp_path, "--tiny", "--patience 20", *stages)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert first["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
+    assert list(dict.fromkeys(case["stage"] for case in cases)) == stages
+    assert last == {"passed": len(cases), "cases": len(cases)}
+    (text,) = tmp_path.glob("out/*/results.txt")
+    assert text.read_text() == ended.stdout and len(list(text.parent.iterdir())) == 2
+
+
+@pytest.mark.gpu
+def test_a_wrong_result_leaves_its_kernels_and_its_smallest_input(module, monkeypatch, tmp_path):
+    def sensitive(x, y):
+        return x + y if x.is_cuda else x + y * (x < 3)
+
+    comparing = module("comparing")
+    calls = [(torch.arange(float(n)), torch.ones(n)) for n in (2, 5, 9)]
+    rows = {"x": {0: "n"}, "y": {0: "n"}}
+    case = comparing.against_eager(comparing.Function(sensitive), calls, 0, dynamic=rows)
+    monkeypatch.setattr(module("cases"), "one_kernel", lambda tiny: {"add": case})
+    assert module("stage").main("kernel", str(tmp_path)) == 0
+    (found,) = module("results").Results(tmp_path).cases()
+    assert found["verdict"] == "wrong" and "has 4 at [3], in place of 3; 2 of 5" in found["detail"]
+    assert len(torch.load(tmp_path / "kernel/add/inputs.pt")[0]) == 5
+    assert "@triton.jit" in (tmp_path / "kernel/add/add.py").read_text()
+
+
+STAGE = """
+import os, signal, sys, time
+from pathlib import Path
+from gpu_check.results import Results
+
+name, results = sys.argv[1], Results(Path(sys.argv[2]))
+for case in {"kernel": ["dies", "after"], "ops": ["hangs"], "model": ["later"]}[name]:
+    if not (evidence := results.evidence(name, case)).exists():
+        evidence.mkdir(parents=True)
+        if case == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(600 * (case == "hangs"))
+        results.add_case(name, case, "passed", "")
+"""
+
+
+def test_a_crash_or_a_hang_loses_nothing_else(module, monkeypatch, tmp_path):
+    parent = module("__main__")
+    real = parent._run_process
+
+    def run_process(command, seconds):
+        return real([command[0], "-c", STAGE, *command[3:]], 5 if "ops" in command else seconds)
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmarks"))
+    monkeypatch.setattr(parent, "_run_process", run_process)
+    assert parent.main(["kernel", "ops", "model", "--out", str(tmp_path)]) == 1
+    cases = module("results").Results(next(tmp_path.iterdir())).cases()
+    assert [case["verdict"] for case in cases] == ["crashed", "passed", "timed out", "passed"]
