@@ -51,7 +51,7 @@ class Port:
     """A whole tensor that crosses between the caller and the workers, or stays on them as state.
 
     `bound` says that it indexes a dimension of that length, so each value must be in `[0, bound)`.
-    With `faults` it is one integer, and if that is `n > 0` the call failed with `faults[-n]`.
+    With `faults`, if its greatest element is `n > 0`, the call failed with `faults[-n]`.
     """
 
     name: str

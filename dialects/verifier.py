@@ -154,8 +154,8 @@ def _verify_port(kind: Attribute, attributes: Mapping[str, Attribute], module: M
     require(len(roles) <= 1, f"an argument has one role, not {' and '.join(roles)}")
     if isinstance(faults := attributes.get(FAULTS), ArrayAttr):
         is_text = all(isinstance(fault, StringAttr) for fault in faults)
-        is_code = CHECK in attributes and spec_of(kind) == ((), DType.I32)
-        require(is_text and is_code, f"{FAULTS} needs strings, on a {CHECK} that is one i32")
+        is_code = CHECK in attributes and spec_of(kind).dtype is DType.I32
+        require(is_text and is_code, f"{FAULTS} needs strings, on a {CHECK} of i32")
     for how in attributes.values():
         if isinstance(how, QuantizedAttr | EncodingAttr):
             how.verify_on(spec_of(attributes.get(GLOBAL, kind)))

@@ -14,7 +14,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from meshloom.core.dtypes import DType
 from meshloom.core.layout import place
 from meshloom.core.placement import Partial
-from meshloom.core.sizes import Shape
+from meshloom.core.sizes import Shape, leaves
 from meshloom.dialects.dist import GLOBAL, LOCAL_VIEW, DistTensorType, expect_local_view, mesh_of
 from meshloom.dialects.relax.function import (
     CHECK,
@@ -195,14 +195,16 @@ class CheckArithmetic(ModulePass):
 def _give(module: ModuleOp, function: func.FuncOp, chain: _Chain, kernels: Kernels) -> None:
     returned, results, value = return_op(function), result_attributes(function), chain.last
     assert value is not None
-    if rank := len(spec_of(value).shape):
-        oldest = kernels.call_operator("max", value, axes=tuple(range(rank)))
+    # The runtime takes the greatest element of all the workers', if their shapes agree.
+    rows = spec_of(value).shape
+    if any(name.leaf.kind == "rank" for name in leaves(*rows)):
+        oldest = kernels.call_operator("max", value, axes=tuple(range(len(rows))))
         value = _inserted(oldest, InsertPoint.before(returned), returned)
     attributes: dict[str, Attribute] = {CHECK: UnitAttr()}
     attributes[FAULTS] = ArrayAttr(map(StringAttr, chain.faults))
     if LOCAL_VIEW in module.attributes:
         mesh = mesh_of(module)
-        layout = place((), mesh, (Partial("max"),) * len(mesh.axes))
+        layout = place(spec_of(value).shape, mesh, (Partial("max"),) * len(mesh.axes))
         attributes[GLOBAL] = DistTensorType((layout, DType.I32))
     if stage_of(function) is not None:
         ports = (each for f in entry_functions(module) for each in result_attributes(f))

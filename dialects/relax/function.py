@@ -6,7 +6,7 @@
 | `relax.state`    | argument         | it starts as zeros, and keeps its updates between calls    |
 | `relax.bound`    | argument, result | its values index a dimension of this length                |
 | `relax.check`    | result           | it is not returned, only held against its bound or faults  |
-| `relax.faults`   | result           | a check's messages; if it is `n > 0`, the `n`th from last  |
+| `relax.faults`   | result           | messages; an element `n > 0` raises the `n`th from last    |
 | `relax.requires` | function         | sizes that must be non-negative in every call              |
 """
 

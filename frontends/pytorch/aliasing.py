@@ -139,6 +139,16 @@ class _Aliases:
         return set(nodes)
 
 
+def written_constants(program: ExportedProgram) -> Iterator[tuple[Tensor, Node]]:
+    """The tensors, other than weights and buffers, that outlive a call, each with a write to it."""
+    paths = program.graph_signature.inputs_to_lifted_tensor_constants
+    if writes := list(filter(is_write, program.graph.nodes)) if paths else []:
+        aliases = _Aliases(program)
+        for write in writes:
+            roots = (aliases.root(target).name for target in _written(write))
+            yield from ((program.constants[paths[root]], write) for root in roots if root in paths)
+
+
 def _check_write(write: Node, aliases: _Aliases) -> None:
     is_metadata = torch.Tag.inplace_view in getattr(write.target, "tags", ())
     for target in _written(write):

@@ -21,7 +21,7 @@ from meshloom.dialects.verifier import verify
 from meshloom.frontends.dynamic import Dynamic, named_dimensions
 from meshloom.frontends.failures import reported
 from meshloom.frontends.imported import Imported
-from meshloom.frontends.pytorch.aliasing import layout_dependence
+from meshloom.frontends.pytorch.aliasing import layout_dependence, written_constants
 from meshloom.frontends.pytorch.calling import (
     Outputs,
     by_full_names,
@@ -33,11 +33,14 @@ from meshloom.frontends.pytorch.calling import (
 )
 from meshloom.frontends.pytorch.decomposing import decomposed
 from meshloom.frontends.pytorch.eager import Eager
+from meshloom.frontends.pytorch.effects.reachable import Reachable
 from meshloom.frontends.pytorch.effects.repeating import Call, check_repeatable
 from meshloom.frontends.pytorch.effects.watching import Effects
 from meshloom.frontends.pytorch.exporting import Example
 from meshloom.frontends.pytorch.guards import given_guards, recorded_decisions, shape_guards
 from meshloom.frontends.pytorch.importer import import_graph
+from meshloom.frontends.pytorch.mutation import not_a_buffer
+from meshloom.frontends.pytorch.source import place
 from meshloom.frontends.pytorch.symbols import Symbols, input_nodes
 from meshloom.frontends.pytorch.weights import Weights
 
@@ -99,6 +102,8 @@ def import_torch(
     def traced() -> _Trace:
         with recorded_decisions() as decisions:
             program = example.export(orders, partial((effects := Effects()).record, model))
+        for tensor, write in written_constants(program):
+            raise not_a_buffer(Reachable({"": model}).name_of(tensor), place(write))
         return _Trace(model, program, decisions, effects)
 
     def for_strides(wanted: Mapping[str, Sequence[int]]) -> _Trace:

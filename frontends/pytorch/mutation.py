@@ -97,10 +97,7 @@ class Writes:
                     "  write to a clone, and return that"
                 )
             if spec.target is None or spec.target not in buffers.values():
-                raise ModelError(
-                    f'the model writes to "{spec.target}"{place(node)}\n'
-                    "  only a buffer can be updated; register it as one"
-                )
+                raise not_a_buffer(spec.target, place(node))
             if _is_in_place(node, spec.target, buffers):
                 finals.append(node)
             else:
@@ -124,6 +121,13 @@ class Writes:
     @property
     def paths(self) -> set[str]:
         return {*self.updates.values(), *self.replacements}
+
+
+def not_a_buffer(name: str | None, where: str) -> ModelError:
+    subject = f'"{name}"' if name else "a tensor that outlives the call"
+    return ModelError(
+        f"the model writes to {subject}{where}\n  only a buffer can be updated; register it as one"
+    )
 
 
 def _refuse_sharing(path: str, held: Mapping[str, torch.Tensor]) -> None:

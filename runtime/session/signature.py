@@ -80,8 +80,8 @@ class Signature:
         for number, bound in enumerate(self._check_bounds):
             port = self._executable.checks[number]
             found = wholes[len(self._executable.outputs) + number]
-            if port.faults and 0 < int(found) <= len(port.faults):
-                raise FailedCheckError(port.faults[-int(found)])
+            if port.faults and 0 < (age := found.max(initial=0)) <= len(port.faults):
+                raise FailedCheckError(port.faults[-age])
             _check_bound(port.name, found, bound, FailedCheckError)
         return wholes
 

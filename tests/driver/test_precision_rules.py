@@ -1,5 +1,6 @@
 """The user's rules reach the ops that they name, and nothing else."""
 
+import re
 import warnings
 
 import numpy as np
@@ -140,7 +141,7 @@ def test_opt_runs_a_file_of_registrations(tmp_path, capsys):
     )
     (path := tmp_path / "in.mlir").write_text(print_module(kernels()[0]))
     assert not main([str(path), "-p", f'to-mixed-precision{{dtype=f16 rules="{rules}"}}'])
-    assert capsys.readouterr().out.count('"never"} : !relax.tensor<[2, 8], f16>') == 2
+    assert len(re.findall(r'"never".*: !relax.tensor<\[2, 8\], f16>', capsys.readouterr().out)) == 2
     assert not ml.Precision.registered
 
 

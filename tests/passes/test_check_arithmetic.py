@@ -117,9 +117,10 @@ def two_layers(x, y, up, down):
     [
         {},
         {"mesh": TP, "shard": {"layers.up.weight": "S[0]"}},
+        {"mesh": ml.Mesh(tp=3), "shard": {"x": "S[0]"}},
         {"mesh": ml.Mesh(pp=2), "microbatches": 2},
     ],
-    ids=["one worker", "sharded", "stages"],
+    ids=["one worker", "sharded", "uneven rows", "stages"],
 )
 def test_an_overflow_of_f16_names_its_op_though_an_argmax_hides_it(target, options, tmp_path):
     torch.manual_seed(0)

@@ -20,6 +20,7 @@ from types import (
     NoneType,
 )
 from typing import Any, NoReturn, TypeAlias
+from weakref import ProxyTypes
 
 import numpy as np
 import torch
@@ -37,6 +38,7 @@ _RECORDS = frozenset({"types", "collections", "argparse", "queue", "_thread"})
 _MEMO = type(cache(int))
 _TABLES = ("_modules", "_parameters", "_buffers")
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator
+_LEAVES = torch.Tensor, *ProxyTypes
 _ABSENT = "<absent>"
 
 
@@ -75,7 +77,7 @@ class Reachable:
             for position, holder in enumerate(_holders(value)):
                 self._held[path, position] = holder, (items := holder.read())
                 for key, item in items.items():
-                    if type(item) in _ATOMS or isinstance(item, torch.Tensor):
+                    if type(item) in _ATOMS or issubclass(type(item), _LEAVES):
                         continue
                     queue.append((name := _name(path, holder, key), item))
                     if _is_iterator(item) and holder.write:
@@ -107,6 +109,8 @@ class Reachable:
         for place, (holder, items) in now._held.items():
             old = self._held[place][1] if place in self._held else {}
             for key in items | old:
+                if items.get(key, _ABSENT) is old.get(key, _ABSENT):
+                    continue
                 before, after = self._described(old, key), now._described(items, key)
                 if not (is_same(before, after) or isinstance(items.get(key), _Withheld)):
                     found[_name(place[0], holder, key)] = after

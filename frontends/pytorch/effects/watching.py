@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -20,6 +22,7 @@ from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch.effects.buffers import buffers_of, own_assignments, write_back
 from meshloom.frontends.pytorch.effects.outside import watching_outside
 from meshloom.frontends.pytorch.effects.reachable import Reachable, is_library
+from meshloom.frontends.pytorch.mutation import not_a_buffer
 from meshloom.frontends.pytorch.source import place_here
 
 Around: TypeAlias = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
@@ -27,6 +30,7 @@ Around: TypeAlias = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, An
 
 _DATA: Any = Tensor.data
 _LAYOUT_QUESTIONS = Tensor.stride, Tensor.is_contiguous, Tensor.storage_offset
+_IN_PLACE = re.compile(r"(?!requires_grad_)\w*[^_]_|__setitem__|__i(?!n[dtv]|ter)\w+__")
 _CLOCK = "the time"
 
 
@@ -34,19 +38,23 @@ _CLOCK = "the time"
 def intercepted(model: nn.Module, around: Around) -> Iterator[None]:
     """Export runs `around` in place of the model, with the model's own hooks inside it."""
     attributes = [(vars(each), dict(vars(each))) for each in model.modules()]
-    is_graph = isinstance(model, fx.GraphModule)
-    owner, name = (fx.Interpreter, "run") if is_graph else (model, "_call_impl")
-    call, is_inside = getattr(owner, name), False
+    owner: Any
+    if isinstance(model, fx.GraphModule):
+        owner, name = fx.Interpreter, "run"
+    elif type(model).__call__ is not nn.Module.__call__:
+        owner, name = type(model), "__call__"
+    else:
+        owner, name = model, "_compiled_call_impl"
+    call, is_inside = model._call_impl if owner is model else getattr(owner, name), False
 
     def instead(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_inside
-        if is_inside or (is_graph and args[0].module is not model):
+        own = () if owner is model else args[:1]
+        if is_inside or any((x.module if name == "run" else x) is not model for x in own):
             return call(*args, **kwargs)
         is_inside = True
         with own_assignments():
-            if is_graph:
-                return around(partial(call, args[0]), args[1:], kwargs)
-            return around(call, args, kwargs)
+            return around(partial(call, *own), args[len(own) :], kwargs)
 
     try:
         with patch.object(owner, name, instead):
@@ -126,6 +134,7 @@ class _Unseen(TorchFunctionMode):
             return args[0].detach()
         if function == _DATA.__set__:
             return self._assign_data(*args)
+        self._refuse_real_write(function, args, kwargs)
         asker = sys._getframe(1).f_globals.get("__name__")
         if function in _LAYOUT_QUESTIONS and not is_library(asker):
             self._effects.inspected.append(args[0])
@@ -136,6 +145,19 @@ class _Unseen(TorchFunctionMode):
             return function(torch.ops.aten.alias(args[0]), *args[1:], **kwargs)
         return function(*args, **kwargs)
 
+    def _name_of(self, tensor: Tensor) -> str | None:
+        return next(filter(None, (each.name_of(tensor) for each in self._known)), None)
+
+    def _refuse_real_write(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+        """Only weights, buffers and inputs are fake. A write to another tensor would be made."""
+        name = getattr(function, "__name__", "").partition(".")[0]
+        is_in_place = _IN_PLACE.fullmatch(name) or kwargs.get("inplace")
+        for target in pytree.tree_leaves(args[:1] if is_in_place else kwargs.get("out")):
+            if isinstance(target, Tensor) and not is_fake(target):
+                base = target if target._base is None else target._base
+                if path := self._name_of(target) or self._name_of(base):
+                    raise not_a_buffer(path, place_here())
+
     def _assign_data(self, tensor: Tensor, new: Tensor) -> None:
         """`tensor.data += 1` assigns what is there already."""
 
@@ -143,7 +165,7 @@ class _Unseen(TorchFunctionMode):
             return x.untyped_storage(), x.dtype, str((x.shape, x.stride(), x.storage_offset()))
 
         if view(tensor) != view(new):
-            name = next(filter(None, (each.name_of(tensor) for each in self._known)), None)
+            name = self._name_of(tensor)
             subject = f'"{name}.data"' if name else "a tensor's data"
             raise ModelError(
                 f"the model assigns to {subject}, which tracing cannot follow{place_here()}\n"

@@ -4,7 +4,7 @@
 // CHECK-SAME:  i32> {relax.check, relax.faults = ["first overflows f16{{.*}}", "second overflows f16
 // CHECK:       %[[FIRST:.*]] = relax.call_tir @check(%x)
 // CHECK:       %[[BOTH:.*]] = relax.call_tir @check_1(%y, %[[FIRST]])
-// CHECK:       relax.call_tir @max(%[[BOTH]])
+// CHECK:       func.return %a, %b, %[[BOTH]]
 !wide = !relax.tensor<[n, 4], f32>
 !narrow = !relax.tensor<[n, 4], f16>
 func.func @marked_casts_of_equal_rows_share_one_result(%x: !wide, %y: !wide) -> (!narrow, !narrow) {

@@ -51,6 +51,20 @@ def counter():
     return step
 
 
+class Called(nn.Identity):
+    calls = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return super().__call__(x) * self.calls
+
+
+def compiled():
+    model = module("self.compiled += 1; return x * self.compiled", compiled=0)
+    model.compile(backend="eager")
+    return model
+
+
 K = {"k": torch.zeros(4)}
 STATEFUL = {
     "pos": lambda: module(
@@ -83,12 +97,21 @@ STATEFUL = {
     '"n"': lambda: module("global n; n += 1; return x * n"),
     "memo": lambda: module("memo.append(1); return x * len(memo)"),
     "Model.shared": lambda: module("type(self).shared += 1; return x * self.shared"),
+    "kept": lambda: module("self.kept[0].add_(1); return x * self.kept[0]", kept=[X * 0]),
+    "box.t": lambda: module(
+        "self.box.t[1:] += x[1:]; return self.box.t + 0", box=types.SimpleNamespace(t=X * 0)
+    ),
+    "sliced": lambda: module("self.sliced[1:].add_(1); return x * self.sliced", sliced=X * 0),
+    "step": lambda: module("self.step[0] += 1; return x * self.step", step=torch.zeros(1)),
+    "via_data": lambda: module("self.via_data.data += 1; return x * self.via_data", via_data=X * 0),
+    "calls": Called,
+    "compiled": compiled,
     "training": lambda: module("y = x * self.training; self.eval(); return y"),
     "k.data": lambda: module("self.k.data = self.k + x; return self.k * 1", K),
     "w.data": lambda: module(
         "self.w.data = self.w + x; return self.w * 1", w=nn.Parameter(torch.zeros(4))
     ),
-    "plain": lambda: module("self.plain.data.add_(x); return self.plain * 1", plain=X * 0),
+    '"plain"': lambda: module("self.plain.data.add_(x); return self.plain * 1", plain=X * 0),
     '"k" changes its type': lambda: module(
         "self.k = self.k + x.mean(); return self.k * 1", {"k": torch.tensor(0)}
     ),

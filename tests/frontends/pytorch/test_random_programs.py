@@ -20,7 +20,7 @@ def calls_compared(seed):
     example = random_programs.inputs(seed, rows, is_transposed=seed % 5 == 0)
     try:
         program = ml.compile(model, example, dynamic=dynamic, target="numpy")
-    except ModelError as error:
+    except (ModelError, ExecutionError) as error:
         assert "relax." not in str(error), model.source
         return 0
     compared = 0

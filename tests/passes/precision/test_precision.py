@@ -37,11 +37,12 @@ def test_weights_take_half_the_bytes_and_a_tied_one_is_held_once(target, precisi
     assert report.weight_bytes == [2 * (12 * 16 + 2 * 32 * 16)]
 
 
-@narrow
-def test_casts_add_no_launch(precision):
-    wide = check(g := Graph(), block(g))
-    mixed = check(g := Graph(), block(g), precision=precision, tolerance=2e-2)
-    assert mixed.launches == wide.launches
+@pytest.mark.parametrize(("precision", "added"), [("bf16", 0), ("f16", 4)])
+def test_casts_add_no_launch_but_those_that_look_for_an_overflow(precision, added):
+    """In f16, three casts are checked, and the norm before one no longer joins its matmul."""
+    wide = check(g := Graph(), block(g), target="numpy")
+    mixed = check(g := Graph(), block(g), precision=precision, tolerance=2e-2, target="numpy")
+    assert mixed.launches == wide.launches + added
 
 
 @narrow
@@ -208,7 +209,8 @@ def test_partial_sums_may_exceed_f16():
     ("dtype", "chosen", "itemsize"),
     [
         ("f16", None, 4),
-        ("bf16", None, 2),
+        ("bf16", None, 4),
+        ("bf16", "bf16", 2),
         ("bf16", "f32", 4),
         ("f16", "f16", 2),
         ("f16", "bf16", 2),
