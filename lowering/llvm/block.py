@@ -52,7 +52,8 @@ class BlockWriter:
         self.block, self.b, self.indices, self._outer = block, indices.b, indices, outer
         self._memory = Memory(indices, pointers, spare, outer + block.axes)
         self._ahead = ahead
-        self._vector, self._lanes = block.vectorize[0] if block.vectorize else (None, 1)
+        self._vector = next((name for name, _ in block.vectorize), None)
+        self._lanes = next((lanes for _, lanes in block.vectorize), 1)
         self._unroll = dict(block.unroll)
         self._reduces_lanes = self._vector in (axis.var for axis in block.reduce)
 

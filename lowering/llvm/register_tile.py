@@ -100,11 +100,11 @@ class TileValues:
         return None
 
 
-def _transposed(b: Builder, rows: Sequence[Value]) -> list[Value]:
+def _transposed(b: Builder, square: Sequence[Value]) -> list[Value]:
     """A square of vectors. Each round but the last ones stays inside groups of four lanes, where
     shuffles are cheapest.
     """
-    rows, lanes = list(rows), len(rows)
+    rows, lanes = list(square), len(square)
 
     def exchange(distance: int, width: int, group: int) -> None:
         """Rows that far apart interleave their runs of `width` lanes, within each `group`."""

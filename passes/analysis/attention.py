@@ -242,9 +242,10 @@ def _shifted_score(weight: Term, key: Expr) -> tuple[Term, Term] | None:
     """`exp(score - a - b)` as the score and `a + b`."""
     if not (isinstance(weight, Apply) and weight.op == "exp"):
         return None
-    score, shifts = weight.args[0], []
+    score, shifts = weight.args[0], list[Term]()
     while isinstance(score, Apply) and score.op == "sub" and key not in score.args[1].leaves:
-        score, shifts = score.args[0], [score.args[1], *shifts]
+        shifts.insert(0, score.args[1])
+        score = score.args[0]
     return (score, reduce(partial(apply, "add"), shifts)) if shifts else None
 
 

@@ -97,6 +97,7 @@ def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:
     if not (found := looping(nest)):
         return None
     first = found[0]
+    part: Term
     inner = (term for term in reductions(first.body) if used_by(term, first.axes))
     if all(Matmul.match(term, (*nest.spatial, *first.axes)) for term in inner):
         if first is nest.value:

@@ -103,14 +103,15 @@ def _can_look_up(producer: Block, access: Load) -> bool:
 
 def _value_at(producer: Block, access: Load, ranges: Ranges) -> Term:
     """What the load would read, which is zero outside the buffer."""
-    data = {var(f"data.{n}"): pair for n, pair in enumerate(_looked_up(producer, access).items())}
-    places = producer.position(access.index) | {axis: own for own, (axis, _) in data.items()}
-    value = substitute_term(producer.value, places)
+    looked_up = _looked_up(producer, access)
+    places: dict[Expr, Size] = {axis: var(f"data.{n}") for n, axis in enumerate(looked_up)}
+    data: dict[Size | Term, Term] = {places[axis]: at for axis, at in looked_up.items()}
+    value = substitute_term(producer.value, producer.position(access.index) | places)
 
     def with_data(term: Term) -> Term:
         if isinstance(term, Load):
-            return term.buffer[tuple(data[at][1] if at in data else at for at in term.index)]
-        return data[term.size][1] if isinstance(term, Index) and term.size in data else term
+            return term.buffer[tuple(data.get(at, at) for at in term.index)]
+        return data.get(term.size, term) if isinstance(term, Index) else term
 
     value, zero = transform(value, with_data) if data else value, const(0, value.dtype)
     for entry, length in zip(access.index, access.buffer.shape, strict=True):

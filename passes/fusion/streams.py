@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from xdsl.dialects import func
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.naming import Namer
@@ -88,10 +88,10 @@ def _composed(
     return Kernel(given, made, tuple(body), tuple(scratch))
 
 
-def _fuse(calls: list[CallTIROp], kernels: Kernels) -> None:
+def _fuse(block: Block, calls: list[CallTIROp], kernels: Kernels) -> None:
     made = [value for call in calls for value in call.outputs]
     inputs = list(dict.fromkeys(v for call in calls for v in call.inputs if v not in made))
-    outputs = [v for v in made if any(use.operation not in calls for use in v.uses)]
+    outputs: list[SSAValue] = [v for v in made if any(use.operation not in calls for use in v.uses)]
     found = nests(kernel := _composed(calls, inputs, outputs, kernels))
     held = (nest.buffer for nest in found if not Attention.match(nest))
     is_lean = all(4 * expected(product(b.shape)) <= _elements(made[0]) for b in held)
@@ -106,7 +106,7 @@ def _fuse(calls: list[CallTIROp], kernels: Kernels) -> None:
         if op and any(value.owner in readers for value in op.operands):
             readers[op] = None
     for reader in reversed([each for each in readers if each not in calls]):
-        reader.detach()
+        block.detach_op(reader)
         Rewriter.insert_op(reader, InsertPoint.after(fused))
     for old, new in zip(outputs, fused.outputs, strict=True):
         new.name_hint = old.name_hint
@@ -122,4 +122,4 @@ def fuse_streams(function: func.FuncOp, kernels: Kernels) -> None:
             continue
         is_seed = _elements(op.outputs[0]) >= _LARGE and _has_matmul(kernels.of(op))
         if is_seed and (calls := _group(op, kernels)):
-            _fuse(calls, kernels)
+            _fuse(function.body.block, calls, kernels)

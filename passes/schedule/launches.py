@@ -73,7 +73,7 @@ class Launches:
             if (found := matmuls(nest)) and (mask := row_mask(nest, found[0].columns)):
                 # A tile whose rows are all masked has no depth to sum.
                 live = tiler.bind("live", "max", cast(mask, DType.I64), 1)
-                shallow = {m.term: _scaled_depth(m.term, live) for m in found}
+                shallow: dict[Term, Term] = {m.term: _scaled_depth(m.term, live) for m in found}
                 nest = replace(nest, value=replace_terms(nest.value, shallow))
             tiler.reduce_all(nest.value, tiling.tiles, tiling.lanes, tiling.grid.streaming)
             with tiler.loop(tuple(a for a in nest.spatial if a not in outer), tiling.tiles):

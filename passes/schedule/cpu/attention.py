@@ -45,6 +45,7 @@ def _launch(out: Launches, nest: Block, conditions: Conditions) -> None:
     for count in _QUERIES:
         own = {axis.var: even_tile(axis.extent, count, rows) for axis in widest(match.queries)}
         is_shared = (most_points(match.queries) or count) > rows
-        staging = "both" if is_shared else "keys"
-        tilings.append(Tiling(tiles | own, Grid(reversed=is_causal), staging=staging))
+        tilings.append(
+            Tiling(tiles | own, Grid(reversed=is_causal), staging="both" if is_shared else "keys")
+        )
     write_attention(out, nest, out.choose(tilings, conditions), conditions)

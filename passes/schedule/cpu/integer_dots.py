@@ -73,7 +73,8 @@ def packed_weight(term: Reduce, right: Term) -> PackedWeight | None:
     depth, *others = term.axes
     if others or depth.extent % _GROUP != 0 or term.dtype is not DType.F32:
         return None
-    level, scale = right, const(1, term.dtype)
+    level = right
+    scale: Term = const(1, term.dtype)
     if isinstance(right, Apply) and right.op == "mul":
         level, scale = right.args[0], _at(right.args[1], depth, 2 * _PAIR.var + 1)
     while isinstance(level, Apply) and level.op == "cast":

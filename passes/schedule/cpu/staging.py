@@ -111,7 +111,9 @@ def launch_with_padding(out: Launches, nest: Block, windowed: Mapping[Term, Rang
     planes = {t: (*o.depth, *(a for a in o.spatial if a not in outer)) for t, o in operands.items()}
     largest = max(most_points(axes) or math.inf for axes in planes.values())
     if largest > _MOST_HELD:
-        held = {t: staged(out, t, nest.spatial, depth, False) for t, depth in windowed.items()}
+        held: dict[Term, Term] = {
+            t: staged(out, t, nest.spatial, depth, False) for t, depth in windowed.items()
+        }
         launch_rows(out, replace(nest, value=replace_terms(nest.value, held)))
         return
     grid = Grid(cost=(bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)))
