@@ -105,3 +105,10 @@ def test_a_guides_example_prints_its_comments(page, capsys, monkeypatch, tmp_pat
     runpy.run_path("example.py")
     printed, wanted = capsys.readouterr().out.splitlines(), re.findall(r"print\(.*\)  # (.*)", code)
     assert printed == wanted if wanted else printed
+
+
+def test_the_custom_attention_is_one_kernel():
+    page = (DOCS / "internals" / "kernels.md").read_text("utf-8")
+    code = re.search(r"## Streamed matmuls\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+    assert "assert (program.report.launches" in code
+    exec(compile(code, "kernels.md", "exec"), {"__name__": "example"})

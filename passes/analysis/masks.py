@@ -4,9 +4,21 @@ import math
 from functools import partial, reduce
 from typing import NamedTuple
 
+from meshloom.core.bounds import Ranges
 from meshloom.core.dtypes import DType
-from meshloom.core.sizes import Expr, linear_in
-from meshloom.dialects.tir.terms import Apply, Const, Index, Term, apply, cast, const, index_value
+from meshloom.core.sizes import Expr, Size, linear_in
+from meshloom.dialects.tir.terms import (
+    Apply,
+    Const,
+    Index,
+    Term,
+    apply,
+    cast,
+    const,
+    index_value,
+    is_less,
+    transform,
+)
 
 _FAR = 1 << 40
 """A loaded bound is clamped to this, so that arithmetic on it cannot wrap around."""
@@ -129,3 +141,28 @@ def _solved(moving: Term, limit: Term, is_below: bool, axis: Expr) -> MaskBound:
             above = _solved(operand, apply("sub", 1, limit), False, axis)
             return _solved(operand, limit, True, axis) & above
     return MaskBound()
+
+
+def _size_of(term: Term) -> Size | None:
+    if isinstance(term, Const) and not term.dtype.is_float:
+        return int(term.value)
+    return term.size if isinstance(term, Index) else None
+
+
+def compared_sizes(term: Term) -> tuple[Size, Size] | None:
+    """The two sides, if the term is `left < right` on indices alone."""
+    if isinstance(term, Apply) and term.op == "lt":
+        left, right = map(_size_of, term.args)
+        return None if left is None or right is None else (left, right)
+    return None
+
+
+def decided(root: Term, ranges: Ranges) -> Term:
+    """Without the comparisons of indices that the ranges settle."""
+
+    def rewrite(term: Term) -> Term:
+        sizes = compared_sizes(term)
+        outcome = is_less(*sizes, ranges) if sizes else term
+        return outcome if isinstance(outcome, Const) else term
+
+    return transform(root, rewrite)

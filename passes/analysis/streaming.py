@@ -4,20 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
-from meshloom.core.bounds import Axis, Ranges, upper_bound
+from meshloom.core.bounds import Axis, upper_bound
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size, evaluate, leaves, product, var
 from meshloom.dialects.tir.kernel import Block, Kernel
 from meshloom.dialects.tir.terms import (
     COMBINERS,
-    Apply,
     Buffer,
-    Const,
-    Index,
     Reduce,
     Term,
     apply,
-    is_less,
     reductions,
     replace_terms,
     substitute_term,
@@ -25,6 +21,7 @@ from meshloom.dialects.tir.terms import (
     walk,
 )
 from meshloom.passes.analysis.attention import MAX_HEAD_WIDTH, Attention, looping
+from meshloom.passes.analysis.masks import compared_sizes, decided
 from meshloom.passes.analysis.structure import Matmul, has_at_most, used_by
 from meshloom.passes.fusion.inlining import as_one_term, inline
 
@@ -114,29 +111,6 @@ def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:
     return earlier, replace(nest, value=rest)
 
 
-def _size_of(term: Term) -> Size | None:
-    if isinstance(term, Const) and not term.dtype.is_float:
-        return int(term.value)
-    return term.size if isinstance(term, Index) else None
-
-
-def _comparison(term: Term) -> tuple[Size, Size] | None:
-    """The sizes of `left < right`."""
-    if isinstance(term, Apply) and term.op == "lt":
-        left, right = map(_size_of, term.args)
-        return None if left is None or right is None else (left, right)
-    return None
-
-
-def _decided(root: Term, ranges: Ranges) -> Term:
-    def rewrite(term: Term) -> Term:
-        sizes = _comparison(term)
-        outcome = is_less(*sizes, ranges) if sizes else term
-        return outcome if isinstance(outcome, Const) else term
-
-    return transform(root, rewrite)
-
-
 def _without_sinks(term: Term) -> Term:
     """A reduction over scores that a few other values are concatenated to, as one over the scores
     alone, combined with those values.
@@ -144,20 +118,18 @@ def _without_sinks(term: Term) -> Term:
     if not (isinstance(term, Reduce) and len(term.axes) == 1 and reductions(term.body)):
         return term
     ((key, extent),) = term.axes
-    body = _decided(term.body, term.axes)
+    body = decided(term.body, term.axes)
 
     def part(start: Size, length: Size) -> Term:
-        return _decided(substitute_term(body, {key: start + key}), (Axis(key, length),))
+        return decided(substitute_term(body, {key: start + key}), (Axis(key, length),))
 
-    for left, right in filter(None, map(_comparison, walk(body))):
+    for left, right in filter(None, map(compared_sizes, walk(body))):
         cut = right - left + key
         if key in leaves(cut) or any(name.leaf.kind == "var" for name in leaves(cut)):
             continue
         for start, count, rest in ((cut, extent - cut, 0), (0, cut, cut)):
             if isinstance(count, int) and 0 < count <= _MOST_SINKS:
-                sinks = [
-                    _decided(substitute_term(body, {key: start + n}), ()) for n in range(count)
-                ]
+                sinks = [decided(substitute_term(body, {key: start + n}), ()) for n in range(count)]
                 if not any(key in each.leaves for each in reductions(part(start, count))):
                     main = replace(
                         term, axes=(Axis(key, extent - count),), body=part(rest, extent - count)

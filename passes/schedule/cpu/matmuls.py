@@ -51,8 +51,8 @@ from meshloom.passes.schedule.cpu.integer_dots import (
     packed_weight,
     sum_in_integers,
 )
-from meshloom.passes.schedule.cpu.rows import reduce_all
-from meshloom.passes.schedule.cpu.staging import launch_with_padding, staged
+from meshloom.passes.schedule.cpu.rows import launch_rows, reduce_all
+from meshloom.passes.schedule.cpu.staging import launch_with_padding, staged, without_repeats
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.tiler import Tiler
@@ -182,6 +182,10 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
     if windowed and (most_points(match.rows) or cpu.panel) < cpu.panel // 2:
         # Too few filters share an input to fill the lanes, so those run along the input.
         launch_with_padding(out, nest, windowed)
+        return
+    if not match.rows and not any(_is_packed(m.right, cpu) for m in matmuls(nest)):
+        # With one row, nothing would repay the copy into panels.
+        launch_rows(out, without_repeats(out, nest))
         return
     best = min(options, key=partial(_cost, cpu=cpu))
     rows, columns = pairs[options.index(best)]

@@ -6,6 +6,7 @@ from meshloom.passes.analysis.structure import matmuls
 from meshloom.passes.schedule.cpu.attention import launch_attention
 from meshloom.passes.schedule.cpu.matmuls import launch_matmuls
 from meshloom.passes.schedule.cpu.rows import launch_rows
+from meshloom.passes.schedule.cpu.splitting import parts
 from meshloom.passes.schedule.cpu.staging import without_repeats
 from meshloom.passes.schedule.launches import Launches
 
@@ -13,7 +14,9 @@ from meshloom.passes.schedule.launches import Launches
 def launch_natively(out: Launches, nest: Block) -> None:
     if Attention.match(nest):
         launch_attention(out, nest)
-    elif matmuls(nest):
-        launch_matmuls(out, nest)
-    else:
-        launch_rows(out, without_repeats(out, nest))
+        return
+    for part in parts(nest):
+        if matmuls(part):
+            launch_matmuls(out, part)
+        else:
+            launch_rows(out, without_repeats(out, part))

@@ -73,7 +73,9 @@ class _Vectoriser:
     cpu: Cpu
 
     def lanes(self, axis: Axis) -> int:
-        return min(self.cpu.lanes, max(power_of_two(_length(axis)), 2))
+        """Accumulators of 64 bits take one register each, as others do."""
+        is_double = bool(self.block.reduce) and self.block.value.dtype.itemsize == 8
+        return min(self.cpu.lanes // (1 + is_double), max(power_of_two(_length(axis)), 2))
 
     def square_side(self, along: Axis) -> Axis | None:
         """The axis that makes a square with this one, in which loads are transposed."""
