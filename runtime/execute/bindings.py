@@ -94,7 +94,7 @@ class Binding:
     def renew(self, tensor: int) -> None:
         """Gives a moving tensor new memory, which the caller can keep after the call."""
         shape, dtype, nbytes = self._forms[tensor]
-        memory = self._memory.fresh(tensor, nbytes)
+        memory: Any = self._memory.fresh(tensor, nbytes)
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self.addresses[tensor] = start + (skipped := -start % ALIGNMENT)
         self._attach(tensor, np.ndarray(shape, dtype, memory, skipped))

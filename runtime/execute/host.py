@@ -10,6 +10,7 @@ from meshloom.core.executable import Executable
 from meshloom.core.targets import TargetName
 from meshloom.runtime.collectives import Connect
 from meshloom.runtime.collectives.backend import Backend, Membership, operations_of
+from meshloom.runtime.cores import default_threads, group_threads
 from meshloom.runtime.execute.checking import is_checking
 from meshloom.runtime.execute.loaded_executable import LoadedExecutable
 from meshloom.runtime.faults import blame, fault
@@ -30,9 +31,9 @@ class Host:
         self.held: dict[int, Any] = {}
         self.is_checking = is_checking()
         gpus = membership.gpus
+        threads = membership.threads or group_threads(list(gpus), default_threads())
         opened = {
-            gpu: open_device(target, gpu, self.is_checking, membership.threads)
-            for gpu in {*gpus.values()}
+            gpu: open_device(target, gpu, self.is_checking, threads) for gpu in {*gpus.values()}
         }
         self.devices = {worker: opened[gpu] for worker, gpu in gpus.items()}
 

@@ -1,4 +1,4 @@
-"""Weights as one file for each worker, which holds its pieces as they lie in its memory."""
+"""Weights as one file for each worker, which holds its shards as they lie in its memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ def _names(executable: Executable) -> list[str]:
 
 
 def _shapes(executable: Executable, worker: int) -> dict[int, tuple[int, ...]]:
-    """Of the pieces that it holds, by the weight's position."""
+    """Of the shards that it holds, by the weight's position."""
     ranks = executable.mesh.rank_values(worker)
     return {
         position: evaluate_shape(executable.tensors[weight.tensor].shape, ranks)

@@ -1,4 +1,4 @@
-"""Whole weights again, from the pieces that the workers hold, one weight at a time."""
+"""Whole weights again, from the shards that the workers hold, one weight at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,19 +18,19 @@ from meshloom.runtime.weights.packing import BitFields, from_panels, nibbles
 from meshloom.runtime.weights.safetensors_file import METADATA, file_chunks
 
 Resident: TypeAlias = Callable[[int, Sequence[int]], Mapping[int, Array]]
-"""Given a weight's position and some workers, the piece that each of them holds."""
+"""Given a weight's position and some workers, the shard that each of them holds."""
 
 
 def resident_from(executable: Executable, weights: Weights) -> Resident:
     """What workers would hold, without starting any."""
     check_weights(executable, weights)
 
-    def pieces(position: int, workers: Sequence[int]) -> dict[int, Array]:
+    def shards(position: int, workers: Sequence[int]) -> dict[int, Array]:
         recipe = executable.weights[position].recipe
         parcels = pack_weight(executable, position, weights, workers)
         return {worker: follow(recipe, parcel) for worker, parcel in parcels.items()}
 
-    return pieces
+    return shards
 
 
 def as_held(executable: Executable) -> Executable:
@@ -59,7 +59,7 @@ def as_held(executable: Executable) -> Executable:
 
 
 def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[bytes | memoryview]:
-    """A safetensors file from which an executable `as_held` loads the same pieces."""
+    """A safetensors file from which an executable `as_held` loads the same shards."""
     written: set[Read] = set()
 
     def wholes(position: int, recipe: Recipe) -> Iterator[Array]:
@@ -68,15 +68,15 @@ def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[by
             read: [w for w in range(read.layout.mesh.size) if not is_replica(read.layout, w)]
             for read in reads(recipe)
         }
-        stage, seats = executable.holders(tensor), sorted(set().union(*holders.values()))
-        held = resident(position, [stage[seat] for seat in seats])
-        pieces = {seat: dict(_undo(recipe, held[stage[seat]], seat)) for seat in seats}
+        stage, ranks = executable.holders(tensor), sorted(set().union(*holders.values()))
+        held = resident(position, [stage[rank] for rank in ranks])
+        shards = {rank: dict(_undo(recipe, held[stage[rank]], rank)) for rank in ranks}
         for read, workers in holders.items():
             if read in written:
                 continue
             written.add(read)
             whole = ShardMap(read.layout, read.dtype, {}).assemble(
-                {w: pieces[w][read] for w in workers}
+                {w: shards[w][read] for w in workers}
             )
             yield nibbles(whole) if read.bits else whole
             del whole  # Before the next is made.
@@ -90,22 +90,22 @@ def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[by
     return file_chunks(tensors, (w for each in enumerate(recipes) for w in wholes(*each)))
 
 
-def _undo(recipe: Recipe, piece: Array, worker: int) -> Iterator[tuple[Read, Array]]:
+def _undo(recipe: Recipe, shard: Array, worker: int) -> Iterator[tuple[Read, Array]]:
     if isinstance(recipe, Read):
-        yield recipe, piece
+        yield recipe, shard
         return
     if recipe.step == "transpose":
-        parts = [piece.transpose(np.argsort(recipe.arguments))]
+        parts = [shard.transpose(np.argsort(recipe.arguments))]
     elif recipe.step == "panels":
-        parts = [from_panels(piece, int(recipe.arguments[0]), _shape(recipe.inputs[0], worker))]
+        parts = [from_panels(shard, int(recipe.arguments[0]), _shape(recipe.inputs[0], worker))]
     elif recipe.step == "words":
-        values = BitFields(piece.ndim - 1, int(recipe.arguments[0])).values(piece)
+        values = BitFields(shard.ndim - 1, int(recipe.arguments[0])).values(shard)
         parts = [values[..., : _shape(recipe.inputs[0], worker)[-1]]]
     else:
         assert recipe.step == "concatenate", f"{recipe.step} cannot be undone"
         axis = int(recipe.arguments[0])
         lengths = [_shape(source, worker)[axis] for source in recipe.inputs]
-        parts = np.split(piece, np.cumsum(lengths[:-1], dtype=int), axis)
+        parts = np.split(shard, np.cumsum(lengths[:-1], dtype=int), axis)
     for source, part in zip(recipe.inputs, parts, strict=True):
         yield from _undo(source, part, worker)
 

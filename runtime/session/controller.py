@@ -86,7 +86,8 @@ class Controller:
         return self.in_turn(self.workers.ask, request)
 
     def from_first(self, value: T) -> T:
-        return self.in_turn(self.workers.from_first, value)
+        with self.turn():
+            return self.workers.from_first(value)
 
     def require(self, operations: Collection[str]) -> None:
         """Connects the back end, which may take seconds, and raises unless it has these."""

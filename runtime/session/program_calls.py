@@ -50,12 +50,12 @@ class ProgramCalls:
         self._signature = lru_cache(KEPT_PLANS)(check)
         self._dtypes = [numpy_dtype(executable.tensors[p.tensor].dtype) for p in executable.inputs]
         self._handle: Handle | None = Handle(controller)
-        self._number = self._handle.number
+        self._program = self._handle.number
         self._spoiled_by: str | None = None
-        controller.ask(Request(Host.open_program, (self._number, executable), slow=True))
+        controller.ask(Request(Host.open_program, (self._program, executable), slow=True))
         self._direct: Callable[[Sequence[Any]], list[Any] | None] | None = None
         if isinstance(workers := controller.workers, Inline):
-            loaded = partial(workers.host.held.__getitem__, self._number)
+            loaded = partial(workers.host.held.__getitem__, self._program)
             if executable.target in TRITON_TARGETS:
                 # It needs torch, which the other targets do without.
                 from meshloom.runtime.session.direct import DirectCalls
@@ -202,12 +202,12 @@ class ProgramCalls:
         )
         arguments = position, ByWorker(parcels)
         return self._controller.ask(
-            Request(LoadedExecutable.load, arguments, self._number, slow=True, agreed=True)
+            Request(LoadedExecutable.load, arguments, self._program, slow=True, agreed=True)
         )
 
     def _ask(self, method: Callable[..., Replies | None], *arguments: Any) -> Replies:
         """It must be this thread's turn."""
-        request = Request(method, arguments, self._number, collective=True)
+        request = Request(method, arguments, self._program, collective=True)
         return self._controller.workers.ask(request)
 
     def _cut(self, inputs: Sequence[Array]) -> tuple[Signature, ByWorker[list[Array]]]:
@@ -242,7 +242,7 @@ class ProgramCalls:
 
     def _follow(self, signature: Signature, loop: Loop, last: int) -> Iterator[list[Array]]:
         controller, wholes = self._controller, dict[int, Array]()
-        request = Request(LoadedExecutable.advance, program=self._number, collective=True)
+        request = Request(LoadedExecutable.advance, program=self._program, collective=True)
         steps = controller.workers.repeat(request, loop.count, loop.ahead)
 
         def step() -> Replies:

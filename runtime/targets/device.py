@@ -109,11 +109,11 @@ class Device(Protocol[Buffer]):
 
     def record(self, workers: Sequence[int], work: Callable[[Any], object]) -> Recording:
         """Gives `work` a stand-in for the device, with `copy`, `fill` and `reduce` on spans."""
-        raise NotImplementedError
+        raise TypeError("only the target cpu runs native code")
 
     def replay(self, recordings: Sequence[Recording]) -> Action:
         """Prepares to repeat them in one native call."""
-        raise NotImplementedError
+        raise TypeError("only the target cpu runs native code")
 
     def reset_graphs(self) -> None:
         """Frees what `schedule` has captured, without waiting. Work in flight still ends."""

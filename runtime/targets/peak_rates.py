@@ -25,9 +25,9 @@ class Limits:
     copy_rate: float
     multiply_rate: float
 
-    def floor(self, traffic: int, operations: int) -> float:
+    def floor(self, nbytes: int, flops: int) -> float:
         """The seconds that this much work takes at the tighter of the two limits."""
-        return max(traffic / self.copy_rate, operations / self.multiply_rate)
+        return max(nbytes / self.copy_rate, flops / self.multiply_rate)
 
 
 def measure_limits(

@@ -108,8 +108,8 @@ class Pool:
             fields = slots, len(own) or 1, *servers, own.start % threads
             _put(self._streams[first_stream + home], 0, 0, 0, 0, *fields)
             for slot, thread in enumerate(first_thread + each for each in own):
-                fields = self._locks[thread], 0, *served, home, slot
-                _put(self._threads[thread], self._address, 0, 0, *fields)
+                lock = self._locks[thread]
+                _put(self._threads[thread], self._address, 0, 0, lock, 0, *served, home, slot)
 
     def _grow_scratch(self, nbytes: int) -> None:
         # Each thread's pages come from its own NUMA node, since it is the first to touch them.

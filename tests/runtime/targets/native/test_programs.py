@@ -77,6 +77,13 @@ def test_a_back_end_of_the_users_runs_between_native_calls(saved):
     assert len(seen) == 1
 
 
+def test_a_programs_session_also_holds_values(saved):
+    with ml.load(saved) as program:
+        session = program.session
+        total = session.all_reduce(session.scatter(np.arange(4.0)))
+        assert session.copy_from_worker(total, 1).tolist() == [2, 4]
+
+
 def test_the_flag_sizes_the_pool(saved, tmp_path, monkeypatch, capsys):
     counts, call = [], ProgramCalls.call
     monkeypatch.setattr(ProgramCalls, "call", lambda s, x: counts.append(s.threads) or call(s, x))

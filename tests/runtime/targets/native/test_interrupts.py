@@ -129,7 +129,7 @@ print(os.waitpid(child, 0)[1], idle.call([np.ones(999, np.float32)])[0].sum())
 
 
 def test_a_fork_and_an_exit_in_the_middle_of_a_call():
-    tests = Path(__file__).parents[2]
+    tests = Path(__file__).parents[3]
     path = f"import sys; sys.path[:0] = {[str(tests / 'runtime'), str(tests / 'support')]}"
     done = subprocess.run(
         [sys.executable, "-P", "-c", path + SCRIPT], capture_output=True, text=True, timeout=300
