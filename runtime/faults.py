@@ -7,6 +7,10 @@ from contextlib import contextmanager
 from meshloom.core.errors import Error, ExecutionError
 
 
+class StoppedError(ExecutionError):
+    """Native code was cut short, so what it was writing is incomplete."""
+
+
 def fault(worker: int, activity: str, error: Exception) -> Error:
     """The error to raise for `error`. One that a user caused keeps its short message."""
     if isinstance(error, Error):

@@ -17,6 +17,7 @@ from meshloom.runtime.execute.host import Host
 from meshloom.runtime.execute.loaded_executable import KEPT_PLANS, LoadedExecutable, Symbols
 from meshloom.runtime.execute.loop import Loop, make_loop
 from meshloom.runtime.execute.timing import Times
+from meshloom.runtime.faults import StoppedError
 from meshloom.runtime.saved.weights import Resident
 from meshloom.runtime.session.admission import checked_signature
 from meshloom.runtime.session.controller import Controller
@@ -31,7 +32,7 @@ from meshloom.runtime.workers.inline import Inline
 T = TypeVar("T")
 
 _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
-_SPOILING = FailedCheckError, KeyboardInterrupt
+_SPOILING = FailedCheckError, StoppedError, KeyboardInterrupt, SystemExit
 
 
 class ProgramCalls:
@@ -187,7 +188,8 @@ class ProgramCalls:
 
     def _spoil(self, error: BaseException) -> None:
         if self.executable.states:
-            self._spoiled_by = str(error).partition("\n")[0] or "it was interrupted"
+            reason = str(error).partition("\n")[0] if isinstance(error, Error) else None
+            self._spoiled_by = reason or "it was interrupted"
 
     def _check_state(self) -> None:
         if self._spoiled_by:
@@ -245,13 +247,13 @@ class ProgramCalls:
         request = Request(LoadedExecutable.advance, program=self._program, collective=True)
         steps = controller.workers.repeat(request, loop.count, loop.ahead)
 
-        def step() -> Replies:
+        def step(earlier: Mapping[int, Array]) -> dict[int, Array]:
             self._check_open()
-            signature.check_feeds(loop.feeds, wholes)
-            return next(steps)
+            signature.check_feeds(loop.feeds, earlier)
+            return signature.assemble(next(steps))
 
         for turn in range(last, last + loop.count):
-            wholes = self._updating(signature.assemble, controller.in_turn(step, after=turn))
+            wholes = controller.in_turn(self._updating, step, wholes, after=turn)
             yield [wholes[position] for position in loop.watched]
 
     @contextmanager

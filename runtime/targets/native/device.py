@@ -11,6 +11,7 @@ from typing import Any
 from meshloom.core.errors import ExecutionError
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.cores import ThreadGroups, pinned
+from meshloom.runtime.faults import StoppedError
 from meshloom.runtime.targets.device import Action
 from meshloom.runtime.targets.native import jit
 from meshloom.runtime.targets.native.commands import Recording
@@ -67,6 +68,8 @@ class NativeDevice(CpuDevice):
             try:
                 self._is_waiting = True
                 run_interruptibly(call, self._interrupt)
+            except Exception as error:
+                raise StoppedError(f"the call was stopped by {error!r}") from error
             finally:
                 self._is_waiting, self._stop.value = False, self._pools is None
         else:

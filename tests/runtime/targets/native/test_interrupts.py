@@ -49,14 +49,26 @@ def handling(handler):
 
 
 @pytest.mark.parametrize(("workers", "threads", "programs"), [(1, 1, 1), (1, 3, 1), (2, 2, 10**6)])
-def test_ctrl_c_ends_a_call_and_the_program_goes_on(build, workers, threads, programs):
+def test_ctrl_c_ends_a_call_and_the_program_goes_on_after_a_reset(
+    build, workers, threads, programs
+):
     pending = []
     session = endless(build("cpu", tp=workers), signalling(pending), programs, threads=threads)
-    for calls in (1, 2):
+    for call in (session.call, lambda x: next(session.repeat(x, 1, {}, []))):
         pending.append(True)
         with handling(signal.default_int_handler), pytest.raises(KeyboardInterrupt):
-            session.call(ENDLESS)
-        assert session.call(SHORT)[0] == calls
+            call(ENDLESS)
+        with pytest.raises(ExecutionError, match="updated the state: it was interrupted"):
+            session.call(SHORT)
+        session.reset()
+        assert session.call(SHORT)[0] == 1
+
+
+def test_any_exception_of_a_handler_ends_a_call(build):
+    session = endless(build("cpu"), signalling([True]))
+    with handling(lambda *_: 1 / 0), pytest.raises(ExecutionError, match="stopped by ZeroDiv"):
+        session.call(ENDLESS)
+    assert session.needs_reset
 
 
 def test_a_handler_that_does_not_raise_leaves_the_call_whole(build):

@@ -14,6 +14,7 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.runtime import Backend, Session, register_backend
 from meshloom.runtime.arrays import to_numpy
+from meshloom.runtime.collectives import BACKENDS
 from meshloom.runtime.session.program_calls import ProgramCalls
 from meshloom.runtime.targets.native import jit, processor
 from meshloom.tools.meshloom import main
@@ -60,7 +61,8 @@ def test_any_number_of_threads_or_processes_gives_the_same_bits(saved):
     assert all((a == b).all() for a, b in pairwise(results))
 
 
-def test_a_back_end_of_the_users_runs_between_native_calls(saved):
+def test_a_back_end_of_the_users_runs_between_native_calls(saved, monkeypatch):
+    monkeypatch.setattr(BACKENDS, "_entries", dict(BACKENDS._entries))
     seen = []
 
     class Summing(Backend):
