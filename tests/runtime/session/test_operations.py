@@ -156,7 +156,7 @@ def test_threads_make_and_drop_references_at_once(session):
 
 def test_programs_share_a_session_and_leave_it_open(session, build):
     def counter():
-        b = build(dp=1, tp=2)
+        b = build("cpu", dp=1, tp=2)
         total = b.state([])
         b.add(total, b.input("x", []), total)
         b.output(total, [])
