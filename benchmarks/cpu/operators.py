@@ -85,6 +85,42 @@ _INDEXED: dict[str, Case] = {
     "embedding": (F.embedding, Indices(32000, (8, 512)), (32000, 768)),
 }
 
+
+def _scores(q: Tensor, k: Tensor) -> Tensor:
+    return q @ k.mT / 8
+
+
+def _gap(q: Tensor) -> Tensor:
+    return torch.arange(q.shape[-2])[:, None] - torch.arange(q.shape[-2])
+
+
+def _with_sink(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return torch.cat([_scores(q, k), q[..., :1]], -1).softmax(-1)[..., :-1] @ v
+
+
+def _with_log_sum_exp(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = _scores(q, k)
+    return torch.cat([scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True)], -1)
+
+
+_HEADS = [(1, 4, _N, 64)] * 3
+
+# Near variants of the fast cases, for which no library has a kernel of its own.
+_VARIANTS: dict[str, Case] = {
+    "window": (lambda q, k, v: _attention(q, k, v, (_gap(q) >= 0) & (_gap(q) < 256)), *_HEADS),
+    "soft-cap": (lambda q, k, v: (30 * (_scores(q, k) / 30).tanh()).softmax(-1) @ v, *_HEADS),
+    "sink": (_with_sink, *_HEADS),
+    "log-sum-exp": (_with_log_sum_exp, *_HEADS),
+    "sigmoid": (lambda q, k, v: _scores(q, k).sigmoid() @ v, *_HEADS),
+    "wide-heads": (_attention, *[(1, 2, _N, 320)] * 3),
+    "cross-entropy": (
+        lambda x, w, y: F.cross_entropy(x @ w.T, y),
+        (1024, 256),
+        (16000, 256),
+        Indices(16000, (1024,)),
+    ),
+}
+
 # Each with the batch and the spatial sizes of its input.
 _CONVOLUTIONS: dict[str, tuple[Callable[[], nn.Module], Shape]] = {
     "1d": (partial(nn.Conv1d, 512, 512, 3, stride=2), (1, 3200)),
@@ -135,5 +171,9 @@ ROWS: dict[str, Row] = {
     "call": partial(_operator, (lambda x: x + 1, (8,)), Target(seconds=30e-6)),
     **{f"ops/{name}": partial(_operator, case, _AS_FAST) for name, case in _FUSED.items()},
     **{f"ops/{name}": partial(_operator, case, _NEARLY_AS_FAST) for name, case in _INDEXED.items()},
+    **{
+        f"variants/{name}": partial(_operator, case, Target(1, ("eager",)))
+        for name, case in _VARIANTS.items()
+    },
     **{f"conv/{name}": partial(_convolution, name) for name in _CONVOLUTIONS},
 }

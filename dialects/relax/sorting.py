@@ -18,6 +18,7 @@ from meshloom.dialects.relax.rules import common_dtype, dimension, reindexed, re
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.terms import (
     Buffer,
+    Subscript,
     Term,
     apply,
     bitcast,
@@ -33,7 +34,7 @@ from meshloom.dialects.tir.terms import (
 _FIRST_RUN = 256
 """Up to here, comparing every pair takes no longer than merging."""
 
-_FAN_IN = 4
+_FAN_IN, _MERGED_BLOCK = 4, 32
 _LARGEST_GROUP = 32
 _LONGEST_RUN = 1 << 20
 """The kernel is unrolled for runs and groups up to this length. Its last step takes all of them."""
@@ -154,6 +155,9 @@ class Sorter:
         """The slots of the `count` least ordinals: a stable merge sort, of `n log^2 n` steps."""
         length, run = shape[self.axis], _FIRST_RUN
         keys = self.k.compute(shape, lambda i: row(i, i[self.axis]), "ordinals")
+        bound = upper_bound(length)
+        if keys.dtype is DType.I32 and bound is not None and _FAN_IN * run < bound < 1 << 31:
+            return self._order_by_merge_path(keys, bound, count)
         places = self._places_in_runs(keys, run if merges else None)
 
         def own_slot(i: Shape, slot: Size | Term) -> Term:
@@ -167,7 +171,68 @@ class Sorter:
             run *= _FAN_IN
         return self._moved(shape, slots, places, count, "slots")
 
-    def _places_in_runs(self, keys: Buffer, run: int | None) -> Buffer:
+    def _order_by_merge_path(self, keys: Buffer, bound: int, count: Size) -> Buffer:
+        """In `n log n` steps, for a length that is known. A key and its slot are one i64."""
+        axis, given, run = self.axis, keys.shape[self.axis], _FIRST_RUN
+        places = self._places_in_runs(keys, run)
+
+        def joined(i: Shape, slot: Size | Term) -> Term:
+            return apply("shl", cast(keys[i], DType.I64), 32) + index_value(i[axis])
+
+        def padded(i: Shape) -> Term:
+            last = index_value(i[axis]) + (((1 << 31) - 1) << 32)
+            return select(is_less(i[axis], given), ordered[i], last)
+
+        entries = ordered = self._moved(keys.shape, joined, places, given, "entries")
+        # Whole blocks need no masks.
+        if (length := ceildiv(given, _MERGED_BLOCK) * _MERGED_BLOCK) != given:
+            entries = self.k.compute(resized(keys.shape, axis, length), padded, "entries")
+        while run < bound:
+            members = self._blocks_of_merged_runs(entries, run)
+            places = self._places_in_runs(members, _MERGED_BLOCK, are_distinct=True)
+            entries = self._moved(members.shape, self._row(members), places, length, "entries")
+            run *= 2
+        shape = resized(keys.shape, axis, count)
+        return self.k.compute(shape, lambda i: apply("and", entries[i], (1 << 32) - 1), "slots")
+
+    def _blocks_of_merged_runs(self, entries: Buffer, run: int) -> Buffer:
+        """Each pair of runs, with every block of their merge holding its own entries in any order.
+
+        One binary search for each block finds how many of the first run come before it.
+        """
+        axis, at, size = self.axis, self._row(entries), _MERGED_BLOCK
+        length = entries.shape[axis]
+
+        def from_first_run(i: Shape) -> Term:
+            pair, done = i[axis] * size // (2 * run) * (2 * run), i[axis] * size % (2 * run)
+            start = index_value(maximum(done - maximum(minimum(run, length - pair - run), 0), 0))
+
+            def is_ahead(n: Term) -> Term:
+                other = index_value(pair + run + done - 1) - n
+                return apply("lt", at(i, n + index_value(pair)), at(i, other))
+
+            return _bisected(start, index_value(minimum(done, run)), run.bit_length(), is_ahead)
+
+        blocks = ceildiv(length, size)
+        splits = self.k.compute(resized(entries.shape, axis, blocks), from_first_run, "splits")
+
+        def member(i: Shape) -> Term:
+            block, place = i[axis] // size, index_value(i[axis] % size)
+            pair, done = block * size // (2 * run) * (2 * run), block * size % (2 * run)
+            before, after = (self._row(splits)(i, index_value(block + n)) for n in (0, 1))
+            goes_on = apply("and", is_less(done + size, 2 * run), is_less(block + 1, blocks))
+            after = select(goes_on, after, index_value(minimum(run, length - pair)))
+            in_first = before + place + index_value(pair)
+            in_second = index_value(pair + run + done) + place - after
+            return at(i, select(apply("lt", before + place, after), in_first, in_second))
+
+        # As a scatter it is written once. It would otherwise be inlined into each comparison.
+        def place(i: Shape) -> Subscript:
+            return reindexed(i, axis, (index_value(i[axis]),))
+
+        return self.k.scatter(entries.shape, entries.shape, place, member, "members")
+
+    def _places_in_runs(self, keys: Buffer, run: int | None, are_distinct: bool = False) -> Buffer:
         """Where each entry goes, for every `run` of them, or else the whole row, to be in order."""
         shape, axis, at = keys.shape, self.axis, self._row(keys)
         length = shape[axis]
@@ -181,7 +246,8 @@ class Sorter:
         def precedes_in_run(i: Shape, r: Shape) -> Term:
             start, row = i[axis] * run, (*i[:axis], *i[axis + 1 :])
             other, own = (at(row, start + slot) for slot in (r[0], i[axis + 1]))
-            ahead = _precedes(other, own, is_less(r[0], i[axis + 1]))
+            wins_tie = is_less(r[0], i[axis + 1])
+            ahead = apply("lt", other, own) if are_distinct else _precedes(other, own, wins_tie)
             inside = is_less(start + r[0], length)
             return cast(ahead if length % run == 0 else apply("and", ahead, inside), DType.I32)
 

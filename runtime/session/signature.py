@@ -170,6 +170,11 @@ def _check_bound(
 ) -> None:
     if bound is None or indices.size == 0:
         return
+    # Read as unsigned, a negative index is the greatest, so one pass clears many indices.
+    if indices.size > 1 and indices.view(f"u{indices.itemsize}").max() < min(
+        bound, 1 << 8 * indices.itemsize - 1
+    ):
+        return
     # A decode step has one index, and a GPU waits while it is checked.
     extremes = [indices.item()] if indices.size == 1 else [indices.min(), indices.max()]
     for index in map(int, extremes):

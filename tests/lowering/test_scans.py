@@ -1,4 +1,4 @@
-"""Scans, searches and combining stores, at lengths where their kernels divide the work."""
+"""Scans, sorts, searches and combining stores, at lengths where their kernels divide the work."""
 
 import numpy as np
 import pytest
@@ -71,6 +71,16 @@ def test_searchsorted_with_ties_and_infinities(target, right):
         return torch.searchsorted(rows, values, right=right)
 
     assert run(search, rows, values, target=target).equal(search(rows, values))
+
+
+@pytest.mark.parametrize(("target", "length"), [("cpu", 1025), ("cpu", 5000), ("numpy", 1312)])
+def test_a_long_sort_is_stable(target, length):
+    def order(x):
+        return x.argsort(stable=True, descending=length % 2 == 1)
+
+    x = torch.randn(2, length, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    x[0, 5::300], x[1, -3:] = torch.nan, -torch.inf
+    assert run(order, x, target=target).equal(order(x))
 
 
 def test_searchsorted_holds_no_table_of_comparisons():
