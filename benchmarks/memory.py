@@ -18,6 +18,7 @@ import meshloom as ml
 from meshloom.core.executable import Executable, Launch
 from meshloom.core.memory import rounded_bytes
 from meshloom.core.sizes import evaluate
+from meshloom.core.targets import TARGET_NAMES, TRITON_TARGETS
 from meshloom.runtime.session.signature import bind_inputs
 from models import SHAPES, EncoderLayer, Shape
 
@@ -140,7 +141,7 @@ def measure(case: Case, target: Any) -> Figures:
     with ml.compile(model, inputs, target=target, session="thread", **case.options) as program:
 
         def peak() -> int:
-            if target == "cpu":
+            if target not in TRITON_TARGETS:
                 return _numpy_peak(lambda: program(*inputs))
             return _torch_peak(lambda: program(*inputs), on_gpu)
 
@@ -155,7 +156,7 @@ def measure(case: Case, target: Any) -> Figures:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=["*"], help=f"globs over {', '.join(ROWS)}")
-    parser.add_argument("--target", choices=("cpu", "interpret", "cuda"), default="cpu")
+    parser.add_argument("--target", choices=TARGET_NAMES, default="cpu")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to try the benchmark")
     parser.add_argument("--json", action="store_true")
     flags = parser.parse_args(arguments)

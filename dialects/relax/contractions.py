@@ -1,4 +1,4 @@
-"""Products, convolution and attention. They accumulate wide, and round only the result."""
+"""Matmuls, convolution and attention. They accumulate in f32 or f64, and round only the result."""
 
 import math
 from collections.abc import Callable

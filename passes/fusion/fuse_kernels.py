@@ -71,8 +71,8 @@ class _Pull(RewritePattern):
 class PullProducers(_Pull):
     """A call takes in each producer that only it uses, and a copy of each cheap one.
 
-    Calls are visited in order, so pointwise work joins the product before it, as an epilogue,
-    before the product after it can claim it as a prologue.
+    Calls are visited in order, so pointwise work joins the matmul before it, as an epilogue,
+    before the matmul after it can claim it as a prologue.
     """
 
     rolling: bool
@@ -109,7 +109,7 @@ class PullProducers(_Pull):
 class FuseMultiOutput(_Pull):
     """The first user of a value takes in its producer, and gives the value as a further result.
 
-    So a residual sum joins the product that reads it, and the update of a cache joins attention.
+    So a residual sum joins the matmul that reads it, and the update of a cache joins attention.
     """
 
     visited: set[Operation] = field(default_factory=set)
@@ -150,9 +150,9 @@ def _hoist_loads(function: func.FuncOp, kernels: Kernels) -> set[SSAValue]:
 
 @dataclass(frozen=True)
 class FuseKernels(ModulePass):
-    """Merges sibling products of one input, then producers into consumers.
+    """Merges sibling matmuls of one input, then producers into consumers.
 
-    Two kernels merge if the result is still one launch and repeats no reduction. Then a product
+    Two kernels merge if the result is still one launch and repeats no reduction. Then a matmul
     takes in what it reads as rows, and attention the updates of its cache, as further results.
     Work on weights alone is left for `lift-weight-transforms`.
 

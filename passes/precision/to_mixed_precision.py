@@ -1,4 +1,4 @@
-"""Running products on narrow floats, and what is delicate on wide ones."""
+"""Running matmuls in 16 bits, and the numerically sensitive ops in f32."""
 
 import runpy
 from collections.abc import Iterator, Mapping
@@ -38,10 +38,10 @@ def _registering(path: str | None) -> Iterator[None]:
 class ToMixedPrecision(ModulePass):
     """Converts each operator by its class, casting each value once. Results keep their types.
 
-    Products, attention and embedding tables always convert. Exponentials, norms, sums and residual
+    Matmuls, attention and embedding tables always convert. Exponentials, norms, sums and residual
     additions never do. The rest convert if their operands already have. All accumulate in f32.
-    What constants or weights take out of range stays wide, as do the angles of a sine and the
-    steps of a norm or softmax. With `dtype=f32`, operators on narrow floats are widened instead.
+    What constants or weights take out of range stays in f32, as do the angles of a sine and the
+    steps of a norm or softmax. With `dtype=f32`, 16-bit operators are converted to f32.
 
     The options are those of `Precision`. An override is `"NAME=RULE"`, and `rules` is a Python file
     that calls `Precision.register`.

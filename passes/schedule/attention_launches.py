@@ -29,7 +29,7 @@ def unbounded(axes: Ranges) -> Ranges:
 
 
 def launch_attention(out: Launches, work: MultiOutput) -> None:
-    """With symbolic sizes, a card gets a launch for one token, one for a batch of single tokens,
+    """With symbolic sizes, a GPU gets a launch for one token, one for a batch of single tokens,
     and one for more.
     """
     if out.target.generator == "numpy":
