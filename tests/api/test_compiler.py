@@ -102,8 +102,9 @@ def test_a_function_is_not_a_model():
         ml.compile(lambda x: x, (X,))
 
 
-def test_report(model):
-    with ml.compile(model, (X,), mesh=TP2, shard={"fc1.weight": "S[0]"}, target="cpu") as program:
+@pytest.mark.parametrize(("target", "head"), [("cpu", "define void @"), ("numpy", "def ")])
+def test_report(model, target, head):
+    with ml.compile(model, (X,), mesh=TP2, shard={"fc1.weight": "S[0]"}, target=target) as program:
         report = program.report
         assert (
             report.weight_bytes == program._session.weight_bytes == [(256 + 16 + 128 + 8) * 4] * 2
@@ -120,7 +121,7 @@ def test_report(model):
         "output": "R",
     }
     assert (report.launches, len(report.kernels), report.arena_bytes) == (3, 3, [384, 384])
-    assert all(f"def {kernel.name}(" in kernel.source for kernel in report.kernels)
+    assert all(f"{head}{kernel.name}(" in kernel.source for kernel in report.kernels)
 
 
 def test_a_traced_module_compiles_from_text_and_is_not_changed(model):

@@ -18,6 +18,7 @@ import pytest
 import torch
 from graphs import Graph, N
 from safetensors.numpy import load_file
+from targets import on_host
 from torch import nn
 from xdsl.context import Context
 
@@ -109,7 +110,8 @@ def test_a_moved_copy_gives_the_same_results_and_report(tmp_path, precision, ses
 
 
 def test_every_load_step_can_be_undone():
-    assert set(loader.STEPS) == {"cast", "transpose", "concatenate"}, "see runtime/saved/weights.py"
+    undone = {"cast", "transpose", "concatenate", "panels", "words"}
+    assert set(loader.STEPS) == undone, "see runtime/saved/weights.py"
 
 
 def test_the_saved_ir_and_weights_compile_again(saved):
@@ -254,12 +256,13 @@ def test_tuples_in_ir(tmp_path):
             loaded(X)
 
 
+@on_host
 @pytest.mark.parametrize("name", ["../../up", '"""\nraise SystemExit\n', "__metadata__"])
-def test_names_become_neither_paths_nor_code(tmp_path, name):
-    with scaling(3, name) as program:
+def test_names_become_neither_paths_nor_code(tmp_path, target, name):
+    with scaling(3, name, target=target) as program:
         program.save(folder := tmp_path / "a" / "b")
     assert {file.parent for file in tmp_path.rglob("*") if file.is_file()} == {folder}
-    assert name not in next(folder.glob("*.py")).read_text()
+    assert name not in next(folder.glob("kernels-*")).read_text()
     assert factor_in(folder) == 3
 
 

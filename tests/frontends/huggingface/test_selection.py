@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import Graph, N, check, philox
-from targets import on_every_target
+from targets import on_every_target, on_host
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import meshloom as ml
@@ -62,13 +62,15 @@ def test_samples_depend_on_seed_and_position_and_not_on_mesh_or_target(target):
             assert token == (LOGITS + 50 * noise).argmax()
 
 
-def test_noise_is_computed_once_and_in_little_memory():
+@on_host
+def test_noise_is_computed_once_and_in_little_memory(target):
     g, words = Graph(), 1 << 15
     g.input("positions", N, dtype=DType.I64)
     add_selection(module := g.module(g.input("logits", 1, words)), sampling=True)
     inputs = np.array([0]), np.zeros((1, words), np.float32), np.float64(1), np.int64(0)
-    with ml.compile(module, target="cpu") as program:
-        assert sum(kernel.source.count("np.log(") for kernel in program.report.kernels) == 2
+    with ml.compile(module, target=target) as program:
+        if target == "numpy":
+            assert sum(kernel.source.count("np.log(") for kernel in program.report.kernels) == 2
         tracemalloc.start()
         try:
             program(*inputs)
