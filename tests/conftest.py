@@ -6,6 +6,8 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Every test really compiles, unless it sets a cache folder of its own.
 os.environ["MESHLOOM_CACHE_DIR"] = "off"
+# Padding and launches depend on the width of a vector, and counts of them must hold on any machine.
+os.environ.setdefault("MESHLOOM_CPU", "avx2")
 
 
 def pytest_addoption(parser):

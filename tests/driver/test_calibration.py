@@ -48,7 +48,7 @@ def kept(program):
 def narrow_matrices(program):
     executable = program.session.executable
     tensors = [executable.tensors[weight.tensor] for weight in executable.weights]
-    return sum(len(t.shape) == 2 and t.dtype is DType.F16 for t in tensors)
+    return sum(len(t.shape) > 1 and t.dtype is DType.F16 for t in tensors)
 
 
 @pytest.mark.parametrize(
