@@ -32,6 +32,15 @@ def mock_driver(request):
     return devices
 
 
+@pytest.fixture
+def without_padding():
+    """Native code reads weights in their own layout, so their bytes are those of the model."""
+    import meshloom as ml
+
+    with ml.PassContext(config={"pack-weights.panel": 0}):
+        yield
+
+
 def pytest_collection_modifyitems(items):
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked:

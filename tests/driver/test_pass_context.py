@@ -167,8 +167,8 @@ def test_values_are_read_by_their_declared_type(option, given, wanted):
 
 
 def test_options_reach_the_pass_and_leave_its_others():
-    steps = ran(config={"fuse-kernels.rolling": "false", "schedule-kernels.processors": 3})
-    assert not steps["fuse-kernels"].rolling and ran()["fuse-kernels"].rolling
+    steps = ran(config={"fuse-kernels.rolling": "true", "schedule-kernels.processors": 3})
+    assert steps["fuse-kernels"].rolling and not ran()["fuse-kernels"].rolling
     assert (steps["schedule-kernels"].target, steps["schedule-kernels"].processors) == ("cpu", 3)
 
 
@@ -311,7 +311,7 @@ def test_an_internal_failure_can_be_reproduced(
     monkeypatch.setattr(FuseKernels, "apply", fault)
     context = ml.PassContext(instruments=[ml.instruments.VerifyEach()] * watched)
     with context, pytest.raises(InternalError, match=f"fuse-kernels .*{cause}") as caught:
-        compiled(precision="bf16")
+        compiled(precision="bf16", target="numpy")
     (folder,) = tmp_path.iterdir()
     command = (folder / "command.sh").read_text().strip()
     assert command in str(caught.value) and "fuse-kernels{rolling=true}" in command

@@ -155,7 +155,7 @@ def test_opt_runs_a_file_of_registrations(tmp_path, capsys):
         ({"overrides": {"w": lambda op: 1 / 0}}, 'function for "w" failed on linear: division'),
         ({"overrides": ["w"]}, "must be a dict"),
         ({"missing": "quiet"}, 'missing is "ignore"'),
-        ({"weights": "int4"}, 'weights is "int8" or "fp8"'),
+        ({"weights": "int2"}, 'weights is "int8", "fp8" or "int4"'),
         ({"group_size": 64}, "needs weights"),
         ({"weights": "int8", "group_size": 0}, "a group has 8 or more"),
     ],

@@ -58,7 +58,7 @@ def checked(model, **options):
     ],
     ids=str,
 )
-def test_whole_layers_go_to_each_stage(layers, stages, first):
+def test_whole_layers_go_to_each_stage(layers, stages, first, without_padding):
     with checked(Net(layers), stages=stages) as program:
         report = program.report
     assert report.weight_bytes == [256 + n * BLOCK_BYTES for n in (first, layers - first)]
@@ -200,7 +200,8 @@ def test_a_language_model_is_saved_with_the_stages_that_were_named(llama, tmp_pa
     assert main(["compile", str(llama), "-o", str(tmp_path), *flags]) == 0
     result = generated(capsys, tmp_path, "--mesh", "pp=2,tp=1")
     assert result["tokens"] == wanted_tokens(llama)
-    assert result["weight_bytes"][1] <= (257 + 1) * 72 * 4
+    # The head's 257 rows fill 17 panels.
+    assert result["weight_bytes"][1] <= (17 * 16 + 1) * 72 * 4
     for flag, value, message in [
         ("--mesh", "tp=2", "compiled with --mesh pp=2, not tp=2"),
         ("--stages", "lm_head=0", "has its stages already"),
