@@ -71,6 +71,7 @@ def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[by
         stage, ranks = executable.holders(tensor), sorted(set().union(*holders.values()))
         held = resident(position, [stage[rank] for rank in ranks])
         shards = {rank: dict(_undo(recipe, held[stage[rank]], rank)) for rank in ranks}
+        del held  # Unpacking has copied it.
         for read, workers in holders.items():
             if read in written:
                 continue

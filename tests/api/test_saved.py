@@ -12,6 +12,7 @@ import sys
 import tracemalloc
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,7 +128,9 @@ def test_the_saved_ir_keeps_kernels_and_locations(tmp_path):
         program.save(tmp_path)
     again = parse(next(tmp_path.glob("*.mlir")).read_text())
     assert str(again) == str(module) and "tir.func" in str(again)
-    assert [op.location for op in again.walk()] == [op.location for op in module.walk()]
+    # A saved program names its source files without their folders.
+    locations = [str(op.location).replace(f"{Path(__file__).parent}/", "") for op in module.walk()]
+    assert [str(op.location) for op in again.walk()] == locations
 
 
 def test_a_transposed_and_stacked_weight_is_saved_as_it_was_given(tmp_path):
@@ -313,7 +316,7 @@ def test_a_manifest_that_cannot_be_followed(saved, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d["kernels"][0].update(clusters=2), "newer Meshloom: .* kernel.clusters"),
+        (lambda d: d["kernels"][0].update(clusters=2), "newer Meshloom: .* kernelcode.clusters"),
         (lambda d: d["executable"]["steps"][0].update({"is": "send"}), "newer Meshloom: .* send"),
         (lambda d: d["executable"].pop("steps"), r"program-\w+.json is damaged"),
         (lambda d: d["executable"].update(arena_bytes=0.5), r"program-\w+.json is damaged"),

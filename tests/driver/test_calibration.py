@@ -62,8 +62,9 @@ def narrow_matrices(program):
 )
 def test_an_overflow_is_repaired_with_most_products_narrow(options):
     model, batches = blocks(1, 2e4, 1, 1, 3e4, 1)
-    with ml.compile(model, batches[0], precision="f16", **options) as plain:
-        assert error(plain, model, batches) == math.inf
+    plain = ml.compile(model, batches[0], precision="f16", **options)
+    with plain, pytest.raises(ml.Error, match="overflows f16"):
+        plain(batches[0])
     precision = ml.Precision("f16", calibrate=iter(batches), tolerance=1e-2)
     with ml.compile(model, batches[0], precision=precision, **options) as program:
         assert error(program, model, [*batches, torch.randn(4, 16) * 8]) < 1e-2
@@ -132,7 +133,9 @@ def test_the_decision_is_saved_cached_and_explained(tmp_path, monkeypatch, capsy
         return ml.compile(model, x, precision=ml.Precision("f16", calibrate=[batch]))
 
     with compiled(x / 100) as tame, compiled(x) as program:
-        assert kept(tame) == [] and error(tame, model, [x]) == math.inf
+        assert kept(tame) == []
+        with pytest.raises(ml.Error, match="overflows f16"):
+            tame(x)
         program.save(tmp_path / "saved")
     monkeypatch.setattr(building, "lower", lambda *_: pytest.fail("it was compiled again"))
     for again in compiled(x), ml.load(tmp_path / "saved"):
