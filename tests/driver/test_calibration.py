@@ -2,7 +2,9 @@
 
 import math
 import random
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,9 +140,12 @@ def test_the_decision_is_saved_cached_and_explained(tmp_path, monkeypatch, capsy
             tame(x)
         program.save(tmp_path / "saved")
     monkeypatch.setattr(building, "lower", lambda *_: pytest.fail("it was compiled again"))
-    for again in compiled(x), ml.load(tmp_path / "saved"):
+    (record,) = program.report.kept_wide
+    # A saved program names its source files without their folders.
+    saved = replace(record, source=Path(record.source).name)
+    for again, wanted in (compiled(x), record), (ml.load(tmp_path / "saved"), saved):
         with again:
-            assert again.report.kept_wide == program.report.kept_wide != []
+            assert again.report.kept_wide == [wanted]
             assert error(again, model, [x]) < 1e-2
     monkeypatch.undo()
     assert main(["explain", str(tmp_path / "saved")]) == 0
