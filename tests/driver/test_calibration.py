@@ -119,7 +119,7 @@ def test_the_real_program_must_meet_the_tolerance():
     layer = nn.Linear(4, 2, bias=False).requires_grad_(False)
     layer.weight[:] = torch.tensor([256.0, 256, -256, -255])
     x = torch.full((3, 4), 200.0)
-    precision = ml.Precision("bf16", calibrate=[x])
+    precision = ml.Precision("bf16", partial_sums="bf16", calibrate=[x])
     with ml.compile(layer, x, precision=precision) as whole:
         assert not kept(whole)
     options = {"mesh": ml.Mesh(tp=2), "shard": {"weight": "S[1]", "input": "S[1]"}}
