@@ -57,7 +57,9 @@ def _scan(
     axis, length = dimension(x, axis), x.shape[dimension(x, axis)]
     is_exact = combiner in ("min", "max") and combine is None
     dtype = DType.F64 if x.dtype.is_float and not is_exact else x.dtype.wide
-    is_one_chunk = combine is not None or is_nonnegative(_CHUNK - length)
+    # The product of a chunk may overflow where no running product does, as after a zero.
+    is_in_order = combine is not None or (combiner == "prod" and dtype.is_float)
+    is_one_chunk = is_in_order or is_nonnegative(_CHUNK - length)
     size, chunks = (length, 1) if is_one_chunk else (_CHUNK, ceildiv(length, _CHUNK))
     shape, step = resized(x.shape, axis, chunks), combine or partial(apply, COMBINERS[combiner])
     # Minus zero leaves either zero as it is.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from meshloom.core.bounds import Axis, Ranges, simplify
+from meshloom.core.bounds import Axis, Ranges, point_count, simplify
 from meshloom.core.sizes import Expr, Size, leaves, substitute, var
 from meshloom.dialects.tir.terms import (
     Buffer,
@@ -137,7 +137,7 @@ class Bind:
 
     @property
     def axis(self) -> Axis:
-        return Axis(self.var, self.limit + 1)
+        return Axis(self.var, point_count(self.limit) + 1)
 
 
 Statement: TypeAlias = Block | Loop | Bind

@@ -48,9 +48,11 @@ class Indices:
         if atom.function in ("min", "max"):
             return b.intrinsic(f"s{atom.function}", left, right)
         is_quotient = atom.function == "floordiv"
-        if is_nonnegative(atom.left) and is_nonnegative(atom.right):
-            divisor = right if right.number else b.intrinsic("umax", right, 1)
-            return b.binary("udiv" if is_quotient else "urem", left, divisor)
+        if is_nonnegative(atom.right):
+            # So a remainder by zero is zero, as the proofs of bounds take it to be.
+            right = right if right.number else b.intrinsic("umax", right, 1)
+            if is_nonnegative(atom.left):
+                return b.binary("udiv" if is_quotient else "urem", left, right)
         quotient = floor_divide(b, left, right)
         return quotient if is_quotient else b.binary("sub", left, b.binary("mul", quotient, right))
 
@@ -71,7 +73,7 @@ class Indices:
         b, found = self.b, strided(size, lanes)
         if not found or not isinstance(found.stride, int) or not 0 < abs(found.stride) < _FAR:
             return b.compare("slt", self.vector(size, lanes), limit)
-        if limit.number is None:
+        if limit.number != 0:
             limit = self._clamped(limit, 1 << 62)
         # With the constant among the steps, the vectors of a tile share one broadcast.
         near = dict(terms(found.start)).get((), 0)

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 
 from meshloom.core.bounds import Ranges, is_nonnegative
-from meshloom.core.sizes import Expr, Size, minimum, product, substitute
+from meshloom.core.sizes import Atom, Call, Expr, Size, atoms, minimum, of, product, substitute
 from meshloom.dialects.tir.lanes import LANE, MOST_SHUFFLED_STRIDE, flat_offset, strided
 from meshloom.dialects.tir.terms import Buffer, Load, Term
 from meshloom.lowering.llvm.builder import Builder, Value, constant, type_text
@@ -129,6 +129,8 @@ class Memory:
                 tests.append(below(-1, point[entry]))
             if not is_nonnegative(length - 1 - entry, self.ranges):
                 tests.append(below(point[entry], length))
+            elif _may_wrap_at_zero(entry, self.ranges):
+                tests.append(below(0, length))
         tests.sort(key=lambda test: test.depth)
         groups = ([t for t in tests if (t.lanes > 1) == is_mask] for is_mask in (False, True))
         inside, mask = (reduce(partial(self.b.binary, "and"), g) if g else None for g in groups)
@@ -184,6 +186,22 @@ class Memory:
     def _zeros(self) -> Value:
         self.b.globals["zeros"] = f"@zeros = private constant [{_ZERO_BYTES} x i8] zeroinitializer"
         return Value("@zeros", "ptr")
+
+
+@lru_cache(maxsize=1 << 12)
+def _may_wrap_at_zero(entry: Size, ranges: Ranges) -> bool:
+    """Proofs take `i % n` to be below `n`. That fails at `n = 0`, if the block has points then."""
+
+    def leaves_no_points(factor: Atom) -> bool:
+        extents = (substitute(axis.extent, {of(factor): 0}) for axis in ranges)
+        return any(is_nonnegative(-extent) for extent in extents)
+
+    def is_doubtful(call: Call) -> bool:
+        is_safe = call.function != "mod" or is_nonnegative(call.right - 1)
+        is_safe = is_safe or all(map(leaves_no_points, atoms(call.right)))
+        return not is_safe or any(_may_wrap_at_zero(s, ranges) for s in (call.left, call.right))
+
+    return any(is_doubtful(atom) for atom in atoms(entry) if isinstance(atom, Call))
 
 
 def _masked(b: Builder, kind: str, like: Value) -> str:

@@ -38,14 +38,14 @@ MAX_HEAD_WIDTH = 256
 class WeightedSum:
     """A sum over the keys of `weight * scale * value`, times and over `factors` that ignore them.
 
-    The weight is `exp(score - shift)`, or without a shift the score itself. Only `value` varies
-    along the nest's widths.
+    The weight is `exp` of the score less each of `shifts`, or without any the score itself. Only
+    `value` varies along the nest's widths.
     """
 
     term: Reduce
     value: Term | None
     factors: tuple[tuple[str, Term], ...] = ()
-    shift: Term | None = None
+    shifts: tuple[Term, ...] = ()
     scale: Term | None = None
 
 
@@ -86,7 +86,7 @@ class Attention:
 
     @property
     def is_softmax(self) -> bool:
-        return any(each.shift for each in self.sums)
+        return any(each.shifts for each in self.sums)
 
     @property
     def dtype(self) -> DType:
@@ -96,10 +96,10 @@ class Attention:
     def match(nest: Block) -> Attention | None:
         return _match(nest)
 
-    def is_top(self, shift: Term) -> bool:
-        """Whether it is the greatest score, or that kept above minus infinity."""
+    def is_top(self, shifts: tuple[Term, ...]) -> bool:
+        """Whether they are just the greatest score, or that kept above minus infinity."""
         least = const(self.dtype.limits[0], self.dtype)
-        return self.top is not None and shift in (self.top, apply("max", self.top, least))
+        return self.top is not None and shifts in ((self.top,), (apply("max", self.top, least),))
 
     def mask_bound(self) -> MaskBound | None:
         """The keys outside which no accumulator changes, if a mask compares the key's index."""
@@ -135,12 +135,15 @@ def _match(nest: Block) -> Attention | None:
         return None
     if any(keys.var in dict(m.term.axes) for m in known):
         return None
+    # Such as a projection of the query, which varies along a matmul's depth.
+    if not all(term in inner or is_closed(term, nest) for term in reductions(*bodies.values())):
+        return None
     scored = tuple(a for a in nest.spatial if any(a.var in term.leaves for term in inner))
     split = {t: _split(t, body, keys.var, scored, nest, found) for t, body in bodies.items()}
     weights = [pair for pair in split.values() if pair]
-    score = next((s for s, each in weights if each.shift), weights[0][0] if weights else inner[0])
-    is_softmax = any(each.shift for _, each in weights)
-    sums = tuple(each for s, each in weights if s is score and bool(each.shift) == is_softmax)
+    score = next((s for s, each in weights if each.shifts), weights[0][0] if weights else inner[0])
+    is_softmax = any(each.shifts for _, each in weights)
+    sums = tuple(each for s, each in weights if s is score and bool(each.shifts) == is_softmax)
     top = next(
         (t for t in found if is_softmax and t.combiner == "max" and bodies[t] is score), None
     )
@@ -223,12 +226,12 @@ def _split(
         return None
     shifted = [(each, parts) for each in weights if (parts := _shifted_score(each, key))]
     if shifted:
-        weight, (score, shift) = shifted[0]
+        weight, (score, shifts) = shifted[0]
         weights.remove(weight)
         scale = _product([*weights, *others])
         is_free = not any(_holds(each, found) for each in (score, *weights))
         return (
-            (score, WeightedSum(term, value, tuple(factors.fixed), shift, scale))
+            (score, WeightedSum(term, value, tuple(factors.fixed), shifts, scale))
             if is_free
             else None
         )
@@ -238,15 +241,15 @@ def _split(
     return whole, WeightedSum(term, value, tuple(factors.fixed))
 
 
-def _shifted_score(weight: Term, key: Expr) -> tuple[Term, Term] | None:
-    """`exp(score - a - b)` as the score and `a + b`."""
+def _shifted_score(weight: Term, key: Expr) -> tuple[Term, tuple[Term, ...]] | None:
+    """`exp(score - a - b)` as the score and `(a, b)`."""
     if not (isinstance(weight, Apply) and weight.op == "exp"):
         return None
     score, shifts = weight.args[0], list[Term]()
     while isinstance(score, Apply) and score.op == "sub" and key not in score.args[1].leaves:
         shifts.insert(0, score.args[1])
         score = score.args[0]
-    return (score, reduce(partial(apply, "add"), shifts)) if shifts else None
+    return (score, tuple(shifts)) if shifts else None
 
 
 def _product(factors: Sequence[Term]) -> Term | None:

@@ -17,11 +17,12 @@ from meshloom.dialects.tir.terms import (
     const,
     index_value,
     is_less,
+    select,
     transform,
 )
 
-_FAR = 1 << 40
-"""A loaded bound is clamped to this, so that arithmetic on it cannot wrap around."""
+_NEAR, _FAR = 1 << 32, 1 << 40
+"""A bound is clamped to the second, so that arithmetic on it cannot wrap around."""
 
 
 class MaskBound(NamedTuple):
@@ -103,10 +104,24 @@ def _ordered(low: Term, high: Term, gap: int, axis: Expr) -> MaskBound:
 
 
 def _fixed(term: Term) -> Term:
-    wide = cast(term, DType.I64)
-    return (
-        wide if isinstance(wide, Index | Const) else apply("max", apply("min", wide, _FAR), -_FAR)
-    )
+    match cast(term, DType.I64):
+        case Const(dtype, value):
+            return const(max(min(value, _FAR), -_FAR), dtype)
+        case Index() as index:
+            return index
+        case loaded:
+            return apply("max", apply("min", loaded, _FAR), -_FAR)
+
+
+def _unless_far(offset: Term, bound: MaskBound) -> MaskBound:
+    """A large offset may cancel a limit that was clamped. The bound then hides nothing."""
+    if isinstance(wide := _fixed(offset), Index):
+        return bound
+    if isinstance(wide, Const):
+        return bound if abs(wide.value) < _NEAR else MaskBound()
+    is_near = apply("lt", apply("abs", wide), _NEAR)
+    first = bound.first and select(is_near, bound.first, index_value(0))
+    return MaskBound(first, bound.reach and select(is_near, bound.reach, index_value(_FAR)))
 
 
 def _shifted(term: Term, amount: int) -> Term:
@@ -130,11 +145,11 @@ def _solved(moving: Term, limit: Term, is_below: bool, axis: Expr) -> MaskBound:
             return _solved(operand, limit, is_below, axis)
         case Apply(_, "add" | "sub" as op, (left, right)) if axis not in right.leaves:
             moved = limit - _fixed(right) if op == "add" else limit + _fixed(right)
-            return _solved(left, moved, is_below, axis)
+            return _unless_far(right, _solved(left, moved, is_below, axis))
         case Apply(_, "add", (left, right)) if axis not in left.leaves:
-            return _solved(right, limit - _fixed(left), is_below, axis)
+            return _unless_far(left, _solved(right, limit - _fixed(left), is_below, axis))
         case Apply(_, "sub", (left, right)) if axis not in left.leaves:
-            return _solved(right, _fixed(left) - limit + 1, not is_below, axis)
+            return _unless_far(left, _solved(right, _fixed(left) - limit + 1, not is_below, axis))
         case Apply(_, "floordiv", (operand, Const(_, divisor))) if 0 < divisor < 1 << 20:
             return _solved(operand, limit * divisor, is_below, axis)
         case Apply(_, "abs", (operand,)) if is_below:

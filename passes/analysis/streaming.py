@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
-from meshloom.core.bounds import Axis, upper_bound
+from meshloom.core.bounds import Axis, is_nonnegative, upper_bound
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size, evaluate, leaves, product, var
 from meshloom.dialects.tir.kernel import Block, Kernel
@@ -128,7 +128,8 @@ def _without_sinks(term: Term) -> Term:
         if key in leaves(cut) or any(name.leaf.kind == "var" for name in leaves(cut)):
             continue
         for start, count, rest in ((cut, extent - cut, 0), (0, cut, cut)):
-            if isinstance(count, int) and 0 < count <= _MOST_SINKS:
+            is_inside = is_nonnegative(extent - count)
+            if isinstance(count, int) and 0 < count <= _MOST_SINKS and is_inside:
                 sinks = [decided(substitute_term(body, {key: start + n}), ()) for n in range(count)]
                 if not any(key in each.leaves for each in reductions(part(start, count))):
                     main = replace(

@@ -44,6 +44,26 @@ def has_arithmetic(*roots: Term) -> bool:
     )
 
 
+def one_range_each(root: Term) -> Term:
+    """Renames reduction variables, until none of them has two extents. So what a schedule keeps of
+    a term for one reduction covers the range of any other that holds the term.
+    """
+    bound = dict.fromkeys(axis for term in reductions(root) for axis in term.axes)
+    own: dict[Axis, Expr] = {}
+    for axis in bound:
+        own[axis] = axis.var
+        while any(own[axis] == taken for other, taken in own.items() if other != axis):
+            own[axis] = var(f"{own[axis].leaf.name}.other")
+
+    def renamed(term: Term) -> Term:
+        if not isinstance(term, Reduce):
+            return term
+        body = substitute_term(term.body, {axis.var: own[axis] for axis in term.axes})
+        return replace(term, axes=tuple(Axis(own[a], a.extent) for a in term.axes), body=body)
+
+    return transform(root, renamed) if len(dict(list(bound))) < len(bound) else root
+
+
 def as_one_term(block: Block) -> Block:
     """The block with its reduction, and what it accumulates onto, inside its value.
 
@@ -58,7 +78,7 @@ def as_one_term(block: Block) -> Block:
         value = Reduce(value.dtype, block.combiner, axes, substitute_term(value, renamed))
     if block.accumulate and block.combiner:
         value = apply(COMBINERS[block.combiner], block.target, value)
-    return Block(block.spatial, block.target, value)
+    return Block(block.spatial, block.target, one_range_each(value))
 
 
 def _places_a_store(block: Block, later: list[Block]) -> bool:

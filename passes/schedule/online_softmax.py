@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import sub
 from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, upper_bound
@@ -16,6 +17,7 @@ from meshloom.dialects.tir.terms import (
     cast,
     const,
     identity,
+    is_less,
     loads,
     replace_terms,
     select,
@@ -47,7 +49,9 @@ def _prepare(tiler: Tiler, match: Attention, tiling: Tiling) -> None:
             axes = used_by(term, depth)
             if term not in tiler.computed and all(fits_one_tile(a, tiles[a.var]) for a in axes):
                 with tiler.loop(axes, tiles):
-                    tiler.hold("query" if term is query else "fixed", term)
+                    element = tiler.hold("query" if term is query else "fixed", term)
+                # Its one tile is the whole axis, so it outlasts that loop.
+                tiler.computed[term] = element
 
 
 class _Run(NamedTuple):
@@ -169,7 +173,7 @@ def _accumulate(tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | Non
 
 def _is_plain_softmax(match: Attention) -> bool:
     """Any other shift may be finite where a score is infinite, as that of a log-sum-exp is."""
-    return all(each.shift and match.is_top(each.shift) for each in match.sums)
+    return all(match.is_top(each.shifts) for each in match.sums)
 
 
 def _known(match: Attention, totals: _Totals) -> dict[Term, Term]:
@@ -186,10 +190,15 @@ def _known(match: Attention, totals: _Totals) -> dict[Term, Term]:
             known[match.top] = select(apply("eq", weights[0], 0), lowest, totals.top)
     # Inner sums come first, so a factor such as the softmax's total is known when it is needed.
     for each, value in pairs:
-        if each.shift and totals.top and not match.is_top(each.shift):
-            value = value * apply("exp", totals.top - replace_terms(each.shift, known))
+        if totals.top and not match.is_top(each.shifts):
+            # One at a time, as the model does: beside a large shift, a small one would be lost.
+            gap = reduce(sub, (replace_terms(shift, known) for shift in each.shifts), totals.top)
+            value = value * apply("exp", gap)
         for op, factor in each.factors:
             value = apply(op, value, replace_terms(factor, known))
+        if value not in totals.sums:
+            # A sum over no keys is zero, whatever its factors are.
+            value = select(is_less(0, match.keys.extent), value, const(0, value.dtype))
         known[each.term] = value
     return known
 

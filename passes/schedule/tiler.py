@@ -64,14 +64,23 @@ class Tiler:
     def loop(
         self, axes: Ranges, tiles: Tiles, grid: Grid | None = None, turn: Axis | None = None
     ) -> Iterator[None]:
-        """Opens axes. With `turn`, programs along that axis take the tiles in rotation."""
+        """Opens axes. With `turn`, programs along that axis take the tiles in rotation.
+
+        What is computed inside for one tile alone is forgotten when the loop ends.
+        """
         saved = self.body, dict(self._at), dict(self._within), dict(self._spans)
+        before, lanes = set(self.computed), {_derived(axis.var, "lane") for axis in axes}
         outer = tuple(filter(None, [self._open(a, tiles.get(a.var, 1), turn) for a in axes]))
         self.body = []
         yield
         inner = tuple(self.body)
         self.body, self._at, self._within, self._spans = saved
         self.body += [Loop(outer, inner, grid=grid)] if outer or grid else inner
+        self.computed = {
+            term: element
+            for term, element in self.computed.items()
+            if term in before or lanes.isdisjoint(element.leaves)
+        }
 
     def _open(self, axis: Axis, tile: int, turn: Axis | None) -> Axis | None:
         name, extent = axis

@@ -23,6 +23,7 @@ from meshloom.dialects.tir.terms import (
 from meshloom.passes.analysis.masks import compared_sizes, decided
 from meshloom.passes.analysis.reindex import reindexed
 from meshloom.passes.analysis.structure import most_points
+from meshloom.passes.fusion.inlining import one_range_each
 
 _LARGE = 1 << 16
 """Smaller nests would not repay the launches."""
@@ -73,7 +74,8 @@ def _part(nest: Block, axis: Axis, start: int, end: int) -> Block:
     else:
         spatial = tuple(Axis(a.var, end - start) if a.var == axis.var else a for a in nest.spatial)
         moved = reindexed(nest, spatial, {axis.var: axis.var + start})
-    return replace(moved, value=transform(decided(moved.value, moved.spatial), _shortened))
+    value = transform(decided(moved.value, moved.spatial), _shortened)
+    return replace(moved, value=one_range_each(value))
 
 
 def _shortened(term: Term) -> Term:

@@ -82,7 +82,7 @@ def _without_overlaps(term: Term, spatial: Ranges, depth: Ranges) -> Operand:
 
 def _filling(element: Load, term: Term, axes: Ranges) -> Block:
     """A reduction's variables are named by its height, which this nest's axes must not share."""
-    names = {axis.var: var(f"s{n}") for n, axis in enumerate(axes)}
+    names = {axis.var: var(f"staged.{n}") for n, axis in enumerate(axes)}
     own = tuple(Axis(names[axis.var], axis.extent) for axis in axes)
     return reindexed(Block(axes, element, term), own, names)
 

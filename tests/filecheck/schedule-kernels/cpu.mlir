@@ -49,7 +49,7 @@ func.func @dynamic_rows_get_buckets(%x: !t, %w: !relax.tensor<[40, 40], f32>) ->
 
 // The input is held with its padding and its channels last, and not once for each tap.
 // CHECK:       %operand: !tir.buffer<[11, 11, 16], f32>
-// CHECK:       tir.load %x[0, s2, s0 - 1, s1 - 1]
+// CHECK:       tir.load %x[0, staged_2, staged_0 - 1, staged_1 - 1]
 // CHECK:       tir.grid
 // CHECK-NOT:   tir.load %x[
 // CHECK:       tir.load %operand[
