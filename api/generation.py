@@ -36,7 +36,7 @@ def compile_generator(
     progress: Progress | None = None,
     threads: int | None = None,
 ) -> Generator:
-    """Compiles a causal language model with a KV cache, and loads it on the workers.
+    """Compiles a language model with a KV cache, and loads it on the workers.
 
     model: a name on the Hugging Face Hub, a local folder, or a saved program.
     revision: a branch, tag or commit on the Hub.

@@ -19,6 +19,7 @@ from meshloom.inspection.program import Program
 from meshloom.inspection.report import Report
 from meshloom.llm.choosing import choose, log_softmax
 from meshloom.llm.logit_rules import LogitRules
+from meshloom.llm.openings import DETECTED, opening
 from meshloom.llm.prompts import (
     NEW_TOKENS,
     Piece,
@@ -28,6 +29,7 @@ from meshloom.llm.prompts import (
     check_prompt,
     check_tokens,
     each_prompt,
+    each_recording,
 )
 from meshloom.llm.sampling import SEEDS, Sampling, whole_number
 from meshloom.llm.step_inputs import GREEDY, Row, step_inputs
@@ -35,7 +37,7 @@ from meshloom.runtime.arrays import Array
 from meshloom.runtime.saved.compiled import Decoder
 
 if TYPE_CHECKING:
-    from meshloom.frontends.huggingface import Tokenizer
+    from meshloom.frontends.huggingface import Features, Tokenizer
 
 _TOKEN = "output.1"
 _FEED = {"tokens": _TOKEN, "positions": "output.2"}
@@ -66,12 +68,20 @@ class Generator:
     what is in each slot, to the caller. `close`, or leaving a `with` block, stops the workers.
     """
 
-    def __init__(self, step: Program, decoder: Decoder, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        step: Program,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        features: Features | None = None,
+    ) -> None:
+        self._features, self._sources = features, dict[int, Array]()
         self.step, self.decoder, self.tokenizer = step, decoder, tokenizer
         self.context, self.slots = decoder.context, decoder.slots
         self.vocabulary, self.stop_tokens = decoder.vocabulary, frozenset(decoder.stop_tokens)
         inputs = step_inputs(decoder, [Row(0, 0, [0])]).items()
-        fixed = {name: x for name, x in inputs if name not in ("tokens", "positions", "past")}
+        own = "tokens", "positions", "past", "source"
+        fixed = {name: value for name, value in inputs if name not in own}
         self.program = step.narrowed(fixed, result=0)
         """The step in the first slot, from `tokens` and `positions` to the logits alone."""
         self._held: list[list[int]] = [[] for _ in range(self.slots)]
@@ -96,11 +106,19 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def prefill(self, slot: int, tokens: Sequence[int]) -> Array:
-        """Appends tokens to a slot. Gives the logits of the token after them, as `[vocabulary]`."""
+    def prefill(self, slot: int, tokens: Sequence[int], source: Any = None) -> Array:
+        """Appends tokens to a slot. Gives the logits of the token after them, as `[vocabulary]`.
+
+        An encoder-decoder's tokens are the answer's. The first come with the prompt, as `source`.
+        """
         tokens = check_prompt(tokens, self.context, self.vocabulary)
         with self._lock:
-            return np.asarray(self._append({self._slot(slot): tokens})[0])
+            slot = self._slot(slot)
+            if source is not None:
+                if self.decoder.source is None or self._held[slot]:
+                    raise ExecutionError("only an encoder-decoder's empty slot takes a source")
+                self._writer, self._sources[slot] = None, self._source(self._encoded(source, False))
+            return np.asarray(self._append({slot: tokens})[0])
 
     def decode(self, tokens: Mapping[int, int]) -> Array:
         """Appends a token to each of these slots, in one step. Gives a row of logits for each, in
@@ -118,6 +136,8 @@ class Generator:
 
         It runs in an empty slot. Without `scoring`, that takes a step for each token.
         """
+        if self.decoder.source is not None:
+            raise ExecutionError("an encoder-decoder gives no probabilities to its prompt")
         tokens = check_prompt(self._encoded(text, chat=False), self.context, self.vocabulary)
         size = min(_SCORED_CHUNK, self._chunk) if self.decoder.scoring else 1
         found = [np.empty(0)]
@@ -135,6 +155,7 @@ class Generator:
         with self._lock:
             for each in range(self.slots) if slot is None else [self._slot(slot)]:
                 self._held[each] = []
+                self._sources.pop(each, None)
             self._recover()
 
     def stream(
@@ -157,7 +178,8 @@ class Generator:
     ) -> Iterator[Piece]:
         """Continues a prompt, or a list of them, and gives each new token as soon as it is there.
 
-        prompts: each a text, a list of token ids, or a conversation as a list of messages.
+        prompts: each a text, a list of token ids, or a conversation as a list of messages. For a
+            model of speech, each is an audio file or an array of samples.
         max_new_tokens: for each prompt. The default is 128, or as many as fit the context. If the
             context is too short for this many, the stream raises after its last piece.
         chat: a text is a user's message, to be answered through the chat template.
@@ -184,10 +206,11 @@ class Generator:
         )
         ends = check_tokens("stop_tokens", stop_tokens, self.vocabulary)
         stops = [*_texts(stop), *_texts(self._generation.get("stop_strings") or ())]
-        encoded = [self._encoded(prompt, chat) for prompt in each_prompt(prompts)]
+        each = each_recording if self._features else each_prompt
+        encoded = [self._encoded(prompt, chat) for prompt in each(prompts)]
         requests = self._requests(encoded, max_new_tokens, sampling, seed, ends)
         for request in requests:
-            request.text = self.tokenizer.continuation(request.prompt, stops)
+            request.text = self.tokenizer.continuation(_known(request.prompt), stops)
         return self._continued(requests, _Choice(sampling, rules, logprobs))
 
     def generate(
@@ -204,7 +227,7 @@ class Generator:
         sampling = Sampling.of(temperature, top_k, top_p)
         requests = self._requests([prompt], max_new_tokens, sampling, seed)
         if stops := _texts(self._generation.get("stop_strings") or ()):
-            requests[0].text = self.tokenizer.continuation(requests[0].prompt, stops)
+            requests[0].text = self.tokenizer.continuation(_known(requests[0].prompt), stops)
         return (piece.token for piece in self._continued(requests, _Choice(sampling, self._rules)))
 
     @cached_property
@@ -219,7 +242,14 @@ class Generator:
     def _chunk(self) -> int:
         return min(PREFILL_CHUNK, self.decoder.chunk or PREFILL_CHUNK)
 
-    def _encoded(self, prompt: Any, chat: bool) -> Sequence[int]:
+    def _source(self, prompt: Any) -> Array:
+        if self._features is not None:
+            return self._features.of(prompt)
+        return np.array(check_prompt(prompt, self.context, self.vocabulary), np.int64)
+
+    def _encoded(self, prompt: Any, chat: bool) -> Any:
+        if self._features is not None:
+            return prompt
         if not isinstance(prompt, str):
             prompt = as_list("the prompt", prompt)
             if not (prompt and isinstance(prompt[0], Mapping)):
@@ -250,11 +280,15 @@ class Generator:
         count = None if count is None else whole_number("max_new_tokens", count, 0)
         requests, ends = [], self.stop_tokens.union(stop_tokens)
         for number, (prompt, given) in enumerate(zip(prompts, seeds, strict=True)):
-            tokens = check_prompt(prompt, self.context, self.vocabulary)
+            source = None if self.decoder.source is None else self._source(prompt)
+            if source is None:
+                tokens = check_prompt(prompt, self.context, self.vocabulary)
+            elif len(tokens := opening(self._generation)) > self.context:
+                raise ExecutionError(f"an answer needs a context of at least {len(tokens)}")
             # The last token is never fed back, and so needs no place in the cache.
             wanted = min(NEW_TOKENS, self.context - len(tokens) + 1) if count is None else count
             own = whole_number("the seed", given, 0)
-            requests.append(Request(number, tokens, wanted, self.context, own, ends, None))
+            requests.append(Request(number, tokens, wanted, self.context, own, ends, None, source))
         return requests
 
     def _continued(self, requests: Sequence[Request], choice: _Choice) -> Iterator[Piece]:
@@ -297,7 +331,19 @@ class Generator:
         for slot in self._empty_slots() if waiting else ():
             if waiting and slot not in running:
                 running[slot] = request = waiting.popleft()
-                self._fill(Row(slot, 0, request.prompt[:-1], length=len(request.prompt)))
+                start = 0 if request.source is None else self._open(slot, request)
+                self._fill(Row(slot, start, request.prompt[start:-1], length=len(request.prompt)))
+
+    def _open(self, slot: int, request: Request) -> int:
+        """Gives a slot its source. Returns how many tokens that has put into the cache."""
+        self._sources[slot] = request.source
+        if DETECTED not in request.prompt:
+            return 0
+        first, _, *rest = request.prompt
+        (logits,) = self._logits([Row(slot, 0, [first])])
+        language = max(self._generation["lang_to_id"].values(), key=logits.__getitem__)
+        request.prompt = [first, language, *rest]
+        return 1
 
     def _on_workers(self, running: Mapping[int, Request], choice: _Choice) -> Iterable[_Chosen]:
         """They choose the tokens, and loop by themselves."""
@@ -364,7 +410,10 @@ class Generator:
         return logits
 
     def _inputs(self, rows: Sequence[Row], sampling: Sampling = GREEDY) -> list[Array]:
-        return list(step_inputs(self.decoder, rows, sampling).values())
+        source = self._sources.get(rows[0].slot)
+        if source is None and self.decoder.source is not None:
+            raise ExecutionError("an encoder-decoder's first prefill needs its prompt as `source`")
+        return list(step_inputs(self.decoder, rows, sampling, source).values())
 
     def _fill(self, row: Row) -> None:
         """Writes the cache, and fetches nothing."""
@@ -374,6 +423,10 @@ class Generator:
     def _logits(self, rows: Sequence[Row]) -> Array:
         groups = [[row] for row in rows] if self.decoder.growing else [rows]
         return np.concatenate([self.step.session.call(self._inputs(each))[0] for each in groups])
+
+
+def _known(prompt: Sequence[int]) -> list[int]:
+    return [token for token in prompt if token != DETECTED]
 
 
 def _texts(given: object) -> list[str]:

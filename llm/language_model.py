@@ -95,7 +95,13 @@ class LanguageModel:
         scoring: bool = False,
     ) -> Generator:
         compilation = self.compilation(context, options, sampling, slots, scoring)
-        return Generator(compile_and_start(compilation), compilation.decoder, self.tokenizer)
+        step = compile_and_start(compilation)
+        return Generator(step, compilation.decoder, self.tokenizer, self.features)
+
+    @cached_property
+    def features(self) -> huggingface.Features | None:
+        """Those of a model that takes recordings."""
+        return huggingface.Features(self.files.folder) if self._outline.form.source else None
 
     @property
     def vocabulary(self) -> int:
@@ -124,6 +130,7 @@ class LanguageModel:
             growing=form.growing,
             rescaled_after=form.rescaled_after if form.rescales(context) else None,
             restarts=form.restarts and form.rescales(context),
+            source=form.source,
         )
 
     def _import(
@@ -206,6 +213,8 @@ class StepCompilation(Compilation):
     def save(self, folder: Path, sharded: bool = False) -> None:
         if self._model.tokenizer.data is None:
             raise ModelError("the model cannot be saved: its tokenizer needs code of its own")
+        if self.decoder.source:
+            raise ModelError("the model cannot be saved: its features need code of their own")
         super().save(folder, sharded)
 
     @cached_property

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from meshloom.frontends.huggingface import CausalModel
     from meshloom.frontends.imported import Imported
 
-_USUAL_PAST = 16
+_USUAL_LENGTH = 16
 
 
 def placement_key(options: CompileOptions) -> tuple[object, ...]:
@@ -43,6 +43,6 @@ def place_step(
     imported = replace(import_model(step.module), modules=step.modules)
     distribute(imported, replace(options, mesh=mesh, shard=shard, stages=options.stages or None))
     # Most steps decode, so that is what a plan must make fast.
-    usual = {"tokens": (slots, 1), "past": (_USUAL_PAST,)}
+    usual = {"tokens": (slots, 1), "past": (_USUAL_LENGTH,), "source": (0, _USUAL_LENGTH)}
     note_examples(imported.module, [usual.get(name, ()) for name in step.convention.inputs])
     return replace(imported, aliases=step.aliases)

@@ -70,7 +70,8 @@ class Outline:
     @staticmethod
     def read(files: Mapping[str, Path]) -> Outline:
         data = json.loads(files["model.json"].read_bytes())
-        return Outline(**data | {"form": Form(**data["form"])})
+        form = {key: tuple(x) if isinstance(x, list) else x for key, x in data["form"].items()}
+        return Outline(**data | {"form": Form(**form)})
 
 
 class Pretrained:

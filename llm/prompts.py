@@ -34,7 +34,10 @@ class Piece(_Piece):
 
 @dataclass
 class Request:
-    """A prompt that is to get `wanted` new tokens. It ends early at one of `stop_tokens`."""
+    """A prompt that is to get `wanted` new tokens. It ends early at one of `stop_tokens`.
+
+    For an encoder-decoder, the user's prompt is the `source`, and `prompt` opens the answer.
+    """
 
     number: int
     prompt: Sequence[int]
@@ -43,6 +46,7 @@ class Request:
     seed: int
     stop_tokens: frozenset[int]
     text: Continuation | None
+    source: Any = None
 
     def __post_init__(self) -> None:
         self.made, self.is_done = list[int](), False
@@ -107,6 +111,11 @@ def each_prompt(given: Any) -> list[Any]:
     items = as_list("the prompts", given)
     is_single = not items or isinstance(items[0], Mapping) or not isinstance(items[0], Iterable)
     return [items] if is_single else items
+
+
+def each_recording(given: Any) -> list[Any]:
+    """A recording is a file, or an array of samples. A list or a tuple holds several."""
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def check_tokens(subject: str, given: Any, vocabulary: int) -> list[int]:

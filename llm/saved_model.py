@@ -29,7 +29,7 @@ class SavedModel:
         if decoder is None or tokenizer is None:
             raise ModelError(f"{folder} is no language model; call it with `meshloom run`")
         self._decoder, self.usual_context = decoder, decoder.context
-        self.tokenizer = Tokenizer(tokenizer)
+        self.tokenizer, self.features = Tokenizer(tokenizer), None
 
     def context_for(
         self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None, slots: int = 1

@@ -34,9 +34,12 @@ class Row(NamedTuple):
 
 
 def step_inputs(
-    decoder: Decoder, rows: Sequence[Row], sampling: Sampling = GREEDY
+    decoder: Decoder, rows: Sequence[Row], sampling: Sampling = GREEDY, source: Array | None = None
 ) -> dict[str, Array]:
-    """The rows have equally many tokens. A step for a single slot has no dimension for them."""
+    """The rows have equally many tokens. A step for a single slot has no dimension for them.
+
+    `source` is what an encoder-decoder answers, by default zeros.
+    """
     columns = zip(*rows, strict=True)
     slots, starts, tokens, seeds, lengths = (np.array(each, np.int64) for each in columns)
     positions = starts[:, None] + np.arange(tokens.shape[1])
@@ -48,6 +51,9 @@ def step_inputs(
         inputs["past"] = np.zeros(starts.item(), np.int64)
     if decoder.rescaled_after is not None:
         inputs["length"] = lengths
+    if decoder.source is not None:
+        blank = np.zeros(decoder.source, np.float32) if decoder.source else np.zeros(1, np.int64)
+        inputs["source"] = (blank if source is None else source)[None][: int(starts.item() == 0)]
     if decoder.sampling:
         inputs |= {"temperature": np.array(sampling.temperature, np.float64), "seed": seeds}
     if decoder.truncating:

@@ -15,6 +15,7 @@ from meshloom.inspection.verify.verdict import Verdict
 from meshloom.inspection.verify.verification import Verification
 from meshloom.llm.language_model import MAX_SLOTS, LanguageModel
 from meshloom.llm.step_inputs import Row, step_inputs
+from meshloom.runtime.arrays import Array
 from meshloom.runtime.saved.compiled import Decoder
 from meshloom.runtime.saved.folder import is_saved
 
@@ -38,12 +39,20 @@ def verify_language_model(
     model = LanguageModel(name, progress)
     tokens = _tokens(model, _TOKENS if prompt is None else prompt, verification.seed)
     compilation = model.compilation(model.context_for(tokens, 0, context, MAX_SLOTS), options)
-    first, again = (_rows(compilation.decoder, tokens, count) for count in (_DECODED, _SCORED))
-    calls = [list(step_inputs(compilation.decoder, [row]).values()) for row in first + again]
-    source = Transformers(
-        model.files, tokens, [row.start + len(row.tokens) for row in first + again]
-    )
-    return verification.of_step(compilation, calls, source, len(first))
+    decoder = compilation.decoder
+    first, again = (_rows(decoder, tokens, count) for count in (_DECODED, _SCORED))
+    given = _source(decoder, tokens, verification.seed)
+    calls = [list(step_inputs(decoder, [row], source=given).values()) for row in first + again]
+    ends = [row.start + len(row.tokens) for row in first + again]
+    reference = Transformers(model.files, tokens, ends, given)
+    return verification.of_step(compilation, calls, reference, len(first))
+
+
+def _source(decoder: Decoder, tokens: list[int], seed: int) -> Array | None:
+    """What an encoder takes: the same tokens, or noise for a recording's features."""
+    if decoder.source:
+        return np.random.default_rng(seed).standard_normal(decoder.source, np.float32)
+    return None if decoder.source is None else np.array(tokens, np.int64)
 
 
 def _rows(decoder: Decoder, tokens: list[int], decoded: int) -> list[Row]:

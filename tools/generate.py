@@ -43,6 +43,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help='a conversation to reply to, as a JSON list of {"role": ..., "content": ...}',
     )
+    given(
+        "--audio",
+        action="append",
+        metavar="FILE",
+        help="a recording for a model of speech; repeat it for several",
+    )
     add("--chat", action="store_true", help="answer the prompt, through the chat template")
     add("--system", metavar="TEXT", help="a system message; it implies --chat")
     add(
@@ -174,18 +180,27 @@ def run(flags: argparse.Namespace) -> None:
     LogitRules().changed(**penalties)
     with progress_bars() as progress:
         model = open_model(flags.model, progress, flags.revision, flags.adapter)
-        prompts = [model.tokenizer.encode(each, chat=flags.chat) for each in given]
+        if (model.features is None) != (flags.audio is None):
+            raise ExecutionError("a model of speech takes --audio, and no other model does")
+        for recording in flags.audio or ():
+            assert model.features is not None
+            model.features.of(recording)
+        prompts = [[] if flags.audio else model.tokenizer.encode(p, chat=flags.chat) for p in given]
         wanted, slots = flags.max_new_tokens or NEW_TOKENS, min(len(prompts), _USUAL_SLOTS)
         slots = flags.slots or (None if isinstance(model, SavedModel) else slots)
-        context = max(model.context_for(p, wanted, flags.context, slots or 1) for p in prompts)
+        sized = [[0]] if flags.audio else prompts
+        context = max(model.context_for(p, wanted, flags.context, slots or 1) for p in sized)
         start = time.perf_counter()
         options, samples = options_in(flags, flags.shard), sampling.temperature > 0
         generator = model.compile(context, options, samples, slots, flags.logprobs)
     compile_seconds, record = time.perf_counter() - start, _Record(len(prompts))
     with generator:
-        scores = [generator.logprobs(each).tolist() for each in prompts] if flags.logprobs else None
+        scores: list[list[float]] | None = None
+        if flags.logprobs:
+            has_any = generator.decoder.source is None
+            scores = [generator.logprobs(each).tolist() if has_any else [] for each in prompts]
         pieces = generator.stream(
-            prompts,
+            flags.audio or prompts,
             flags.max_new_tokens,
             temperature=flags.temperature,
             top_k=flags.top_k,
@@ -220,7 +235,11 @@ def run(flags: argparse.Namespace) -> None:
 
 
 def _prompts_in(flags: argparse.Namespace) -> list[Any]:
-    """Texts, or conversations."""
+    """Texts, conversations or recordings."""
+    if flags.audio is not None:
+        if flags.chat or flags.system is not None:
+            raise ExecutionError("--audio takes neither --chat nor --system")
+        return list(flags.audio)
     system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     if flags.messages is not None:
         messages = read_messages(flags.messages)

@@ -16,13 +16,27 @@ from meshloom.frontends.huggingface.hub import locate, locate_config
 from meshloom.frontends.huggingface.text import Tokenizer
 
 if TYPE_CHECKING:
+    from meshloom.frontends.huggingface.audio import Features
     from meshloom.frontends.huggingface.decoder import import_decoder
     from meshloom.frontends.huggingface.model import CausalModel
     from meshloom.frontends.huggingface.plan import default_plan
 
-__all__ = ["CausalModel", "Tokenizer", "default_plan", "import_decoder", "locate", "locate_config"]
+__all__ = [
+    "CausalModel",
+    "Features",
+    "Tokenizer",
+    "default_plan",
+    "import_decoder",
+    "locate",
+    "locate_config",
+]
 
-_LAZY = {"CausalModel": "model", "default_plan": "plan", "import_decoder": "decoder"}
+_LAZY = {
+    "CausalModel": "model",
+    "Features": "audio",
+    "default_plan": "plan",
+    "import_decoder": "decoder",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -28,8 +28,8 @@ def exportable(model: nn.Module, drops_cache: bool = True) -> Iterator[None]:
         if any(isinstance(each, transformers.PreTrainedModel) for each in modules):
             undo.enter_context(model.register_forward_hook(_without_cache, with_kwargs=True))
         if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention.sdpa_attention_forward:
-            ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend
-            undo.callback(ALL_ATTENTION_FUNCTIONS.pop, "sdpa")
+            # Some models have a table of their own, which shares these entries.
+            undo.enter_context(patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, sdpa=_attend))
         for experts in filter(is_experts, model.modules()):
             undo.enter_context(patch.object(experts, "forward", partial(mix_experts, experts)))
         yield

@@ -33,6 +33,11 @@ class Queries(Unknown):
     note_keys: Callable[[int, int | None], None]
 
 
+def is_index(name: str) -> bool:
+    """Whether a sequence is what sparse attention chooses its keys by."""
+    return not name.endswith((".keys", ".values"))
+
+
 class StepCache(transformers.Cache, ABC):
     """What a model sees as its cache during one step.
 

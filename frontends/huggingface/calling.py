@@ -3,17 +3,17 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import torch
 import transformers
 from torch import Tensor, nn
 
 from meshloom.frontends.huggingface import rotary
 from meshloom.frontends.huggingface.attention import IMPLEMENTATION
 from meshloom.frontends.huggingface.cache import StepCache
+from meshloom.frontends.huggingface.crossing import Crossed, decoder_arguments, encode
+from meshloom.frontends.huggingface.substitutes import substituted
 
 
 def logits_of(
@@ -23,33 +23,37 @@ def logits_of(
     length: Tensor | None = None,
     keep: int = 1,
     gives_positions: bool = True,
+    crossed: Crossed | None = None,
 ) -> Tensor:
     """`[rows, tokens, vocabulary]`, for at least the last `keep` tokens, or with 0 for all."""
-    takes = inspect.signature(model.forward).parameters
-    # The name under which a model takes its cache changed during transformers 5.
-    name = next((n for n in ("cache", "cache_params") if n in takes), "past_key_values")
-    arguments: dict[str, Any] = {name: cache, "use_cache": True, "return_dict": True}
+    takes, name = inspect.signature(model.forward).parameters, _cache_argument(model)
+    arguments: dict[str, Any] = {"input_ids": tokens, name: cache}
+    if crossed is not None:
+        arguments = decoder_arguments(tokens, cache, crossed, name)
     if "logits_to_keep" in takes:
         arguments["logits_to_keep"] = keep
     with ExitStack() as undo:
-        undo.enter_context(_constants_with_values())
-        undo.enter_context(patch.object(torch, "rms_norm", partial(_rms_norm, torch.rms_norm)))
+        undo.enter_context(substituted())
         undo.enter_context(rotary.for_length(model, length))
         if cache.past is None:
             undo.enter_context(_attending_by_position(model))
             if gives_positions and "position_ids" in takes:
                 positions = cache.positions
                 arguments["position_ids"] = positions[None] if positions.dim() == 1 else positions
-        logits: Tensor = model(input_ids=tokens, **arguments).logits
+        logits: Tensor = model(**arguments, use_cache=True, return_dict=True).logits
     return logits
 
 
-def _rms_norm(norm: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
-    """At a rank of 4, PyTorch looks for the channels-last layout, and so asks if there are several
-    tokens. The step would then refuse one.
-    """
-    normed: Tensor = norm(x[None, None] if x.dim() == 4 else x, *args, **options)
-    return normed[0, 0] if x.dim() == 4 else normed
+def crossed_with(model: nn.Module, source: Tensor) -> Crossed:
+    """What an encoder-decoder's cross-attention reads of each row of its source."""
+    with substituted(), rotary.for_length(model, None):
+        return encode(model, source, _cache_argument(model))
+
+
+def _cache_argument(model: nn.Module) -> str:
+    """The name under which a model takes its cache changed during transformers 5."""
+    takes = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in takes), "past_key_values")
 
 
 @contextmanager
@@ -60,17 +64,4 @@ def _attending_by_position(model: nn.Module) -> Iterator[None]:
             if isinstance(config, transformers.PreTrainedConfig):
                 own = patch.object(config, "_attn_implementation_internal", IMPLEMENTATION)
                 undo.enter_context(own)
-        yield
-
-
-@contextmanager
-def _constants_with_values() -> Iterator[None]:
-    """A constant that the model makes beside its weights, on the meta device, would have none."""
-    make = torch.tensor
-
-    def tensor(data: Any, *, device: Any = None, **options: Any) -> Tensor:
-        made = make(data, **options)
-        return made if device is None else made.to(device)
-
-    with patch.object(torch, "tensor", tensor):
         yield

@@ -13,8 +13,9 @@ from meshloom.core.errors import ModelError
 from meshloom.core.sizes import substitute, symbol
 from meshloom.dialects.relax.function import REQUIRES, entry_function, parameters, update_signature
 from meshloom.dialects.relax.types import SizesAttr
-from meshloom.frontends.huggingface.cache import StepCache
-from meshloom.frontends.huggingface.calling import logits_of
+from meshloom.frontends.huggingface.cache import StepCache, is_index
+from meshloom.frontends.huggingface.calling import crossed_with, logits_of
+from meshloom.frontends.huggingface.crossing import Crossed
 from meshloom.frontends.huggingface.model import CausalModel
 from meshloom.frontends.huggingface.repeats import fill_in, skipping
 from meshloom.frontends.huggingface.selection import add_selection
@@ -42,6 +43,9 @@ def import_decoder(
 
     The model's `Form` may fix `batch` or `seq` at 1, and add two inputs: `past`, whose size is the
     number of earlier tokens, and `length` [batch], that of the prompt which the tokens belong to.
+
+    An encoder-decoder also takes `source` [sources, ...]. The step that opens a sequence has one
+    row of it, and caches what cross-attention reads. Later ones have none, and so encode nothing.
     """
 
     def rename(path: str) -> str:
@@ -57,10 +61,14 @@ def import_decoder(
         shapes["past"] = ("past",)
     if form.rescales(context):
         shapes["length"] = (batch,)
+    if form.source is not None:
+        shapes["source"] = ("sources", *(form.source or ("source_seq",)))
     examples = {
         name: torch.zeros([2 if isinstance(n, str) else n for n in shape], dtype=torch.int64)
         for name, shape in shapes.items()
     }
+    if form.source:
+        examples["source"] = examples["source"].float()
     dynamic = {
         name: {axis: n for axis, n in enumerate(shape) if isinstance(n, str)}
         for name, shape in shapes.items()
@@ -83,6 +91,7 @@ def _check_sizes(function: func.FuncOp, model: CausalModel, context: int) -> Non
     for seq, batch in product({1, most}, (1, 2)):
         for past in {0, context - seq}:
             sizes = {symbol("seq"): seq, symbol("batch"): batch, symbol("past"): past}
+            sizes[symbol("sources")] = int(not past)
             for size in required.data if isinstance(required, SizesAttr) else ():
                 if isinstance(value := substitute(size, sizes), int) and value < 0:
                     raise ModelError(
@@ -143,7 +152,8 @@ class _Cache(StepCache):
             held = torch.ops.aten.index_put_(state, index, stored.transpose(1, 2))
             held = held.index_select(0, self._slots)
         held = held if state.dtype == new.dtype else held.to(new.dtype)
-        if self.past is not None:
+        # An indexer hides what lies beyond the end itself, and then chooses among a fixed number.
+        if self.past is not None and not is_index(name):
             return held.narrow(2, 0, self.past + new.shape[2])
         if self._slots is None or not name.endswith(".values"):
             return held
@@ -157,6 +167,21 @@ class _Cache(StepCache):
         state = self._buffer(name)
         rows = state if self._slots is None else state.index_select(0, self._slots)
         return torch.where(self.positions.reshape(-1, *[1] * (rows.dim() - 1)) > 0, rows, 0)
+
+    def cross(self, new: Crossed) -> Crossed:
+        """Writes the one new row, if there is one. Gives what the slot then holds."""
+        held = {}
+        for name, given in new.tensors.items():
+            state = self._buffer(name.replace(".", ".cross_"))
+            sources, count = given.shape[0], given.shape[2]
+            _require(count <= state.shape[2])
+            rows = torch.arange(sources, device=given.device)[:, None]
+            rows = rows if self._slots is None else rows + self._slots
+            index: Any = rows, None, torch.arange(count, device=rows.device).expand(sources, count)
+            state = torch.ops.aten.index_put_(state, index, given.to(state.dtype).transpose(1, 2))
+            state = state if self._slots is None else state.index_select(0, self._slots)
+            held[name] = state.narrow(2, 0, count).to(given.dtype)
+        return Crossed(held, new.width)
 
     def keep_states(self) -> None:
         first = torch.arange(1, device=self.positions.device) if self.states else None
@@ -185,6 +210,10 @@ class _Step(nn.Module):
             self._hold(name, (slots, heads, found.form.capacity(window, context), width), dtype)
         for name, state in found.states.items():
             self._hold(name, (slots, *state.shape[1:]), state.dtype)
+        for name, given in found.crossed.tensors.items() if found.crossed else ():
+            _, heads, count, width = given.shape
+            count = count if found.form.source else context
+            self._hold(name.replace(".", ".cross_"), (slots, heads, count, width), dtype)
 
     def _hold(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         layer, _, own = name.partition(".")
@@ -199,6 +228,7 @@ class _Step(nn.Module):
         slots: Tensor | None = None,
         past: Tensor | None = None,
         length: Tensor | None = None,
+        source: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         batch, count = tokens.shape
         _require(count == positions.shape[-1], count >= 1, count <= self._chunk)
@@ -213,7 +243,9 @@ class _Step(nn.Module):
         earlier = None if past is None else past.shape[0]
         cache = _Cache(self.cache, positions, slots, self._context, earlier)
         with skipping(self.model, self._repeats):
-            logits = logits_of(self.model, tokens, cache, length, keep=0 if self._scoring else 1)
+            crossed = None if source is None else cache.cross(crossed_with(self.model, source))
+            keep = 0 if self._scoring else 1
+            logits = logits_of(self.model, tokens, cache, length, keep, crossed=crossed)
         cache.keep_states()
         return (logits[:, -1], logits) if self._scoring else logits[:, -1]
 

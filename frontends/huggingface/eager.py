@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from meshloom.frontends.huggingface.hub import Files
+from meshloom.frontends.huggingface.model import auto_class
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,13 @@ class Transformers:
     """Each call's logits are those after the first `ends[call]` of the `tokens`.
 
     The model is loaded by transformers itself, in f32, and sees them all at once, with no cache.
+    An encoder-decoder's tokens are those of its answer to `source`.
     """
 
     files: Files
     tokens: Sequence[int]
     ends: Sequence[int]
+    source: Any = None
 
     name = "transformers"
 
@@ -30,7 +33,10 @@ class Transformers:
         was_shown = bars.is_progress_bar_enabled()
         bars.disable_progress_bar()
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            config = transformers.AutoConfig.from_pretrained(
+                self.files.folder, trust_remote_code=False
+            )
+            model = auto_class(config).from_pretrained(
                 self.files.folder, dtype=torch.float32, trust_remote_code=False
             )
             # With PEFT installed, an adapter in the model's own folder is loaded already.
@@ -39,6 +45,10 @@ class Transformers:
         finally:
             if was_shown:
                 bars.enable_progress_bar()
+        inputs = {"input_ids": torch.tensor([self.tokens])}
+        if self.source is not None:
+            given = torch.tensor(self.source)[None]
+            inputs = {model.main_input_name: given, "decoder_input_ids": inputs["input_ids"]}
         with torch.no_grad():
-            logits = model.eval()(torch.tensor([self.tokens]), use_cache=False).logits
+            logits = model.eval()(**inputs, use_cache=False).logits
         return [[logits[:, end - 1].clone()] for end in self.ends]

@@ -27,6 +27,9 @@ class Form:
     restarts: bool = False
     """Those frequencies then hold for the earlier tokens too, whose keys must be made again."""
 
+    source: tuple[int, ...] | None = None
+    """The shape of what an encoder takes: that of a recording's features, or empty for tokens."""
+
     def chunk(self, context: int) -> int | None:
         """The most tokens that a step may have in a row, if fewer than the context."""
         if self.stepwise:

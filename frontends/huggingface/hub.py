@@ -153,10 +153,6 @@ class _Source:
                 return Path(
                     snapshot_download(name, revision=revision, ignore_patterns=nested, **options)
                 )
-        except errors.IncompleteSnapshotError as error:
-            # What is missing may be a file that nothing reads.
-            self._failure = error.__cause__ or error
-            return Path(error.snapshot_path)
         except errors.HFValidationError:
             problem = f'there is no folder "{name}", and it is no name on the Hub'
         except errors.GatedRepoError:
@@ -169,6 +165,10 @@ class _Source:
         except errors.RevisionNotFoundError:
             problem = f'"{name}" has no branch, tag or commit "{revision}"'
         except errors.LocalEntryNotFoundError as error:
+            # What a snapshot lacks may be a file that nothing reads.
+            if (partial := getattr(error, "snapshot_path", None)) is not None:
+                self._failure = error.__cause__ or error
+                return Path(partial)
             problem = (
                 f'the model "{name}" is not a folder or in the cache, and the Hugging Face Hub '
                 f"did not provide it\n  {summary(error.__cause__ or error)}"

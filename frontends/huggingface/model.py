@@ -18,6 +18,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.frontends.failures import reported
 from meshloom.frontends.huggingface import rotary
+from meshloom.frontends.huggingface.audio import Features
 from meshloom.frontends.huggingface.checkpoint_names import Match, match
 from meshloom.frontends.huggingface.hub import read_json
 from meshloom.frontends.huggingface.survey import Survey, survey
@@ -27,6 +28,8 @@ _POSITIONS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _GENERATING = {
     *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
     *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+    *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values(),
+    *modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES.values(),
 }
 
 
@@ -57,7 +60,7 @@ class CausalModel:
         parts = config, config.get_text_config()
         if stored is None and any(getattr(part, "quantization_config", None) for part in parts):
             raise ModelError("the model is quantised, and only its checkpoint tells its size")
-        builder, precision = _builder(config), _NARROW.get(config.dtype, DType.F32)
+        builder, precision = auto_class(config), _NARROW.get(config.dtype, DType.F32)
         with (
             reported(f"cannot build the {config.model_type} model"),
             register_module_parameter_registration_hook(_without_values),  # type: ignore[arg-type]
@@ -69,7 +72,8 @@ class CausalModel:
         computed = {n: value for n, value in module.named_buffers() if n not in found.names}
         _to_meta(module.eval(), untied)
         generation = _generation(folder, module.generation_config)
-        return CausalModel(module, computed, found, survey(module), generation, precision)
+        surveyed = survey(module, _source(module, folder) if config.is_encoder_decoder else None)
+        return CausalModel(module, computed, found, surveyed, generation, precision)
 
     @property
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -114,17 +118,26 @@ def _config(folder: Path) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _builder(config: Any) -> Any:
+def auto_class(config: Any) -> Any:
     """The class that builds what was saved, or the text model inside it."""
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    known = [each.__name__ for each in (causal, whole) if each]
-    saved = config.architectures or known or [config.model_type]
+    kinds: Any = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
+    if config.is_encoder_decoder:
+        kinds = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForSpeechSeq2Seq
+    builder = next((kind for kind in kinds if type(config) in kind._model_mapping), None)
+    saved = config.architectures or [config.model_type]
     # Checkpoints also name classes that transformers has since renamed, or never had.
-    is_other = hasattr(transformers, saved[0]) and _GENERATING.isdisjoint(saved)
-    if is_other or not known or config.is_encoder_decoder:
+    is_other = saved[0] in dir(transformers) and _GENERATING.isdisjoint(saved)
+    if builder is None or (is_other and config.architectures):
         raise ModelError(f"{saved[0]} is not a causal language model, so it cannot generate text")
-    return transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+    return builder
+
+
+def _source(model: Any, folder: Path) -> tuple[int, ...]:
+    if model.main_input_name == "input_ids":
+        return ()
+    if model.main_input_name != "input_features":
+        raise ModelError(f"an encoder that takes {model.main_input_name} is not supported")
+    return Features(folder).of([0.0]).shape
 
 
 def _generation(folder: Path, default: Any) -> dict[str, Any]:

@@ -18,12 +18,13 @@ from meshloom.frontends.failures import quiet, summary
 from meshloom.frontends.huggingface import rotary
 from meshloom.frontends.huggingface.adapting import exportable
 from meshloom.frontends.huggingface.attention import is_causal
-from meshloom.frontends.huggingface.cache import StepCache, Unknown
-from meshloom.frontends.huggingface.calling import logits_of
+from meshloom.frontends.huggingface.cache import StepCache, Unknown, is_index
+from meshloom.frontends.huggingface.calling import crossed_with, logits_of
+from meshloom.frontends.huggingface.crossing import Crossed
 from meshloom.frontends.huggingface.form import Form
 from meshloom.frontends.huggingface.traces import Tracer
 
-_EARLIER = 3
+_EARLIER, _SOURCE = 3, 7
 _FIRST_LENGTH, _ENDLESS = 1_000_003, 1 << 62
 
 
@@ -42,7 +43,7 @@ class Survey:
     """`states` has each recurrent state of one row, and `used` the weights that text needs.
 
     `repeats` has the path of each layer that does what an earlier one does, with that one's.
-    `owned` has each layer's sequences.
+    `owned` has each layer's sequences, and `crossed` what an encoder gives for a source.
     """
 
     form: Form = field(default_factory=Form)
@@ -52,16 +53,21 @@ class Survey:
     vocabulary: int = 0
     repeats: dict[str, str] = field(default_factory=dict)
     owned: dict[str, list[str]] = field(default_factory=dict)
+    crossed: Crossed | None = None
 
 
-def survey(model: nn.Module) -> Survey:
-    """Fixed shapes if the model's code goes through with them, and else keys that grow."""
-    with suppress(Exception):
-        if "position_ids" in signature(model.forward).parameters:
-            _check_positions(model)
-        return _survey(model, past=None)
+def survey(model: nn.Module, source: tuple[int, ...] | None = None) -> Survey:
+    """Fixed shapes if the model's code goes through with them, and else keys that grow.
+
+    `source` is that of an encoder-decoder's `Form`.
+    """
+    if source is None:
+        with suppress(Exception):
+            if "position_ids" in signature(model.forward).parameters:
+                _check_positions(model)
+            return _survey(model, past=None)
     try:
-        return _survey(model, _EARLIER)
+        return _survey(model, _EARLIER, source)
     except Exception as error:
         raise ModelError(f"{type(model).__name__} is not supported: {_cause(error)}") from error
 
@@ -95,8 +101,8 @@ def _cause(error: Exception) -> str:
     return f"its code fails on a step of text: {summary(error)}"
 
 
-def _survey(model: nn.Module, past: int | None) -> Survey:
-    found = Survey()
+def _survey(model: nn.Module, past: int | None, source: tuple[int, ...] | None = None) -> Survey:
+    found = Survey(Form(source=source))
     cache = _run(model, found, past, tokens=2)
     if found.states:
         # With a state to start from, a model goes another way.
@@ -111,9 +117,8 @@ def _survey(model: nn.Module, past: int | None) -> Survey:
             found.sequences[name] = found.sequences[name]._replace(window=widest)
     narrowest = min(filter(None, (each.window for each in found.sequences.values())), default=None)
     # An indexer's choice among the keys has sizes that are only simple for one token.
-    is_indexed = any(not name.endswith((".keys", ".values")) for name in found.sequences)
-    stepwise = bool(found.states) or is_indexed
-    found.form = Form(past is not None, stepwise, narrowest, *rotary.rescaling(model))
+    stepwise = bool(found.states) or any(map(is_index, found.sequences))
+    found.form = Form(past is not None, stepwise, narrowest, *rotary.rescaling(model), source)
     for trace, earlier in cache.tracer.repeats():
         kinds = ([found.sequences[name] for name in each.sequences] for each in (trace, earlier))
         if operator.eq(*kinds):
@@ -140,7 +145,7 @@ class _Recorder(StepCache):
             raise ModelError("its cache does not have one entry for each token")
         self._found.sequences[name] = Sequence(heads, width)
         own = self._layers.setdefault(name.partition(".")[0], _FIRST_LENGTH + len(self._layers))
-        self.lengths[name] = own if self.past is None else self.past + tokens
+        self.lengths[name] = own if self.past is None or is_index(name) else self.past + tokens
         if (trace := self.tracer.current) is not None:
             trace.sequences.append(name)
             trace.keys = own
@@ -162,9 +167,15 @@ def _run(model: nn.Module, found: Survey, past: int | None, tokens: int) -> _Rec
     ids = torch.zeros((1, tokens), dtype=torch.int64, device="meta")
     cache = _Recorder(found, ids[0], past)
     with _without_values(model), _noting_masks() as masks, cache.tracer.watching(model):
-        logits = logits_of(model, ids, cache)
+        if (shape := found.form.source) is not None:
+            source = torch.empty(1, *shape, device="meta") if shape else ids.new_zeros(1, _SOURCE)
+            found.crossed = crossed_with(model, source)
+        logits = logits_of(model, ids, cache, crossed=found.crossed)
     if masks and not any(masks) and found.sequences:
         raise ModelError("its attention is not causal, so it cannot generate text")
+    crossed = found.crossed.tensors.values() if found.crossed and not found.form.source else ()
+    if any(each.shape[2] != _SOURCE for each in crossed):
+        raise ModelError("its encoder does not give one result for each token")
     if logits.dim() != 3 or len(logits) != 1:
         raise ModelError("it does not give one row of logits for each token")
     held = model.state_dict(keep_vars=True)

@@ -57,6 +57,7 @@ class Decoder:
     growing: bool = False
     rescaled_after: int | None = None
     restarts: bool = False
+    source: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

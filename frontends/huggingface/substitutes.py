@@ -1,0 +1,76 @@
+"""Stand-ins for the functions of PyTorch whose traces a step cannot use as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+@contextmanager
+def substituted() -> Iterator[None]:
+    with patch.multiple(
+        torch,
+        tensor=partial(_tensor, torch.tensor),
+        rms_norm=partial(_rms_norm, torch.rms_norm),
+        sym_max=partial(_greater, torch.sym_max),
+        polar=lambda length, angle: _Complex(length * angle.cos(), length * angle.sin()),
+        view_as_complex=lambda pairs: _Complex(pairs[..., 0], pairs[..., 1]),
+        view_as_real=lambda z: torch.stack([z.real, z.imag], -1),
+    ):
+        yield
+
+
+def _tensor(make: Any, data: Any, *, device: Any = None, **options: Any) -> Tensor:
+    """A constant that the model makes beside its weights, on the meta device, has no value."""
+    made: Tensor = make(data, **options)
+    return made if device is None else made.to(device)
+
+
+def _rms_norm(norm: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """At a rank of 4, PyTorch looks for the channels-last layout, and so asks if there are several
+    tokens. The step would then refuse one.
+    """
+    normed: Tensor = norm(x[None, None] if x.dim() == 4 else x, *args, **options)
+    return normed[0, 0] if x.dim() == 4 else normed
+
+
+def _greater(undecided: Any, a: Any, b: Any) -> Any:
+    """PyTorch keeps a maximum that is always the same side, and then cannot broadcast by it."""
+    if type(a) is int and isinstance(b, torch.SymInt) and statically_known_true(a >= b):
+        return a
+    return undecided(a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class _Complex:
+    """A complex tensor as two real ones, with what rotary embeddings do to it."""
+
+    real: Tensor
+    imag: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.real.device
+
+    def to(self, device: torch.device) -> _Complex:
+        return _Complex(self.real.to(device=device), self.imag.to(device=device))
+
+    def unsqueeze(self, dim: int) -> _Complex:
+        return _Complex(self.real.unsqueeze(dim), self.imag.unsqueeze(dim))
+
+    def __getitem__(self, index: Any) -> _Complex:
+        return _Complex(self.real[index], self.imag[index])
+
+    def __mul__(self, other: _Complex | Tensor | float) -> _Complex:
+        if not isinstance(other, _Complex):
+            return _Complex(self.real * other, self.imag * other)
+        real = self.real * other.real - self.imag * other.imag
+        return _Complex(real, self.real * other.imag + self.imag * other.real)
