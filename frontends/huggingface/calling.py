@@ -33,7 +33,7 @@ def logits_of(
     if "logits_to_keep" in takes:
         arguments["logits_to_keep"] = keep
     with ExitStack() as undo:
-        undo.enter_context(substituted())
+        undo.enter_context(substituted(model))
         undo.enter_context(rotary.for_length(model, length))
         if cache.past is None:
             undo.enter_context(_attending_by_position(model))
@@ -46,7 +46,7 @@ def logits_of(
 
 def crossed_with(model: nn.Module, source: Tensor) -> Crossed:
     """What an encoder-decoder's cross-attention reads of each row of its source."""
-    with substituted(), rotary.for_length(model, None):
+    with substituted(model), rotary.for_length(model, None):
         return encode(model, source, _cache_argument(model))
 
 

@@ -22,6 +22,8 @@ from meshloom.frontends.huggingface.selection import add_selection
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch import import_torch
 
+_LEAST_GROWING = 5
+
 
 def import_decoder(
     model: CausalModel,
@@ -53,13 +55,16 @@ def import_decoder(
         return model.stored.names.get(rest, rest) if head == "model" else path
 
     form = model.survey.form
+    rescales = form.rescales(context)
+    # A trace whose example filled the cache would hold only for a full one.
+    context = max(context, _LEAST_GROWING) if form.growing else context
     batch, seq = "batch" if slots > 1 and not form.growing else 1, 1 if form.stepwise else "seq"
     shapes: dict[str, tuple[int | str, ...]] = {"tokens": (batch, seq), "positions": (seq,)}
     if slots > 1:
         shapes |= {"positions": (batch, seq), "slots": (batch,)}
     if form.growing:
         shapes["past"] = ("past",)
-    if form.rescales(context):
+    if rescales:
         shapes["length"] = (batch,)
     if form.source is not None:
         shapes["source"] = ("sources", *(form.source or ("source_seq",)))

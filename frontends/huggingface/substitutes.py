@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,21 +11,21 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
 @contextmanager
-def substituted() -> Iterator[None]:
-    with patch.multiple(
+def substituted(model: nn.Module) -> Iterator[None]:
+    functions = patch.multiple(
         torch,
         tensor=partial(_tensor, torch.tensor),
         rms_norm=partial(_rms_norm, torch.rms_norm),
-        sym_max=partial(_greater, torch.sym_max),
         polar=lambda length, angle: _Complex(length * angle.cos(), length * angle.sin()),
         view_as_complex=lambda pairs: _Complex(pairs[..., 0], pairs[..., 1]),
         view_as_real=lambda z: torch.stack([z.real, z.imag], -1),
-    ):
+    )
+    with functions, patch.object(inspect.getmodule(type(model)), "max", _max, create=True):
         yield
 
 
@@ -42,11 +43,12 @@ def _rms_norm(norm: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
     return normed[0, 0] if x.dim() == 4 else normed
 
 
-def _greater(undecided: Any, a: Any, b: Any) -> Any:
+def _max(*given: Any, **options: Any) -> Any:
     """PyTorch keeps a maximum that is always the same side, and then cannot broadcast by it."""
-    if type(a) is int and isinstance(b, torch.SymInt) and statically_known_true(a >= b):
-        return a
-    return undecided(a, b)
+    match given:
+        case (int(least), torch.SymInt() as size) if statically_known_true(least >= size):
+            return least
+    return max(*given, **options)
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,9 +82,8 @@ def test_a_recurrent_state_survives_a_neighbour_that_stops_early(tmp_path, monke
     theirs = saved(tmp_path, "mamba", eos_token_id=None, tie_word_embeddings=False)
     prompts = [TOKENS[:3], TOKENS[3:8], TOKENS[9:10]]
     wanted = [greedy(theirs, prompt, 8) for prompt in prompts]
-    stop = wanted[0][1]
+    stop = next(token for token in wanted[0][:5] if token not in wanted[1])
     wanted = [own[: own.index(stop) + 1] if stop in own else own for own in wanted]
-    assert len(wanted[1]) > 5
     options = {"context": 16, "slots": 2, "sampling": False, "target": "cpu"}
     with ml.compile_generator(tmp_path, **options) as ours:
         pieces = list(ours.stream(prompts, 8, stop_tokens=[stop]))

@@ -157,6 +157,19 @@ def test_a_prompt_samples_the_same_alone_as_in_a_batch(model):
     assert fresh != fresher
 
 
+def test_a_prompt_has_the_same_bits_alone_as_in_a_batch_in_bf16(tmp_path):
+    folder = tiny_llama.save(tmp_path, max_position_embeddings=256, eos_token_id=None)
+    options = {"context": 192, "precision": "bf16", "target": "cpu", "sampling": False}
+    tokens, found = np.random.default_rng(0).integers(256, size=160).tolist(), []
+    for slots in 1, 4:
+        with ml.compile_generator(folder, slots=slots, **options) as model:
+            for slot in range(slots):
+                model.prefill(slot, tokens[: 5 + 7 * slot])
+            steps = (dict.fromkeys(reversed(range(slots)), token) for token in tokens[5:])
+            found.append([model.decode(step)[-1] for step in steps])
+    np.testing.assert_array_equal(*found)
+
+
 @pytest.mark.parametrize("limit", [{"top_k": 1}, {"top_p": 1e-6}], ids=str)
 def test_the_tightest_limit_is_greedy(folder, model, limit):
     pieces = model.stream(PROMPTS[:2], 3, temperature=9, **limit)
