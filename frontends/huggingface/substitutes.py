@@ -46,8 +46,9 @@ def _rms_norm(norm: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
 def _max(*given: Any, **options: Any) -> Any:
     """PyTorch keeps a maximum that is always the same side, and then cannot broadcast by it."""
     match given:
-        case (int(least), torch.SymInt() as size) if statically_known_true(least >= size):
-            return least
+        # It allows for a step of no tokens. The comparison rules that out, as a guard.
+        case (int(least), torch.SymInt() as size) if statically_known_true(least + 1 >= size):
+            return least if least >= size else size
     return max(*given, **options)
 
 
