@@ -59,7 +59,7 @@ def test_verify_holds_an_answer_against_transformers(tmp_path):
     randomised(
         transformers.BartForConditionalGeneration(transformers.BartConfig(**IDS, **BART)), tmp_path
     )
-    assert main(["verify", str(tmp_path), "--prompt", "Hi!", "--target", "numpy"]) == 0
+    assert main(["verify", str(tmp_path), "--prompt", "Hi!"]) == 0
 
 
 def test_speech(tmp_path, capsys):
