@@ -40,7 +40,9 @@ def _expected_sizes(description: Description) -> dict[Expr, int]:
         return bind_inputs(executable, description.examples)
     decoder = description.decoder
     ones = dict.fromkeys(executable.symbols, 1)
-    return ones | {symbol("seq"): min(PREFILL_CHUNK, decoder.context)} if decoder else ones
+    if decoder is None:
+        return ones
+    return ones | {symbol("seq"): min(PREFILL_CHUNK, decoder.chunk or decoder.context)}
 
 
 def _most_held(description: Description) -> int:

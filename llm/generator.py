@@ -139,7 +139,7 @@ class Generator:
         if self.decoder.source is not None:
             raise ExecutionError("an encoder-decoder gives no probabilities to its prompt")
         tokens = check_prompt(self._encoded(text, chat=False), self.context, self.vocabulary)
-        size = min(_SCORED_CHUNK, self._chunk) if self.decoder.scoring else 1
+        size = self._chunk if self.decoder.scoring else 1
         found = [np.empty(0)]
         with self._lock:
             self._writer = None
@@ -240,7 +240,8 @@ class Generator:
 
     @property
     def _chunk(self) -> int:
-        return min(PREFILL_CHUNK, self.decoder.chunk or PREFILL_CHUNK)
+        most = min(PREFILL_CHUNK, _SCORED_CHUNK) if self.decoder.scoring else PREFILL_CHUNK
+        return min(most, self.decoder.chunk or most)
 
     def _source(self, prompt: Any) -> Array:
         if self._features is not None:
@@ -403,10 +404,12 @@ class Generator:
                 self._fill(Row(slot, 0, self._held[slot], length=last.length))
             for row in first:
                 self._fill(row)
+                # A recurrent state has taken these, even if the rest is interrupted.
+                self._held[slot] += row.tokens
             rows.append(last)
         logits = self._logits(rows)
-        for slot, tokens in added.items():
-            self._held[slot] += tokens
+        for row in rows:
+            self._held[row.slot] += row.tokens
         return logits
 
     def _inputs(self, rows: Sequence[Row], sampling: Sampling = GREEDY) -> list[Array]:

@@ -81,15 +81,14 @@ class Pretrained:
         self._folder, stored = files.folder, Checkpoint(files.checkpoint)
         self._contents = stored.contents
         self._checkpoint = decoded(stored, read_json(files.folder / "config.json"))
-        self._configs, self._untied = _checksums(files.folder, _CONFIGS), False
+        self._configs, self._untied = _checksums(files.folder, _CONFIGS), list[str]()
         self.outline = self._outlined()
-        self._check_stored()
         adapter = None if files.adapter is None else Adapter(files.adapter)
-        if adapter is not None and self._ties(adapter):
-            # It changes the weight for only one of the layers that share it.
-            self._untied = True
+        if untied := self._parted(adapter):
+            self._untied = untied
             vars(self).pop("model", None)
             self.outline = self._outlined()
+        self._check_unused()
         self._plain = converted(self._checkpoint, self.outline.conversions)
         check_tensors(self.outline.shapes, self._plain)
         self.weights = with_groups(self._plain if adapter is None else self._adapted(adapter))
@@ -121,16 +120,22 @@ class Pretrained:
         subject = "outline", self.identity
         return cached(subject, lambda: Outline.of(self.model), Outline.parts, Outline.read)
 
-    def _check_stored(self) -> None:
-        stored, outline = self._checkpoint, self.outline
-        for other, name in outline.aliases.items():
-            if {other, name} <= {*stored.names} and not np.array_equal(
-                stored[other].read(), stored[name].read()
-            ):
-                raise ModelError(
-                    f'the config ties "{other}" to "{name}", but they differ in the checkpoint; '
-                    "set tie_word_embeddings to false in config.json"
-                )
+    def _parted(self, adapter: Adapter | None) -> list[str]:
+        """The tied weights that differ in the checkpoint, which transformers too leaves apart, and
+        those that the adapter changes for one of their layers.
+        """
+        stored, names = self._checkpoint, self.outline.names
+        parted = {
+            other
+            for other, name in self.outline.aliases.items()
+            if other in stored.names and name in stored.names
+            if not np.array_equal(stored[other].read(), stored[name].read())
+        }
+        counts, targets = Counter(names.values()), adapter.targets if adapter else ()
+        return sorted(parted.union(n for n in targets if counts[names.get(n, n)] > 1))
+
+    def _check_unused(self) -> None:
+        outline = self.outline
         for name in outline.unused:
             if (found := _MODIFIERS.fullmatch(name)) and f"{found[1]}.weight" in outline.shapes:
                 raise ModelError(
@@ -140,10 +145,6 @@ class Pretrained:
         if outline.unused:
             message = f"the model does not use these of its checkpoint: {_listed(outline.unused)}"
             warnings.warn(message, stacklevel=2)
-
-    def _ties(self, adapter: Adapter) -> bool:
-        names, counts = self.outline.names, Counter(self.outline.names.values())
-        return any(counts[names.get(target, target)] > 1 for target in adapter.targets)
 
     def _adapted(self, adapter: Adapter) -> Weights:
         """An adapter has the model's names, or those that it had when its checkpoint was made."""

@@ -29,10 +29,11 @@ class Match(NamedTuple):
     unused: list[str]
 
 
-def match(module: Any, stored: Collection[str] | None, untied: bool = False) -> Match:
+def match(module: Any, stored: Collection[str] | None, untied: Collection[str] = ()) -> Match:
     """A checkpoint may hold a tied weight under any of its names, and lack the base's prefix.
 
-    If `untied`, each name of a tied weight is a weight of its own, made of the same tensor.
+    Each of the names in `untied`, the model's or the checkpoint's, is a weight of its own. If the
+    checkpoint lacks it, it is made of the tensor that it was tied to.
     """
     ties: dict[int, list[str]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
@@ -41,16 +42,17 @@ def match(module: Any, stored: Collection[str] | None, untied: bool = False) -> 
         renamed, conversions, taken = _converted(module, stored or ())
     found, held = Match({}, {}, conversions, []), {*(stored or ())} - taken | conversions.keys()
     for tied in ties.values():
-        keys = [name if name in conversions else renamed.get(name, name) for name in tied]
+        keys = {name: name if name in conversions else renamed.get(name, name) for name in tied}
+        taken.update(keys.values())
         # One that is missing keeps its name, and the loader lists it with any other faults.
-        kept = next((key for key in keys if key in held), tied[0])
-        taken.update(keys)
-        for name, key in zip(tied, keys, strict=True):
-            found.names[name] = key if untied else kept
-            if untied and key not in held:
-                conversions[key] = conversions.get(kept, kept)
-            elif not untied and key != kept:
-                found.aliases[key] = kept
+        source = next((key for key in keys.values() if key in held), tied[0])
+        alone = [name for name in tied if name in untied or keys[name] in untied]
+        for group in filter(None, [[n for n in tied if n not in alone], *([n] for n in alone)]):
+            kept = next((keys[name] for name in group if keys[name] in held), group[0])
+            if kept not in held and kept != source:
+                conversions[kept] = conversions.get(source, source)
+            found.names.update(dict.fromkeys(group, kept))
+            found.aliases.update({keys[name]: kept for name in group if keys[name] != kept})
     buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
     prefix = f"{module.base_model_prefix}."
     harmless = "|".join([*_OBSOLETE, *(module._keys_to_ignore_on_load_unexpected or ())])

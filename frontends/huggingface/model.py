@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,12 @@ class CausalModel:
     """The 16-bit type that the config names, or else f32."""
 
     @staticmethod
-    def read(folder: Path, stored: Collection[str] | None, untied: bool = False) -> CausalModel:
+    def read(
+        folder: Path, stored: Collection[str] | None, untied: Collection[str] = ()
+    ) -> CausalModel:
         """`stored` are the names of the checkpoint's tensors. Without one, they are the model's.
 
-        If `untied`, no two layers share a weight.
+        The weights in `untied` are shared with no other layer, whatever the config says.
         """
         config = _config(folder)
         parts = config, config.get_text_config()
@@ -70,7 +72,7 @@ class CausalModel:
         module.tie_weights()
         found = match(module, stored, untied)
         computed = {n: value for n, value in module.named_buffers() if n not in found.names}
-        _to_meta(module.eval(), untied)
+        _to_meta(module.eval(), found.names)
         generation = _generation(folder, module.generation_config)
         surveyed = survey(module, _source(module, folder) if config.is_encoder_decoder else None)
         return CausalModel(module, computed, found, surveyed, generation, precision)
@@ -100,11 +102,14 @@ def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 
-def _to_meta(model: nn.Module, untied: bool) -> None:
+def _to_meta(model: nn.Module, names: Mapping[str, str]) -> None:
+    """Two layers share a parameter only if they have the same weight in `names`."""
     model.to("meta")
-    for module in model.modules() if untied else ():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(parameter.clone(), False))
+    made: dict[str, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        owner, _, own = name.rpartition(".")
+        fresh = made.setdefault(names.get(name, name), nn.Parameter(parameter.detach(), False))
+        setattr(model.get_submodule(owner), own, fresh)
 
 
 def _config(folder: Path) -> Any:

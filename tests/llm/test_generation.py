@@ -256,5 +256,4 @@ def test_logits_that_are_not_finite(llama, tmp_path):
 def test_tied_weights_that_differ_in_the_checkpoint(llama, tmp_path):
     name = "model.embed_tokens.weight"
     folder = rewritten(llama, tmp_path, lambda old: old | {"lm_head.weight": -old[name]})
-    with pytest.raises(ml.Error, match="differ in the checkpoint"):
-        LanguageModel(str(folder))
+    assert generate(folder, 4) == tiny_llama.reference(folder, PROMPT, 4)[0]
