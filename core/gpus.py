@@ -39,7 +39,9 @@ class Gpu:
 
     @property
     def rates(self) -> Rates:
-        return _RATES[self.arch]
+        """A GPU that is not listed gets those of the listed one that is nearest in capability."""
+        nearest = min(GPUS.values(), key=lambda each: abs(each.capability - self.capability))
+        return _RATES.get(self.arch, _RATES[nearest.arch])
 
     @staticmethod
     def named(arch: str) -> "Gpu":

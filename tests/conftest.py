@@ -14,8 +14,17 @@ def pytest_addoption(parser):
     parser.addoption("--mock-gpu", action="store_true", help="run `gpu` tests on a mock driver")
 
 
+def is_mocked(config):
+    """A CUDA build of PyTorch has kernels of its own, which the mock cannot stand in for."""
+    if not config.getoption("--mock-gpu"):
+        return False
+    import torch
+
+    return not (torch.version.cuda or torch.version.hip)
+
+
 def pytest_configure(config):
-    if config.getoption("--mock-gpu"):
+    if is_mocked(config):
         import mock_gpu
 
         mock_gpu.install()
@@ -24,8 +33,8 @@ def pytest_configure(config):
 @pytest.fixture
 def mock_driver(request):
     """For a `gpu` test that looks into the mock, whose list of events starts empty."""
-    if not request.config.getoption("--mock-gpu"):
-        pytest.skip("needs --mock-gpu")
+    if not is_mocked(request.config):
+        pytest.skip("needs --mock-gpu and a CPU build of PyTorch")
     from mock_gpu import devices
 
     devices.events.clear()

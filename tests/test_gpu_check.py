@@ -57,7 +57,7 @@ def test_each_kind_of_stage_passes(tmp_path):
 @pytest.mark.gpu
 def test_a_wrong_result_leaves_its_kernels_and_its_smallest_input(module, monkeypatch, tmp_path):
     def sensitive(x, y):
-        return x + y if x.is_cuda else x + y * (x < 3)
+        return x + y if torch.compiler.is_exporting() else x + y * (x < 3)
 
     comparing = module("comparing")
     calls = [(torch.arange(float(n)), torch.ones(n)) for n in (2, 5, 9)]

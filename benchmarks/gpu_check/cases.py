@@ -39,7 +39,7 @@ def _integers(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
 
 
 def _exact(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-    return x / y, (y / y).trunc(), (x * x).sqrt(), (x * 1e-40).ceil()
+    return x / y, (y / y).trunc(), (x * 500).floor().square().sqrt(), (x * 1e-40).ceil()
 
 
 def _functions(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
@@ -56,7 +56,7 @@ def _indexing(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
 
 
 def _attention(x: Tensor, y: Tensor) -> Tensor:
-    q, k = (each.unflatten(-1, (-1, 64)).transpose(0, 1)[None] for each in (x, y))
+    q, k = (torch.unflatten(each, -1, (-1, 64)).transpose(0, 1)[None] for each in (x, y))
     return F.scaled_dot_product_attention(q, k, k.flip(-1), is_causal=True)
 
 
@@ -69,7 +69,7 @@ def ops(tiny: bool) -> dict[str, Case]:
     ) -> Case:
         calls = [(_random(n, width), _random(n + 1, width)[1:]) for n in counts]
         if not dtype.is_floating_point:
-            calls = [(100 * x, y.sign() + 5 * y) for x, y in calls]
+            calls = [(100 * x, torch.where(y < 0, -1, 1) + 5 * y) for x, y in calls]
         typed = [(x.to(dtype), y.to(dtype)) for x, y in calls]
         rows = {"x": {0: "n"}, "y": {0: "n"}}
         return against_eager(Function(function), typed, tolerance, dynamic=rows)

@@ -13,7 +13,7 @@ from meshloom.core import executable
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import Call, Expr, evaluate_shape, in_order, leaves
+from meshloom.core.sizes import Call, Expr, Size, evaluate_shape, in_order, leaves
 from meshloom.dialects import tile
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tile import tile_spec
@@ -98,7 +98,7 @@ def _symbols(launch: tile.LaunchOp) -> tuple[Expr, ...]:
 
 def _row_lengths(launch: tile.LaunchOp) -> frozenset[Expr]:
     """The symbols in the row lengths of matrices that are loaded straight into a `tile.dot`."""
-    lengths = []
+    lengths: list[Size] = []
     for dot in (op for op in launch.walk() if isinstance(op, tile.DotOp)):
         for source in (factor.owner for factor in dot.args[:2]):
             if isinstance(source, tile.LoadOp):

@@ -125,9 +125,9 @@ def _prefetch(loop: tile.ForOp, settled: Set[SSAValue], budget: int) -> None:
     end.operands = [*end.operands, *load(1, end)]
     for op in loads:
         op.results[0].replace_all_uses_with(body.insert_arg(op.results[0].type, len(body.args)))
-    for op in reversed(ops):
-        if not op.results[0].uses:
-            Rewriter.erase_op(op)
+    for moved in reversed(ops):
+        if not moved.results[0].uses:
+            Rewriter.erase_op(moved)
     longer = tile.ForOp(loop.count, [*loop.initial, *first], loop.detach_region(0))
     Rewriter.replace_op(loop, longer, longer.final[: len(carried)])
 

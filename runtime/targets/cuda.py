@@ -132,8 +132,11 @@ class _Replay:
                 self._graph = self._capture()
         self._graph.replay()
 
+    def __del__(self) -> None:
+        # A traceback or a debugger may hold on to the graph itself.
+        self.reset()
+
     def reset(self) -> None:
-        """A traceback may hold on to the graph, so dropping it is not enough."""
         graph, self._graph = self._graph, None
         if graph is not None:
             graph.reset()

@@ -178,6 +178,7 @@ class Ranks(Workers):
             if is_own:
                 store.compare_set("cause", "", text)
             store.set(keys[self._rank], "")
+        self.failure = text.partition("\n")[0]
         self.close()
         deadline = time.monotonic() + _REPORT_SECONDS
         with suppress(RuntimeError):

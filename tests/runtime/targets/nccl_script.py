@@ -45,8 +45,9 @@ with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
     program(X)
 
 program = replayed()
-with pytest.raises(ml.Error, match="different calls"):
-    program(X + RANK)
+with pytest.MonkeyPatch.context() as patch, pytest.raises(ml.Error, match="ZeroDivisionError"):
+    patch.setattr(devices.Graph, "replay", lambda graph: 1 / 0)
+    program(X)
 
 with pytest.raises(ml.Error, match="2 ranks on 1 GPU, and NCCL does not let ranks 0 and 1 share"):
     replayed(devices=[0])

@@ -117,3 +117,8 @@ def test_a_card_that_cannot_run_the_kernels_is_refused(build, monkeypatch, found
         open_session(executable, ArrayWeights({}))
     monkeypatch.setattr(devices, "describe_gpu", lambda gpu: Gpu.named("sm_100"))
     devices.check_gpu(executable, 0)
+
+
+def test_a_gpu_that_is_not_listed_has_rates_to_plan_with():
+    assert Gpu("sm_103", 227 << 10, 160).rates == Gpu.named("sm_100").rates
+    assert Gpu("gfx90a", 64 << 10, 104).rates == Gpu.named("gfx942").rates

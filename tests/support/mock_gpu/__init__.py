@@ -22,10 +22,13 @@ def environment():
 @cache
 def install():
     """For the rest of this process, and for those that it starts."""
+    from meshloom.runtime.targets import peak_rates
     from mock_gpu import driver, nccl, tensors, torch_cuda
 
     for part in (driver, torch_cuda, tensors, nccl):
         part.install()
+    # The host would take minutes over the copy and the matmul that find a GPU's peak rates.
+    peak_rates._GPU_BYTES, peak_rates._GPU_SIDE = 1 << 20, 128
     if VARIABLE not in os.environ:
         os.environ.update(environment())
         # A session's workers take their path from here.

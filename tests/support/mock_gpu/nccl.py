@@ -1,7 +1,7 @@
 """NCCL, played by gloo, with the rules that NCCL adds. Where NCCL would hang, this refuses."""
 
-import atexit
 import os
+import weakref
 from functools import partial, wraps
 
 import torch
@@ -26,7 +26,7 @@ def _making_group(make):
     @wraps(make)
     def call(*args, **options):
         is_nccl = "nccl" in (*args, options.get("backend"))
-        args, options = tree_map_only(str, lambda x: x.replace("nccl", "gloo"), (args, options))
+        args, options = tree_map_only(str, lambda x: {"nccl": "gloo"}.get(x, x), (args, options))
         made = make(*args, **options)
         if is_nccl and isinstance(group := made or dist.group.WORLD, dist.ProcessGroup):
             _connected[group.group_name] = False
@@ -94,5 +94,5 @@ def install():
     dist.ProcessGroup.shutdown, dist.ProcessGroup.abort = _ending("shutdown"), _ending("abort")
     for name in filter(partial(hasattr, dist), _COLLECTIVES):
         setattr(dist, name, _collective(name, getattr(dist, name)))
-    # The interpreter destroys the groups that are left, after all other handlers.
-    atexit.register(lambda: _release(set(_connected), "exit"))
+    # The interpreter destroys the groups that are left, after all later finalisers have run.
+    weakref.finalize(dist, lambda: _release(set(_connected), "exit"))

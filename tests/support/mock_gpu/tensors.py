@@ -148,8 +148,6 @@ def _register_device_guard():
 
 
 def install():
-    if torch.version.cuda or torch.version.hip:
-        raise RuntimeError("the mock GPU needs a CPU build of PyTorch")
     _register_device_guard()
     everything, ops = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend((everything, ops))
