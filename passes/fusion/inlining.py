@@ -38,9 +38,10 @@ def height(term: Term) -> int:
 
 
 def has_arithmetic(*roots: Term) -> bool:
+    """Comparing floats counts, as in a ReLU."""
+    applied = (term for term in walk(*roots) if isinstance(term, Apply))
     return any(
-        isinstance(term, Apply) and term.dtype.is_float and term.op not in ("cast", "select")
-        for term in walk(*roots)
+        term.args[0].dtype.is_float and term.op not in ("cast", "bitcast") for term in applied
     )
 
 

@@ -33,6 +33,7 @@ _CHAINS = 8
 """The independent sums that hide the latency of a fused multiply-add."""
 
 _DEPTH_STEPS, _MOST_STEPS, _MOST_TAPS = 4, 8, 7
+_MOST_BROADCASTS = 24
 _SMALL_BODY = 48
 """A body of more instructions than these is not unrolled."""
 
@@ -183,7 +184,8 @@ class _Vectoriser:
         if steps == 1 and isinstance(depth.extent, int) and depth.extent <= _MOST_TAPS:
             steps = max(depth.extent, 1)
         elif steps == 1 and known_factor(depth.extent) % _DEPTH_STEPS == 0:
-            steps = _DEPTH_STEPS
+            # LLVM loads the rows of all the steps first, and with more of them NEON spills.
+            steps = _DEPTH_STEPS if rows * _DEPTH_STEPS <= _MOST_BROADCASTS else _DEPTH_STEPS // 2
         if row is None and block.spatial[:-1]:
             # Rows that share nothing still add side by side, which hides the latency.
             row = block.spatial[-2]
