@@ -79,7 +79,9 @@ def test_attention_is_cut_at_whole_heads(target, heads, groups, workers, queries
 
 
 def test_nine_and_three_heads_on_two_workers_hold_the_middle_key_head_twice():
-    report = check(g := Graph(), attention_layer(g, 9, 3), mesh=ml.Mesh(tp=2), shard={"q": "S[0]"})
+    # Native code would pad these few columns to whole panels.
+    options = {"mesh": ml.Mesh(tp=2), "shard": {"q": "S[0]"}, "target": "numpy"}
+    report = check(g := Graph(), attention_layer(g, 9, 3), **options)
     head = 4 * 12 * 4
     assert report.weight_bytes == [(5 + 2 + 2 + 5) * head, (4 + 2 + 2 + 4) * head]
 
