@@ -7,6 +7,7 @@ decode steps. Sizes are shrunk by the names that configs use for them. Nothing i
 import argparse
 import fnmatch
 import json
+import logging
 import re
 import tempfile
 import warnings
@@ -194,7 +195,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--resume", action="store_true", help="skip what has passed in the record")
     flags = parser.parse_args(argv)
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)  # type: ignore[no-untyped-call]
+    logging.disable()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     known = json.loads(flags.record.read_text()) if flags.record and flags.record.exists() else {}
     outcomes = {name: Outcome(*each) for name, each in known.items()}

@@ -39,7 +39,7 @@ def _least(scores: Array, sampling: Sampling) -> float:
 
 def _philox(ids: Array, position: int, seed: int) -> Array:
     """The first word of Philox4x32-10, as `relax.philox` gives it."""
-    a = ids.astype(np.uint64)
+    a: Array = ids.astype(np.uint64)
     b, c, d = np.zeros_like(a), np.full_like(a, position), np.zeros_like(a)
     first, second = seed & _LOW, seed >> 32
     for _ in range(10):

@@ -70,7 +70,7 @@ class Outline:
     @staticmethod
     def read(files: Mapping[str, Path]) -> Outline:
         data = json.loads(files["model.json"].read_bytes())
-        form = {key: tuple(x) if isinstance(x, list) else x for key, x in data["form"].items()}
+        form: Any = {key: tuple(x) if isinstance(x, list) else x for key, x in data["form"].items()}
         return Outline(**data | {"form": Form(**form)})
 
 

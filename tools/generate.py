@@ -186,8 +186,8 @@ def run(flags: argparse.Namespace) -> None:
             assert model.features is not None
             model.features.of(recording)
         prompts = [[] if flags.audio else model.tokenizer.encode(p, chat=flags.chat) for p in given]
-        wanted, slots = flags.max_new_tokens or NEW_TOKENS, min(len(prompts), _USUAL_SLOTS)
-        slots = flags.slots or (None if isinstance(model, SavedModel) else slots)
+        wanted, usual = flags.max_new_tokens or NEW_TOKENS, min(len(prompts), _USUAL_SLOTS)
+        slots = flags.slots or (None if isinstance(model, SavedModel) else usual)
         sized = [[0]] if flags.audio else prompts
         context = max(model.context_for(p, wanted, flags.context, slots or 1) for p in sized)
         start = time.perf_counter()

@@ -60,7 +60,7 @@ class _Mask(Unknown):
 
 
 def _mask(
-    mask_function: Callable[..., Tensor],
+    mask_function: Callable[..., Any],
     q_offset: object,
     attention_mask: Tensor | None = None,
     local_size: int | None = None,

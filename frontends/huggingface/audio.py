@@ -17,7 +17,7 @@ class Features:
 
     def __init__(self, folder: Path) -> None:
         with reported(f"cannot read the feature extractor in {folder}"):
-            self._extractor: Any = transformers.AutoFeatureExtractor.from_pretrained(  # type: ignore[no-untyped-call]
+            self._extractor: Any = transformers.AutoFeatureExtractor.from_pretrained(
                 folder, trust_remote_code=False
             )
         if not hasattr(self._extractor, "n_samples"):

@@ -80,7 +80,7 @@ def _converted(
         )
         if name in state and pattern is None:
             renamed[name] = key
-        elif name in state:
+        elif name in state and pattern is not None:
             runs[name][pattern].append(key)
     shapes = {name: list(tensor.shape) for name, tensor in state.items()}
     conversions: dict[str, Conversion] = {}

@@ -38,7 +38,7 @@ class _First(StepCache):
 
 
 class _Both(transformers.EncoderDecoderCache):
-    def __init__(self, own: StepCache, cross: Any, filled: Mapping[int, bool]) -> None:
+    def __init__(self, own: Any, cross: Any, filled: Mapping[int, bool]) -> None:
         self.self_attention_cache, self.cross_attention_cache = own, cross
         self.is_updated = dict(filled)
 

@@ -109,16 +109,16 @@ def _check_sizes(function: func.FuncOp, model: CausalModel, context: int) -> Non
 def _counterparts(model: CausalModel, path: str, imported: Imported) -> dict[str, str]:
     """From the weights and state of the layer that this one repeats to its own."""
     found, layer = model.survey, model.module.get_submodule(path)
-    paths = found.repeats[path], path
+    earlier = found.repeats[path]
 
     def weight(name: str) -> str:
         stored = model.stored.names.get(name, name)
         return imported.aliases.get(stored, stored)
 
     held = chain(layer.named_parameters(), layer.named_buffers())
-    pairs = [[weight(f"{each}.{name}") for each in paths] for name, _ in held]
-    sequences = zip(*(found.owned[each] for each in paths), strict=True)
-    return dict([*pairs, *((f"cache.{old}", f"cache.{new}") for old, new in sequences)])
+    weights = {weight(f"{earlier}.{name}"): weight(f"{path}.{name}") for name, _ in held}
+    sequences = zip(found.owned[earlier], found.owned[path], strict=True)
+    return weights | {f"cache.{old}": f"cache.{new}" for old, new in sequences}
 
 
 def _drop_weights(function: func.FuncOp, keep: set[str]) -> None:
@@ -190,10 +190,10 @@ class _Cache(StepCache):
         return Crossed(held, new.width)
 
     def keep_states(self) -> None:
-        first = torch.arange(1, device=self.positions.device) if self.states else None
         for name, value in self.states.items():
             state = self._buffer(name)
-            state.index_copy_(0, first if self._slots is None else self._slots, value.to(state))
+            slots = torch.arange(1, device=state.device) if self._slots is None else self._slots
+            state.index_copy_(0, slots, value.to(state))
 
     def _buffer(self, name: str) -> Tensor:
         layer, _, own = name.partition(".")

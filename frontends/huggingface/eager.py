@@ -29,7 +29,7 @@ class Transformers:
     def results(
         self, weights: Mapping[str, Any], calls: Sequence[Sequence[Any]]
     ) -> list[list[Any]]:
-        bars = transformers.logging
+        bars: Any = transformers.logging
         was_shown = bars.is_progress_bar_enabled()
         bars.disable_progress_bar()
         try:

@@ -66,7 +66,7 @@ class CausalModel:
         with (
             reported(f"cannot build the {config.model_type} model"),
             register_module_parameter_registration_hook(_without_values),  # type: ignore[arg-type]
-            initialization.no_init_weights(),  # type: ignore[no-untyped-call]
+            initialization.no_init_weights(),
         ):
             module = builder.from_config(config, dtype=torch.float32, trust_remote_code=False)
         module.tie_weights()

@@ -76,11 +76,10 @@ def fill_in(
                 copy = op.clone(values)
                 copy.location = _moved(op.location, earlier, path)
                 Rewriter.insert_op(copy, InsertPoint.before(place))
-        for old in (arguments[name] for name in names[path]):
-            if old.role == "state" and any(
-                use.operation.results[0] not in values for use in old.value.uses
-            ):
-                raise InternalError(f'"{old.name}" is updated outside its layer')
+        for held in (arguments[name] for name in names[path]):
+            updates = held.value.uses if held.role == "state" else ()
+            if any(use.operation.results[0] not in values for use in updates):
+                raise InternalError(f'"{held.name}" is updated outside its layer')
         place.operands = [values[last.operands[0]]]
     for op in marks.values():
         Rewriter.replace_op(op, [], [op.operands[0]])

@@ -96,6 +96,8 @@ def _check_positions(model: nn.Module) -> None:
 def _cause(error: Exception) -> str:
     if isinstance(error, ModelError):
         return str(error)
+    if _Recorder.__name__ in str(error):
+        return "it needs a cache of a class of its own"
     if "meta" in str(error).lower() or "data-independent" in str(error):
         return "its control flow or a shape depends on the values in a tensor"
     return f"its code fails on a step of text: {summary(error)}"
@@ -202,7 +204,7 @@ def _noting_masks() -> Iterator[list[bool]]:
         kinds.append(is_causal(options))
         return make(**options)
 
-    makers = AttentionMaskInterface._global_mapping
+    makers: dict[str, Any] = AttentionMaskInterface._global_mapping
     with patch.dict(makers, {name: partial(noted, make) for name, make in makers.items()}):
         yield kinds
 
