@@ -48,6 +48,11 @@ class WeightedSum:
     shifts: tuple[Term, ...] = ()
     scale: Term | None = None
 
+    @property
+    def is_total(self) -> bool:
+        """Whether it sums the bare weights of a softmax."""
+        return not (self.value or self.scale)
+
 
 class Plain(NamedTuple):
     """A reduction over the keys that needs no other."""
@@ -144,9 +149,9 @@ def _match(nest: Block) -> Attention | None:
     score = next((s for s, each in weights if each.shifts), weights[0][0] if weights else inner[0])
     is_softmax = any(each.shifts for _, each in weights)
     sums = tuple(each for s, each in weights if s is score and bool(each.shifts) == is_softmax)
-    top = next(
-        (t for t in found if is_softmax and t.combiner == "max" and bodies[t] is score), None
-    )
+    # The accumulator of the greatest score stays finite. Only the total tells that all are hidden.
+    has_total = any(each.is_total for each in sums)
+    top = next((t for t in found if has_total and t.combiner == "max" and bodies[t] is score), None)
     taken = {top, *(each.term for each in sums)}
     plain = tuple(Plain(term, body) for term, body in bodies.items() if term not in taken)
     scored = tuple(a for a in nest.spatial if a in scored or a.var in score.leaves)
@@ -235,6 +240,11 @@ def _split(
             if is_free
             else None
         )
+    if isinstance(body, Apply) and body.op == "mul" and not _holds(body, found):
+        # Nothing has to wait, so the weight keeps the factors that hold it in its type's range.
+        for weight, other in (body.args, body.args[::-1]):
+            if other is value and not used_by(weight, widths):
+                return (weight, WeightedSum(term, value)) if weights else None
     whole = _product([*weights, *others])
     if value is None or whole is None or _holds(whole, found):
         return None

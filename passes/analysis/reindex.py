@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.bounds import Axis, Ranges, point_count
 from meshloom.core.sizes import Call, Expr, Size, atoms, ceildiv, minimum, product, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Load, Term, loads, sizes_in, substitute_term
@@ -42,7 +42,7 @@ def groupings(nest: Block, term: Term) -> Iterator[Block]:
 def merged_axis(axes: Ranges) -> tuple[Axis, dict[Expr, Size]]:
     """One axis in place of several, and each of those in terms of it."""
     extents = [axis.extent for axis in axes]
-    merged = Axis(axes[-1].var, product(extents))
+    merged = Axis(axes[-1].var, product(map(point_count, extents)))
     values: dict[Expr, Size] = {}
     for position, axis in enumerate(axes):
         quotient = merged.var // (product(extents[position + 1 :]) or 1)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
-from meshloom.core.bounds import Axis, is_nonnegative, upper_bound
+from meshloom.core.bounds import Axis, is_nonnegative, point_count, upper_bound
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size, evaluate, leaves, product, var
 from meshloom.dialects.tir.kernel import Block, Kernel
@@ -102,7 +102,7 @@ def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:
         part, axes = first, used_by(first, nest.spatial)
     else:
         part, axes = first.body, used_by(first.body, nest.spatial + first.axes)
-    buffer = Buffer(name("pass"), tuple(axis.extent for axis in axes), part.dtype)
+    buffer = Buffer(name("pass"), tuple(point_count(axis.extent) for axis in axes), part.dtype)
     # A reduction's variables are named by its height, which a nest's own axes must not share.
     names = {axis.var: var(f"{buffer.name}.{n}") for n, axis in enumerate(axes)}
     own = tuple(Axis(names[axis.var], axis.extent) for axis in axes)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeAlias
 
-from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.bounds import Axis, Ranges, point_count
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size
@@ -39,7 +39,8 @@ class Launches:
         self._choose = choose
 
     def new_workspace(self, name: str, like: Term, axes: Ranges) -> Load:
-        self.workspace.append(Buffer(self.name(name), tuple(a.extent for a in axes), like.dtype))
+        shape = tuple(point_count(axis.extent) for axis in axes)
+        self.workspace.append(Buffer(self.name(name), shape, like.dtype))
         return self.workspace[-1][tuple(axis.var for axis in axes)]
 
     def choose(self, tilings: Sequence[Tiling], conditions: Conditions) -> Tiling:

@@ -160,8 +160,11 @@ def _accumulate(tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | Non
             for each, value, element in zip(match.sums, values, sums, strict=True):
                 part = tiler.hold("scaled", weight * at(each.scale)) if each.scale else weight
                 if value:
-                    operand = dtype if tiling.staging else unwidened(value).dtype
-                    part = cast(cast(part, operand), dtype) * value
+                    narrow = unwidened(value).dtype
+                    # Only the weights of a softmax, or those that the model rounds, surely fit.
+                    fits = (top and not each.scale) or unwidened(match.score).dtype is narrow
+                    part = cast(cast(part, narrow), dtype) if fits and not tiling.staging else part
+                    part *= value
                 if top:
                     tiler.emit(element, element * fade)
                 tiler.emit(element, part, "sum", (keys,), accumulate=True)
@@ -183,11 +186,9 @@ def _known(match: Attention, totals: _Totals) -> dict[Term, Term]:
     )
     pairs = list(zip(match.sums, totals.sums, strict=True))
     if match.top and totals.top:
-        known[match.top] = totals.top
-        if weights := [total for each, total in pairs if not (each.value or each.scale)]:
-            # The greatest score weighs 1, unless all are minus infinity.
-            lowest = identity("max", match.dtype)
-            known[match.top] = select(apply("eq", weights[0], 0), lowest, totals.top)
+        # The greatest score weighs 1, unless all are minus infinity.
+        is_hidden = apply("eq", next(total for each, total in pairs if each.is_total), 0)
+        known[match.top] = select(is_hidden, identity("max", match.dtype), totals.top)
     # Inner sums come first, so a factor such as the softmax's total is known when it is needed.
     for each, value in pairs:
         if totals.top and not match.is_top(each.shifts):

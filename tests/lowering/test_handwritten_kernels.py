@@ -186,3 +186,36 @@ builtin.module attributes {dist.mesh = #dist.mesh<tp=4>, dist.local_view} {
 def test_a_negative_size_that_is_constant_on_each_worker_rounds_down(target):
     with ml.compile(parse(NEGATED_RANK), target=target) as program:
         assert program().tolist() == [n for rank in range(4) for n in divmod(-rank, 3)]
+
+
+SHORTENED = """
+!x = !relax.tensor<[m, n], f32>
+!counts = !relax.tensor<[m], f32>
+tir.func @shortened(%x: !tir.buffer<[m, n], f32>)
+    -> (%y: !tir.buffer<[m, n], f32>, %counts: !tir.buffer<[m], f32>) {
+  tir.block spatial(i: m, j: n) reduce(k: n - 2) {
+    %a = tir.load %x[i, k]
+    %size = math.absf %a : f32
+    %b = tir.load %x[0, j + k]
+    %p = arith.mulf %size, %b : f32
+    tir.store sum %p, %y[i, j]
+  }
+  tir.block spatial(i: m) reduce(k: m - 2, l: n - 3) {
+    %one = arith.constant 1.0 : f32
+    tir.store sum %one, %counts[i]
+  }
+}
+func.func @main(%x: !x) -> (!x, !counts) {
+  %y, %counts = relax.call_tir @shortened(%x) : !x, !counts
+  func.return %y, %counts : !x, !counts
+}
+"""
+
+
+@on_every_target
+def test_an_axis_with_a_negative_extent_has_no_points(target):
+    with ml.compile(parse(SHORTENED), target=target) as program:
+        assert not any(each.any() for each in program(np.ones((1, 1), "f")))
+        sums, counts = program(np.ones((4, 5), "f"))
+    np.testing.assert_array_equal(sums, [[3, 3, 3, 2, 1]] * 4)
+    np.testing.assert_array_equal(counts, [4] * 4)

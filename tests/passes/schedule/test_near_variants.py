@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from near_variants import DRAWERS, Case
+from targets import TRITON
 
 import meshloom as ml
 from meshloom.core.cpus import CPUS
@@ -16,10 +17,11 @@ SEEDS = int(os.environ.get("MESHLOOM_SEEDS", "6"))
 
 
 @pytest.fixture(autouse=True)
-def _checked_and_streaming_early(monkeypatch):
+def _checked_and_with_low_thresholds(monkeypatch):
     monkeypatch.setenv("MESHLOOM_CHECK_MEMORY", "1")
     monkeypatch.setattr("meshloom.passes.analysis.streaming._LONG", 32)
     monkeypatch.setattr("meshloom.passes.fusion.streams._LARGE", 1 << 6)
+    monkeypatch.setattr("meshloom.passes.schedule.cpu.splitting._LARGE", 1 << 6)
 
 
 @pytest.mark.parametrize("seed", range(1, SEEDS + 1))
@@ -46,7 +48,8 @@ def check(function, *inputs, dynamic=None, later=None, target="cpu"):
         for group in (inputs, later or inputs)
     )
     with ml.compile(Function(function), (inputs,), target=target, dynamic=dynamic) as program:
-        torch.testing.assert_close(program(later), function(*later), atol=1e-3, rtol=1e-3)
+        found, wanted = program(later), function(*later)
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3, equal_nan=True)
 
 
 def test_two_matmuls_that_stage_the_same_deep_operand():
@@ -96,6 +99,24 @@ def test_a_mask_on_huge_integers(is_seen):
         return torch.where(is_seen(torch.arange(70), at), q @ k.mT, -math.inf).softmax(-1) @ k
 
     check(attend, HEADS, HEADS, torch.tensor([2**50, 2**50 + 30]))
+
+
+def test_unnormalised_weights_of_a_row_that_is_all_hidden():
+    def attend(q, k):
+        s = (q @ k.mT).masked_fill(torch.arange(70) >= torch.arange(70)[:, None], -math.inf)
+        return (s - s.amax(-1, True)).exp() @ k
+
+    check(attend, HEADS, HEADS)
+
+
+@pytest.mark.parametrize("target", ["numpy", *TRITON])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_weights_that_fit_16_bits_only_with_their_factor(target, dtype):
+    def attend(q, k):
+        weights = (q @ k.mT).float().square() * 2.0**-20
+        return weights.to(dtype) @ k.to(dtype)
+
+    check(attend, *torch.full((2, 1, 70, 4), 16.0).half(), target=target)
 
 
 def test_a_running_product_that_a_zero_keeps_finite():
