@@ -1,6 +1,6 @@
 """Operators that take the elements along an axis one after another: scans and scatters.
 
-The order is fixed, so a sum of floats is the same in every run and on every target.
+Values combine in a fixed order, so a sum of floats is the same in every run.
 """
 
 from collections.abc import Callable
