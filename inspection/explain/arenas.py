@@ -25,7 +25,13 @@ def arena_of(executable: ex.Executable, amounts: Amounts, workers: tuple[int, ..
         for position in held:
             tensor = executable.tensors[position]
             if position in lodgers:
-                lodgers[position] = replace(lodgers[position], last=clock)
+                own = lodgers[position]
+                # Each launch of a call names all of its tensors, also one that overwrites another.
+                older = (lodgers[n] for n in held[: held.index(position)] if n in lodgers)
+                waits = any(
+                    e.offset == own.offset and e.first < own.first for e in older if e.bytes
+                )
+                lodgers[position] = replace(own, first=clock if waits else own.first, last=clock)
             elif tensor.offset is not None:
                 offset, size = (amounts.on_each(n)[worker] for n in (tensor.offset, tensor.nbytes))
                 is_received = isinstance(step, ex.Collective)

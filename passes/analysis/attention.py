@@ -141,7 +141,8 @@ def _match(nest: Block) -> Attention | None:
     if any(keys.var in dict(m.term.axes) for m in known):
         return None
     # Such as a projection of the query, which varies along a matmul's depth.
-    if not all(term in inner or is_closed(term, nest) for term in reductions(*bodies.values())):
+    own = tuple(term.axes[0] for term in found)
+    if not all(used_by(t, own) or is_closed(t, nest) for t in reductions(*bodies.values())):
         return None
     scored = tuple(a for a in nest.spatial if any(a.var in term.leaves for term in inner))
     split = {t: _split(t, body, keys.var, scored, nest, found) for t, body in bodies.items()}

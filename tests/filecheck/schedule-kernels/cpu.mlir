@@ -8,9 +8,9 @@
 // CHECK-NEXT:  tir.store sum
 // CHECK-NOT:   tir.grid
 // CHECK-LABEL: @gemv_streams_its_weight
-func.func @gemv_streams_its_weight(%x: !relax.tensor<[1, 600], f32>, %w: !relax.tensor<[600, 300], f32>) -> !relax.tensor<[1, 300], f32> {
-  %y = relax.matmul %x, %w : !relax.tensor<[1, 300], f32>
-  func.return %y : !relax.tensor<[1, 300], f32>
+func.func @gemv_streams_its_weight(%x: !relax.tensor<[2, 600], f32>, %w: !relax.tensor<[600, 300], f32>) -> !relax.tensor<[2, 300], f32> {
+  %y = relax.matmul %x, %w : !relax.tensor<[2, 300], f32>
+  func.return %y : !relax.tensor<[2, 300], f32>
 }
 
 // -----
