@@ -22,8 +22,14 @@ QUICK := tests/core tests/dialects tests/test_filecheck.py tests/test_layering.p
 quick: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(QUICK)
 
+# Their `gpu` tests also run against the mock driver. MOCKED=tests runs them all.
+MOCKED ?= tests/runtime tests/lowering/triton/test_exact_arithmetic.py tests/test_gpu_check.py \
+	tests/lowering/test_operators.py tests/passes/fusion/test_cached_attention.py \
+	tests/passes/schedule/test_schedules.py
+
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --mock-gpu -m "gpu and not slow" $(MOCKED)
 
 docs: .venv/installed
 	$(BIN)/python docs/reference/generate.py

@@ -68,8 +68,8 @@ def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def floor_div_any(a: tl.tensor, b: tl.tensor, unsigned: tl.constexpr) -> tl.tensor:
-    """For any operands. As in NumPy, dividing by zero gives zero, and the least integer over -1
-    wraps. LLVM would assume that neither happens, even in lanes that are masked off.
+    """For any operands. A zero divisor gives zero, and the least integer over -1 wraps.
+    LLVM would assume that neither happens, even in lanes that are masked off.
     """
     a, b = tl.broadcast(a, b)
     dividend, divisor = tl.abs(a).to(unsigned), tl.abs(tl.where(b == 0, 1, b)).to(unsigned)

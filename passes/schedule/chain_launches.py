@@ -144,8 +144,9 @@ def _chain(block: Block, settled: Set[SSAValue], budget: int) -> None:
     early = _early(block, settled, budget)
     loop = next((op for op in block.ops if isinstance(op, tile.ForOp)), None)
     if loop and not any(isinstance(op, tile.LoadOp) and op.spec.shape[1:] for op in early):
-        _prefetch(loop, settled, budget - _nbytes(early))
-        early = _early(block, settled, budget)
+        # The loop holds its tiles anyway, so they do not compete with the vectors before it.
+        _prefetch(loop, settled, budget)
+        early = _early(block, settled, budget + _nbytes(early))
     for op in early:
         block.detach_op(op)
     Rewriter.insert_op([*early, tile.WaitOp([], None)], InsertPoint.at_start(block))

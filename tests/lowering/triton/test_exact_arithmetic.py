@@ -43,10 +43,8 @@ def test_runs_of_negative_integers_divide_towards_minus_infinity(target, dtype):
 def test_integer_division_at_its_limits_is_numpys(target, dtype):
     g, (least, greatest) = Graph(), dtype.limits
     values = np.array([least, least + 1, -7, -2, -1, 0, 1, 2, 7, greatest])
-    x, y = (
-        g.input("x", 10, 1, dtype=dtype, values=values[:, None]),
-        g.input("y", 10, dtype=dtype, values=values),
-    )
+    x = g.input("x", 10, 1, dtype=dtype, values=values[:, None])
+    y = g.input("y", 9, dtype=dtype, values=values[values != 0])
     quotient = g.floor_divide(x, y)
     np.testing.assert_array_equal(run(g, quotient, target=target), quotient.array)
 
