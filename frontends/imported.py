@@ -76,3 +76,6 @@ class Imported:
 
     source: Source | None = None
     """The model itself, unless it is IR."""
+
+    result_name: str = ""
+    """That of a single result, which the convention gives bare."""

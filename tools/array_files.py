@@ -56,7 +56,7 @@ def read_call(file: str) -> ByInput:
     """From what `numpy.savez` wrote, with each input under its name."""
     path = Path(file).expanduser()
     try:
-        with NpzFile(path) as arrays:
+        with path.open("rb") as stream, NpzFile(stream) as arrays:
             return ByInput({name: np.asarray(arrays[name]) for name in arrays})
     except OSError as error:
         raise ExecutionError(f"cannot read {path}: {error.strerror or error}") from None

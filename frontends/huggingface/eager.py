@@ -36,7 +36,7 @@ class Transformers:
             config = transformers.AutoConfig.from_pretrained(
                 self.files.folder, trust_remote_code=False
             )
-            model = auto_class(config).from_pretrained(
+            model: Any = auto_class(config).from_pretrained(
                 self.files.folder, dtype=torch.float32, trust_remote_code=False
             )
             # With PEFT installed, an adapter in the model's own folder is loaded already.

@@ -95,6 +95,7 @@ def _import(
         convention.unflatten,
         compiled_in={name: loaded(graph.weights[name]) for name in sorted(constants)},
         source=Running(path or model, interface, convention.inputs),
+        result_name=model.graph.output[0].name,
     )
 
 

@@ -40,7 +40,7 @@ class Running:
 
     def _with(self, weights: Mapping[str, Any]) -> ModelProto:
         if isinstance(self.model, ModelProto):
-            model = ModelProto.FromString(self.model.SerializeToString())
+            model: ModelProto = ModelProto.FromString(self.model.SerializeToString())
         else:
             model = onnx.load(self.model)
         for tensor in (each for each in model.graph.initializer if each.name in weights):

@@ -222,7 +222,7 @@ class Folder:
         result, places = x.copy(), np.broadcast_to(self._indices(indices), values.shape)
         combine = combiner and partial(self._scalar, _COMBINERS[combiner], dtype, dtype)
         for at, value in np.ndenumerate(values):
-            place = resized(at, axis % x.ndim, int(places[at]))
+            place: Any = resized(at, axis % x.ndim, int(places[at]))
             result[place] = combine(result[place], value) if combine else value
         return result
 

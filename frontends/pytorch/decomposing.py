@@ -24,7 +24,7 @@ _FURTHER = (
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's, for the ops that have no rule."""
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER])
-    known = further | torch.export.default_decompositions().materialize()
+    known: dict[Any, Any] = further | torch.export.default_decompositions().materialize()
     aten = torch.ops.aten
     for op in (op for op in known if op.overloadpacket is aten.linspace):
         known[op] = exact_linspace(known[op])

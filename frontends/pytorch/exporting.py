@@ -69,7 +69,7 @@ class Example:
             axes = [axis for owner, axis in self._dimensions if owner == name]
             shape = [max(n, _LEAST_EXAMPLE * (a in axes)) for a, n in enumerate(example.shape)]
             dtype = getattr(torch, element_type(example.dtype, f'the input "{name}"').library_name)
-            order = orders.get(name, tuple(range(len(shape))))
+            order = tuple(orders.get(name, range(len(shape))))
             empty[name] = torch.empty_permuted(shape, order, dtype=dtype, device=self._device)
             shapes[empty[name]] = dict.fromkeys(axes, Dim.AUTO)
         bound, model = self._with(empty), self._model

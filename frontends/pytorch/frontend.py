@@ -154,10 +154,18 @@ def _imported(
     symbols = Symbols(program, names, dimensions, conditions)
     module = import_graph(program, symbols, names, weights.names, rename)
     verify(module)
-    calling = convention, flatten, Outputs.of(program).unflatten, defaults
-    given = weights.values, weights.aliases, list(examples.values())
-    source = Eager(model, call, weights.names, flatten)
-    return Imported(module, *given, *calling, unsaved=weights.unsaved, source=source)
+    return Imported(
+        module,
+        weights.values,
+        weights.aliases,
+        list(examples.values()),
+        convention,
+        flatten,
+        Outputs.of(program).unflatten,
+        defaults,
+        unsaved=weights.unsaved,
+        source=Eager(model, call, weights.names, flatten),
+    )
 
 
 def _order(strides: Sequence[Any]) -> tuple[int, ...]:

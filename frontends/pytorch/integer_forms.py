@@ -24,7 +24,8 @@ def exact_linspace(usual: _Decomposition) -> _Decomposition:
         # The kernel's multiply-add rounds once. Each half of the step has an exact product.
         high, count = step.float().double(), torch.where(is_early, at, at - (steps - 1))
         base = torch.where(is_early, at[:1] + start, at[:1] + end)
-        return (base + high * count + (step - high) * count).to(dtype)
+        exact: Tensor = base + high * count + (step - high) * count
+        return exact.to(dtype)
 
     return linspace
 

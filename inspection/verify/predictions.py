@@ -41,13 +41,13 @@ class Predictions:
         )
 
 
-def named_logits(tree: Tree | None, is_named: bool = False) -> Iterator[int]:
+def named_logits(tree: Tree | None, own_name: str = "") -> Iterator[int]:
     """The positions of the results whose names end in "logits"."""
     if isinstance(tree, Container):
         names = [str(key.value) for key in tree.keys] or [""] * len(tree.items)
         for name, item in zip(names, tree.items, strict=True):
-            yield from named_logits(item, name.lower().endswith("logits"))
-    elif isinstance(tree, int) and is_named:
+            yield from named_logits(item, name)
+    elif isinstance(tree, int) and own_name.lower().endswith("logits"):
         yield tree
 
 

@@ -185,7 +185,9 @@ class Verification:
         max_kl = usual.kl * growth if self.max_kl is None else self.max_kl
         misses = min(max(usual.misses, max_kl / 2), 1) if max_kl > usual.kl else usual.misses
         results = compilation.imported.convention.results
-        logits = [0] if self.logits else list(named_logits(results))
+        logits = (
+            [0] if self.logits else list(named_logits(results, compilation.imported.result_name))
+        )
         return Standard(tolerance, logits, max_kl, misses)
 
 

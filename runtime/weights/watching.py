@@ -32,7 +32,7 @@ def digest(tensor: torch.Tensor) -> torch.Tensor:
     words = tensor.detach().contiguous().view(-1).view(_WORDS[tensor.element_size()])
     factors, whole = _factors(tensor.device), len(words) // _ROW * _ROW
     rows, rest = words[:whole].view(-1, _ROW), words[whole:]
-    sums = [(part * factors).sum(1) for part in rows.split(_ROWS_AT_ONCE)]
+    sums = [(part * factors).sum(1) for part in torch.split(rows, _ROWS_AT_ONCE)]
     return torch.cat([*sums, (rest * factors[: len(rest)]).sum(0, keepdim=True)])
 
 

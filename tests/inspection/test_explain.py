@@ -101,7 +101,7 @@ def test_the_gather_in_layer_7_has_its_op_and_line(deep):
 
 def test_layers_are_folded_but_the_one_that_differs(deep):
     reduce, gather = (row for row in rows(deep[1]) if " tp " in row)
-    assert reduce.startswith("8 all_reduce tp 64 B linear layers.*.down 0-6, 8 test_explain.py:")
+    assert reduce.startswith("8 all_reduce tp 128 B linear layers.*.down 0-6, 8 test_explain.py:")
     assert gather.startswith("1 all_gather tp 256 B cumsum layers.7 test_explain.py:")
     assert "9 layers.*.up.weight S[0] named weight bf16[32, 8] 256 B 0-8" in rows(deep[1])
 

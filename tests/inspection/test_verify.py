@@ -280,10 +280,11 @@ def test_a_fault_of_the_importer_fails_against_pytorch_and_onnx_runtime(monkeypa
 
 def test_onnxs_evaluator_serves_without_onnx_runtime_and_takes_given_weights(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    text = "g (float[n, 3] x) => (float[n, 2] y) { y = MatMul (x, w) }"
+    text = "g (float[n, 3] x) => (float[n, 2] logits) { logits = MatMul (x, w) }"
     proto = onnx_models.model(text, w=onnx_models.normal(3, 2))
     verdict = ml.verify(proto, weights={"w": onnx_models.normal(3, 2, seed=1)})
     assert verdict and verdict.reference == "ONNX's evaluator" and verdict.calls == 5
+    assert verdict.predictions.top1 == 1
 
 
 def test_a_fault_that_needs_another_size_is_found(monkeypatch):

@@ -44,7 +44,9 @@ def replace_slice(
 def replace_selection(call: Call, x: Value, src: Value, dim: int, index: Size) -> Value:
     axis = axis_of(x, dim)
     first, piece = indexing.from_front(x, axis, index), src.reshape(resized(x.shape, axis, 1))
-    return replace_slice(call, x, piece, axis, first, first + 1, 1)
+    call.graph.assumptions.require(first)
+    call.graph.assumptions.require(x.shape[axis] - first - 1)
+    return scattering.replace_slice(x, call.typed(piece), axis, first)
 
 
 @rule("diagonal_scatter")

@@ -33,7 +33,9 @@ class Readings:
 def watching_outside() -> Iterator[Readings]:
     """What it gives is complete on leaving, when the global generators are as they were."""
     readings, thread = Readings(), threading.get_ident()
-    shared = Reachable({"random": random._inst, "numpy.random": np.random.get_bit_generator()})
+    shared = Reachable(
+        {"random": random._inst, "numpy.random": np.random.mtrand.get_bit_generator()}
+    )
 
     def noticing(owner: object, name: str, notice: Callable[..., None]) -> Any:
         function = getattr(owner, name)

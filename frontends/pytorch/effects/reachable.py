@@ -38,7 +38,7 @@ _RECORDS = frozenset({"types", "collections", "argparse", "queue", "_thread"})
 _MEMO = type(cache(int))
 _TABLES = ("_modules", "_parameters", "_buffers")
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator
-_LEAVES = torch.Tensor, *ProxyTypes
+_LEAVES: tuple[type, ...] = torch.Tensor, *ProxyTypes
 _ABSENT = "<absent>"
 
 
@@ -180,7 +180,7 @@ class _Withheld:
 
 
 def _holders(value: Any) -> Iterator[_Holder]:
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, dict):
         yield _mapping(value, "{path}[{key!r}]")
     elif isinstance(value, list | deque | set | bytearray | tuple):

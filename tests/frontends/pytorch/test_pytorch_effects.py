@@ -256,6 +256,7 @@ def test_a_function_transform_runs_or_is_refused(source):
         ("y = x * 1; z = y.t().contiguous(); z += 1; return y", [2, 5]),
         ("y = x * 1; z = y[:, :2].reshape(-1); y += 1; return z", [2, 5]),
         ("z = (x * 1).t().contiguous(); z += 1; return z", [1, 2, 5]),
+        ("y = x * 1; y[-1] = 7; y[0] += 1; return y", [1, 2, 5]),
         ("return x * x.t().is_contiguous()", [2, 5]),
     ],
 )
