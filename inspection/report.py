@@ -8,6 +8,7 @@ from meshloom.core import executable as ex
 from meshloom.core.errors import CompileError, suggestion
 from meshloom.core.sizes import Size, evaluate, evaluate_shape, product
 from meshloom.driver.placement_checks import named_ports
+from meshloom.runtime.saved.source_paths import without_folders
 from meshloom.runtime.session.signature import bind_inputs
 
 
@@ -97,6 +98,7 @@ def _stages(executable: ex.Executable) -> dict[str, list[int]]:
 def describe(
     executable: ex.Executable, examples: Sequence[tuple[int, ...]], aliases: Mapping[str, str]
 ) -> Report:
+    executable = without_folders(executable)
     mesh, tensors, stages = executable.mesh, executable.tensors, _stages(executable)
     layouts = {port.name: port.layout for port in named_ports(executable)}
     amounts = Amounts(executable, examples)

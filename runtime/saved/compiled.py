@@ -24,7 +24,7 @@ from meshloom.runtime.saved.folder import (
     write_folder,
 )
 from meshloom.runtime.saved.shards import Shards, shard_chunks
-from meshloom.runtime.saved.source_paths import without_source_folders
+from meshloom.runtime.saved.source_paths import module_without_folders, without_folders
 from meshloom.runtime.saved.weights import Resident, as_held, checkpoint_chunks
 from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
 from meshloom.runtime.weights.safetensors_file import array_chunks, read_arrays
@@ -153,7 +153,7 @@ def save_program(
         )
     check_destination(folder)
     executable = as_held(compiled.description.executable)
-    module, executable = without_source_folders(compiled.module, executable)
+    module, executable = module_without_folders(compiled.module), without_folders(executable)
     parts = replace(compiled, module=module).changed(executable=executable).parts()
     workers = range(executable.mesh.size if sharded else 0)
     if not sharded:

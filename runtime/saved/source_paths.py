@@ -1,22 +1,23 @@
-"""Keeping the folders of the machine that made a program out of the saved one."""
+"""Keeping the folders of the machine that made a program out of what users pass on."""
 
 import re
 from dataclasses import replace
 
 from meshloom.core.executable import Collective, Executable
 
-_LOCATION = re.compile(r'"(/[^"]*)"(?=:\d+:\d+)')
-_ESCAPE = re.compile(rb"\\(\\|[0-9A-Fa-f]{2})")
+_IN_MODULE = re.compile(r'(?<=")/[^"]*(?=":\d+:\d+)')
+_IN_DESCRIPTION = re.compile(r"(?:^|(?<=[,;] )|(?<=\())/.*?(?=:\d+(?:$|[;)]))")
 
 
-def without_source_folders(module: str, executable: Executable) -> tuple[str, Executable]:
-    """Every path that the executable mentions is that of a location in the module's text."""
-    files = sorted(map(_unescaped, set(_LOCATION.findall(module))), key=len, reverse=True)
+def module_without_folders(text: str) -> str:
+    return _IN_MODULE.sub(_bare, text)
+
+
+def without_folders(executable: Executable) -> Executable:
+    """Its causes and messages say where an op came from, as in `fc1, /src/model.py:12`."""
 
     def short(text: str) -> str:
-        for file in files:
-            text = text.replace(f"{file}:", f"{_bare(file)}:")
-        return text
+        return _IN_DESCRIPTION.sub(_bare, text)
 
     steps = (
         replace(step, cause=short(step.cause)) if isinstance(step, Collective) else step
@@ -24,20 +25,10 @@ def without_source_folders(module: str, executable: Executable) -> tuple[str, Ex
     )
     checks = (replace(port, faults=tuple(map(short, port.faults))) for port in executable.checks)
     kept = (replace(each, source=short(each.source)) for each in executable.kept_wide)
-    return (
-        _LOCATION.sub(lambda found: f'"{_bare(found[1])}"', module),
-        replace(executable, steps=tuple(steps), checks=tuple(checks), kept_wide=tuple(kept)),
-    )
+    return replace(executable, steps=tuple(steps), checks=tuple(checks), kept_wide=tuple(kept))
 
 
-def _bare(file: str) -> str:
+def _bare(file: re.Match[str]) -> str:
     """From its installed package on, or else its name alone."""
-    _, is_installed, inside = file.rpartition("-packages/")
-    return inside if is_installed else file.rpartition("/")[2]
-
-
-def _unescaped(text: str) -> str:
-    def byte(found: re.Match[bytes]) -> bytes:
-        return found[1] if found[1] == b"\\" else bytes.fromhex(found[1].decode())
-
-    return _ESCAPE.sub(byte, text.encode()).decode(errors="replace")
+    _, is_installed, inside = file[0].rpartition("-packages/")
+    return inside if is_installed else file[0].rpartition("/")[2]

@@ -103,12 +103,11 @@ def shortfall(
 def results_shortfall(
     executable: Executable, symbols: Mapping[Expr, int], gpus: Mapping[int, int | None]
 ) -> str | None:
-    """The results are put together on the first worker's device, beside what it holds."""
-    gpu, held = next(iter(gpus.values())), footprints(executable, symbols)
+    """The results are put together on the first worker's device."""
+    gpu = next(iter(gpus.values()))
     ports = ((p.layout.shape, executable.tensors[p.tensor].dtype) for p in executable.outputs)
     needed = sum(evaluate(product(shape), symbols) * dtype.itemsize for shape, dtype in ports)
-    room = capacity(gpu) - sum(sum(held[worker]) for worker in gpus if gpus[worker] == gpu)
-    if needed <= room:
+    if needed <= (room := capacity(gpu)):
         return None
     device = "the host" if gpu is None else f"GPU {gpu}"
-    return f"its results take {format_bytes(needed)}, and {device} has {format_bytes(room)} left"
+    return f"its results take {format_bytes(needed)}, and {device} has {format_bytes(room)}"
