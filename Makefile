@@ -25,7 +25,8 @@ quick: .venv/installed
 # Their `gpu` tests also run against the mock driver. MOCKED=tests runs them all.
 MOCKED ?= tests/runtime tests/lowering/triton/test_exact_arithmetic.py tests/test_gpu_check.py \
 	tests/lowering/test_operators.py tests/passes/fusion/test_cached_attention.py \
-	tests/passes/schedule/test_schedules.py
+	tests/passes/schedule/test_schedules.py tests/lowering/test_handwritten_kernels.py \
+	tests/passes/buffers/test_compaction.py
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
