@@ -81,7 +81,7 @@ HALVES = {
 
 @pytest.mark.parametrize("hidden", [96, 37])
 @pytest.mark.parametrize("spelling", HALVES)
-def test_gate_and_up_in_one_weight(spelling, hidden):
+def test_gate_and_up_in_one_weight(spelling, hidden, without_padding):
     def gated(x, both, down):
         gate, up = HALVES[spelling](both(x), hidden)
         return down(F.silu(gate) * up)
