@@ -103,9 +103,11 @@ def test_a_batch_is_printed_in_order(llama, capsys, monkeypatch, tmp_path):
 
 def test_a_memory_limit_has_the_compiler_plan(llama, capsys):
     flags = "--max-new-tokens", "4", "--mesh", "tp=2", "--shard", "auto", "--memory-limit", "1MB"
-    assert main(arguments(llama, *flags, "--json")) == 0
-    out, err = capsys.readouterr()
-    assert json.loads(out)["tokens"] == expected(llama, "Hello", 4)[0]
+    for target in ("cpu", "numpy"):
+        assert main(arguments(llama, *flags, "--json", "--target", target)) == 0
+        out, err = capsys.readouterr()
+        assert json.loads(out)["tokens"] == expected(llama, "Hello", 4)[0]
+    # The plan for native code follows this machine's rates, and NumPy's follows fixed ones.
     assert "warning: nothing is sharded" in err
     assert main(arguments(llama, "--mesh", "tp=2", "--memory-limit", "1KiB")) == 1
     assert "over the memory limit of 1,024 bytes" in capsys.readouterr().err
