@@ -150,7 +150,8 @@ def test_no_two_tensors_in_the_arena_overlap(deep):
     assert arena.bytes == max(program.report.arena_bytes)
     assert 0 <= arena.bytes - max(each.offset + each.bytes for each in arena.lodgers) < 128
     for a, b in combinations(arena.lodgers, 2):
-        is_handed_over = (a.last, a.offset) == (b.first, b.offset)
+        # The call that overwrites its input may stage an operand in the launch before.
+        is_handed_over = a.offset == b.offset and a.last - b.first in (0, 1)
         is_apart = a.offset + a.bytes <= b.offset or b.offset + b.bytes <= a.offset
         assert a.last < b.first or is_apart or is_handed_over
 
@@ -227,7 +228,7 @@ def test_a_merged_collective_has_all_its_causes(explained):
       %b = relax.cumsum %y {axis = 0} : !t
       func.return %a, %b : !t, !t
     }"""
-    data = explained("--mesh", "tp=2", "--shard", "[xy]=S[0]", text=text)
+    data = explained("--mesh", "tp=2", "--shard", "[xy]=S[0]", "--target", "numpy", text=text)
     (merged,) = data["collectives"]
     assert data["estimate"]["communication"] == pytest.approx(10e-6, rel=1e-3)
     whys = [op["why"] for op in merged["ops"]]

@@ -148,6 +148,15 @@ def test_rows_longer_than_a_tile(target):
 
 
 @on_every_target
+def test_searches_in_sorted_rows(target):
+    g = Graph()
+    rows = g.input("rows", 3, 21, values=np.sort(g.random.integers(0, 9, (3, 21))))
+    values = g.input("values", 3, 19, values=g.random.integers(-1, 11, (3, 19)))
+    results = [g.searchsorted(rows, values, after_equals=after) for after in (False, True)]
+    check(g, *results, target=target, tolerance=0)
+
+
+@on_every_target
 def test_rearranging(target):
     g = Graph()
     x, ids = g.input("x", N, 4, 6), g.input("ids", 2, 2, dtype=DType.I32, values=[[3, 0], [1, 1]])

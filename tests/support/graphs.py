@@ -110,6 +110,12 @@ def topk(x, shape, axis, largest=True):
     return argsort(x, axis, largest).take(np.arange(shape[axis]), axis)
 
 
+def searchsorted(rows, values, after_equals=False):
+    side = "right" if after_equals else "left"
+    search = np.vectorize(lambda row, own: row.searchsorted(own, side), signature="(n),(m)->(m)")
+    return search(rows, values)
+
+
 def pooled(x, shape, spans, combine):
     """`spans` lists, for each pooled dimension, the positions that each result covers."""
     lead, lengths, results = x.ndim - len(spans), x.shape[-len(spans) :], []
@@ -206,6 +212,7 @@ REFERENCE = {
     "argmin": position(np.argmin),
     "topk": topk,
     "argsort": argsort,
+    "searchsorted": searchsorted,
     "cumsum": np.cumsum,
     "cumprod": np.cumprod,
     "cummin": np.minimum.accumulate,

@@ -226,4 +226,5 @@ def test_overrides_reach_a_language_model_that_is_cached(llama, monkeypatch, tmp
 
     monkeypatch.setenv("MESHLOOM_CACHE_DIR", str(tmp_path / "cache"))
     table = load_file(llama / "model.safetensors")["model.embed_tokens.weight"]
-    assert weight_bytes() + 2 * table.size == weight_bytes(lm_head="never")
+    padded_rows = len(table) + -len(table) % 16
+    assert weight_bytes() + 2 * padded_rows * table.shape[1] == weight_bytes(lm_head="never")

@@ -11,6 +11,7 @@ import pytest
 import tiny_llama
 import torch
 from safetensors.numpy import load_file, save_file
+from targets import on_host
 
 import meshloom as ml
 from meshloom.runtime.saved.compiled import read_program
@@ -46,10 +47,14 @@ def shards(tmp_path, monkeypatch):
     assert meshloom("shard", *MODEL, "-o", "shards") == 0
 
 
-def test_each_file_holds_one_workers_pieces():
+@on_host
+def test_each_file_holds_one_workers_pieces(target):
+    assert meshloom("shard", *MODEL, "--target", target, "-o", "shards") == 0
     assert [file.name[:8] for file in files_of("shards")] == ["worker0-", "worker1-"]
     for file, half in zip(files_of("shards"), (slice(16), slice(16, 32)), strict=True):
-        pieces = W1[half], B1[half], W2[:, half], B2
+        # For native code, the 16 rows are one panel.
+        first = W1[half].T[None] if target == "cpu" else W1[half]
+        pieces = first, B1[half], W2[:, half], B2
         np.testing.assert_equal(load_file(file), dict(zip(SHAPES, pieces, strict=True)))
     os.remove("w.safetensors")
     with ml.load(shutil.move("shards", "moved")) as program:
