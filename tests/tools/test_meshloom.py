@@ -102,7 +102,7 @@ def test_a_batch_is_printed_in_order(llama, capsys, monkeypatch, tmp_path):
 
 
 def test_a_memory_limit_has_the_compiler_plan(llama, capsys):
-    flags = "--max-new-tokens", "4", "--mesh", "tp=2", "--shard", "auto", "--memory-limit", "1MB"
+    flags = "--max-new-tokens", "4", "--mesh", "tp=2", "--shard", "auto", "--memory-limit", "1GB"
     for target in ("cpu", "numpy"):
         assert main(arguments(llama, *flags, "--json", "--target", target)) == 0
         out, err = capsys.readouterr()

@@ -80,8 +80,6 @@ def test_packed_weights_are_widened_in_vectors(arch, name):
     launches = assembly(arch, g := Graph(), linear(g, dtype, levels), precision)
     *_, one_row, few_rows, many_rows = launches
     assert all(re.search(PROCESSORS[arch].fma, hottest_loop(arch, t)) for t in (one_row, few_rows))
-    if arch == "neon" and "Spill" in hottest_loop(arch, many_rows):
-        pytest.xfail("a tile of 12 rows that is unrolled four deep spills")
     check_register_tile(arch, [many_rows])
 
 

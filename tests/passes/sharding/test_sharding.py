@@ -78,7 +78,7 @@ def test_attention_is_cut_at_whole_heads(target, heads, groups, workers, queries
     assert (report.placements["q"], report.placements["k"]) == (queries, keys)
 
 
-def test_nine_and_three_heads_on_two_workers_hold_the_middle_key_head_twice():
+def test_nine_and_three_heads_on_two_workers_hold_the_middle_key_head_twice(without_padding):
     # Native code would pad these few columns to whole panels.
     options = {"mesh": ml.Mesh(tp=2), "shard": {"q": "S[0]"}, "target": "numpy"}
     report = check(g := Graph(), attention_layer(g, 9, 3), **options)
