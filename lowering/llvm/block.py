@@ -55,7 +55,7 @@ class BlockWriter:
         self._vector = next((name for name, _ in block.vectorize), None)
         self._lanes = next((lanes for _, lanes in block.vectorize), 1)
         self._unroll = dict(block.unroll)
-        self._reduces_lanes = self._vector in (axis.var for axis in block.reduce)
+        self._reduces_lanes = any(axis.var == self._vector for axis in block.reduce)
 
     def write(self) -> None:
         def body(carried: list[Value]) -> list[Value]:
