@@ -100,6 +100,18 @@ def test_an_infinity_spreads_only_to_its_own_taps_in_a_transposed_convolution(ta
     assert run(spread, x, w, target=target).equal(spread(x, w))
 
 
+def test_one_thread_makes_all_the_stores_that_may_collide():
+    def scattered(x, places):
+        return torch.zeros(4, 8).scatter(1, places, x)
+
+    x, places = torch.randn(4, 100_000), torch.randint(8, (4, 100_000))
+    module = ml.trace(Function(scattered).eval(), (x, places))
+    *_, stores = (s.kernel for s in build_executable(module, Target.named("cpu")).steps)
+    assert stores.programs == 4
+    alone = run(scattered, x, places, target="cpu", threads=1)
+    assert run(scattered, x, places, target="cpu", threads=2).equal(alone)
+
+
 SEGMENT_SUMS = """
 tir.func @segments(%x: !tir.buffer<[n, 20], f32>, %to: !tir.buffer<[n], i64>)
     -> (%y: !tir.buffer<[4, 20], f32>) {

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from meshloom.core.bounds import Axis, Ranges, is_within, typical
-from meshloom.core.sizes import Expr, has_variables, power_of_two
+from meshloom.core.sizes import Expr, has_variables, leaves, power_of_two
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.lanes import is_transposed
 from meshloom.dialects.tir.terms import (
@@ -15,6 +15,7 @@ from meshloom.dialects.tir.terms import (
     Term,
     loads,
     reductions,
+    sizes_in,
     substitute_term,
     transform,
     walk,
@@ -62,6 +63,9 @@ def launch_rows(out: Launches, nest: Block, conditions: Conditions = ()) -> None
 
 def _launch(out: Launches, nest: Block, conditions: Conditions, spread: bool = False) -> None:
     outer = nest.spatial if spread else grid_axes(nest)
+    if nest.target.operands and not reductions(nest.value):
+        # One program makes all the stores that may collide, so the same one stays in every call.
+        outer = tuple(axis for axis in outer if axis.var in leaves(*sizes_in(nest.target.index)))
     tilings = [Tiling(_tiles(nest, outer, out.target.cpu.lanes, each)) for each in _BUDGETS]
     cost = bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)
     grid = Grid(conditions, cost=cost)
@@ -140,12 +144,13 @@ def _tiles(nest: Block, outer: Ranges, lanes: int, budget: int) -> dict[Expr, in
         if all(_along_row(term, lanes) for term in found):
             return after | share(outer, budget // max(volume(after), longest))
         return after | share(outer, max(4 * budget // longest, _COLUMNS))
-    for across in outer[:-1]:
-        if any(is_transposed(r, outer[-1].var, across.var, lanes, ()) for r in nest.reads):
+    axes = nest.spatial
+    for across in axes[:-1]:
+        if any(is_transposed(r, axes[-1].var, across.var, lanes, ()) for r in nest.reads):
             square = {across.var: cover(across, _TRANSPOSED_SIDE)}
-            others = tuple(axis for axis in outer if axis != across)
+            others = tuple(axis for axis in axes if axis != across)
             return square | share(others, budget // volume(square))
-    return share(outer, budget)
+    return share(axes, budget)
 
 
 def _counts(term: Term, axis: Axis) -> bool:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from meshloom.core.bounds import Axis
+from meshloom.core.bounds import Axis, is_nonnegative
 from meshloom.core.sizes import Size, leaves, linear_in
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Apply,
     Const,
+    Load,
     Reduce,
     Term,
     reductions,
@@ -79,7 +80,7 @@ def _part(nest: Block, axis: Axis, start: int, end: int) -> Block:
 
 
 def _shortened(term: Term) -> Term:
-    """A sum of products without its last terms, if a mask makes a factor of each of those zero."""
+    """A sum of products without its last terms, if both factors of each of those are zero."""
     if not (isinstance(term, Reduce) and term.combiner == "sum"):
         return term
 
@@ -88,7 +89,10 @@ def _shortened(term: Term) -> Term:
             case Apply(_, "select", (_, then, otherwise)):
                 return is_zero(then) and is_zero(otherwise)
             case Apply(_, "mul" | "cast", args):
-                return any(map(is_zero, args))
+                return all(map(is_zero, args))
+            case Load(_, buffer, index):
+                sizes = zip(index, buffer.shape, strict=True)
+                return any(not isinstance(at, Term) and is_nonnegative(at - n) for at, n in sizes)
         return isinstance(part, Const) and part.value == 0
 
     axes = list(term.axes)
