@@ -54,9 +54,9 @@ def random_tokens(shape: Shape, batch: int, length: int) -> Tensor:
     return torch.randint(shape.vocabulary, (batch, length), generator=generator).to(DEVICE)
 
 
-def _layer_weights(shape: Shape, mlp_products: int) -> int:
+def _layer_weights(shape: Shape, mlp_matmuls: int) -> int:
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_width
-    return shape.layers * shape.hidden * (attention + mlp_products * shape.inner)
+    return shape.layers * shape.hidden * (attention + mlp_matmuls * shape.inner)
 
 
 def _attention_operations(shape: Shape, pairs: int) -> int:

@@ -1,1 +1,1 @@
-"""The one way from an imported model to an executable."""
+"""The compiler driver: from a model and its options to an executable."""

@@ -1,4 +1,4 @@
-"""The one way from a model to a compiled program.
+"""The driver: every entry point compiles a model through a `Compilation`.
 
 In order: import, the decisions on precision, tuning, and the passes or the cache. A program that
 is found in the cache by its model's identity needs no compiler, so the compiler is imported late.

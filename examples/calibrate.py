@@ -23,7 +23,7 @@ class Logits(torch.nn.Module):
 
 
 model = Logits().eval().requires_grad_(False)
-# The function stays the same, but two products get operands that are 8,192 times larger.
+# The function stays the same, but two matmuls get operands that are 8,192 times larger.
 for layer in 7, 20:
     model.lm.model.layers[layer].mlp.up_proj.weight *= 2**13
     model.lm.model.layers[layer].mlp.down_proj.weight /= 2**13
@@ -40,4 +40,4 @@ for precision in "f16", ml.Precision("f16", calibrate=batches, tolerance=1e-2):
         except ml.Error as refusal:
             print(refusal)
         for kept in program.report.kept_wide:
-            print(f"  {kept.module} stays wide: {kept.reason}")
+            print(f"  {kept.module} stays in f32: {kept.reason}")

@@ -1,4 +1,4 @@
-"""Holding an error against the `// expected-error {{text}}` comments in IR text."""
+"""Checking an error against the `// expected-error {{text}}` comments in IR text."""
 
 import re
 from typing import NamedTuple

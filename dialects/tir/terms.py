@@ -220,7 +220,7 @@ def widen(term: Term) -> Term:
 
 
 def unwidened(term: Term) -> Term:
-    """The narrow float that this term only widens, or else the term."""
+    """The 16-bit float that this term only widens, or else the term."""
     if isinstance(term, Apply) and term.op == "cast" and term.args[0].dtype.is_narrow:
         return term.args[0] if term.dtype is DType.F32 else term
     return term

@@ -19,7 +19,7 @@ from meshloom.inspection.explain.markup import Content, serialized, tag
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _FIGURES = frozenset({"count", "workers", "stage"})
-_PROSE = frozenset({"why", "origin", "stayed wide"})
+_PROSE = frozenset({"why", "origin", "kept in f32"})
 _MOST_NAMES = 6
 
 _TOKENS = re.compile(

@@ -147,7 +147,7 @@ def wide(facts: Facts) -> TextTable:
         sites, count = [fold.item.site for fold in folds], sum(fold.count for fold in folds)
         ops = ", ".join(dict.fromkeys(site.op for site in sites))
         rows.append((count, ops, module, layers, _lines(sites), reason))
-    return TextTable.of("count, stayed wide, module, layers, source, why", rows)
+    return TextTable.of("count, kept in f32, module, layers, source, why", rows)
 
 
 def notes(facts: Facts) -> list[str]:

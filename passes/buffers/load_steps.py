@@ -83,7 +83,7 @@ def _decided(root: Term, ranges: Ranges) -> Term:
 
 
 def _joins(block: Block, parts: tuple[Buffer, ...], dim: int) -> bool:
-    """Whether each part, in turn, fills the next stretch of that dimension."""
+    """Whether each part, in turn, fills the next range of that dimension."""
     at, shape = block.target.index[dim], block.buffer.shape
     fit = all(resized(part.shape, dim, 0) == resized(shape, dim, 0) for part in parts)
     if not (fit and isinstance(at, Expr) and total(p.shape[dim] for p in parts) == shape[dim]):

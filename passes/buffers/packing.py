@@ -1,4 +1,4 @@
-"""Giving offsets to stretches of memory with known lifetimes, so that few bytes hold them all.
+"""Giving offsets to ranges of memory with known lifetimes, so that few bytes hold them all.
 
 A packing is an order. Each extent rests on the highest earlier one that is live at the same time,
 which keeps them apart for any sizes. The order is sought with numbers; the offsets are formulas.

@@ -1,7 +1,7 @@
-"""Rounding a product once, after its bias is added.
+"""Rounding a matmul once, after its bias is added.
 
-The graph rounds the product too, so that its partial sums cross workers narrow. Where product and
-bias meet in one kernel, that first rounding only adds error.
+In the graph, the matmul rounds its own result to 16 bits, and the addition rounds again. Where both
+are in one kernel, the first rounding only adds error.
 """
 
 from dataclasses import replace
@@ -18,8 +18,8 @@ def round_once(kernel: Kernel) -> Kernel:
             return term
         match term.args[0]:
             case Apply(wide, "add", args):
-                for product, bias in (args, args[::-1]):
-                    rounded = unwidened(product)
+                for summed, bias in (args, args[::-1]):
+                    rounded = unwidened(summed)
                     if not (isinstance(rounded, Apply) and rounded.op == "cast"):
                         continue
                     (exact,) = rounded.args

@@ -153,11 +153,11 @@ class FuseKernels(ModulePass):
     """Merges sibling matmuls of one input, then producers into consumers.
 
     Two kernels merge if the result is still one launch and repeats no reduction. Then a matmul
-    takes in what it reads as rows, and attention the updates of its cache, as further results.
-    Work on weights alone is left for `lift-weight-transforms`.
+    absorbs the producer of its rows, and attention absorbs the updates of its KV cache; those
+    values become extra outputs. Work on weights alone is left for `lift-weight-transforms`.
 
     A producer also joins a consumer that reads it through a window, as a pool or a convolution
-    does. Without `rolling`, which only the CPU has, it must be cheap enough to compute again.
+    does. It must be cheap enough to recompute, unless `rolling` is set, as it is for `numpy`.
     """
 
     name = "fuse-kernels"

@@ -100,7 +100,7 @@ def _gains(found: MultiOutput) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def multi_output(kernel: Kernel) -> MultiOutput | None:
-    """Finds attention after updates of its cache, and a product after what it takes as rows."""
+    """Finds attention after updates of its cache, or a matmul after the producer of its rows."""
     *sides, main = parts(kernel)
     if not sides or any(len(nests(part)) != 1 for part in (*sides, main)):
         return None

@@ -168,7 +168,7 @@ def _unrolled(term: Term) -> Term:
 
 @lru_cache(maxsize=1 << 12)
 def recomputed(kernel: Kernel) -> Kernel:
-    """A short chain without products as one block, which computes the overlaps again.
+    """A short chain without matmuls as one block, which computes the overlaps again.
 
     Its windows are written out, so that equal loads are one term. Any other kernel is unchanged.
     """

@@ -1,4 +1,4 @@
-"""What it means to shard the large weights over the mesh."""
+"""Which weights are so large that the planner must shard them."""
 
 import statistics
 from itertools import accumulate

@@ -1,4 +1,4 @@
-"""Finding the products of integers that were cast to floats, such as positions.
+"""Finding the matmuls of integers that were cast to floats, such as positions.
 
 bf16 cannot tell position 1,001 from 1,000, and a sine turns that small relative error into a large
 absolute one.
@@ -46,24 +46,24 @@ def _starts_count(op: TensorOp) -> bool:
 
 
 def _counting(ops: _Operations, weights: set[SSAValue]) -> set[Operation]:
-    """Of the products of integers with weights and constants alone, the first, and those on the way
-    to a bounded function.
+    """The ops to keep in f32 among those that read only cast integers, weights and constants: the
+    first matmul, and those that lead to a bounded function.
     """
-    after_product: dict[SSAValue, bool] = {}
+    after_matmul: dict[SSAValue, bool] = {}
     found: set[Operation] = set()
     for op, used in ops.items():
         floats = (unannotated(value) for value in op.inputs if spec_of(value).dtype.is_float)
         data = [v for v in floats if v not in weights and not producer(v, "constant")]
         if _starts_count(op):
-            after_product[op.result] = False
-        elif data and all(v in after_product for v in data) and used.isdisjoint(_FLATTENING):
-            is_product, is_late = op.OPERATOR.precision is ALWAYS, any(map(after_product.get, data))
-            after_product[op.result] = is_product or is_late
-            found.update([op] * (is_product and not is_late))
+            after_matmul[op.result] = False
+        elif data and all(v in after_matmul for v in data) and used.isdisjoint(_FLATTENING):
+            is_matmul, is_late = op.OPERATOR.precision is ALWAYS, any(map(after_matmul.get, data))
+            after_matmul[op.result] = is_matmul or is_late
+            found.update([op] * (is_matmul and not is_late))
     bounded: set[SSAValue] = set()
     for op in reversed(ops):
         if op.result in bounded or op.OPERATOR.name in _BOUNDED:
-            bounded.update(v for v in map(unannotated, op.inputs) if v in after_product)
+            bounded.update(v for v in map(unannotated, op.inputs) if v in after_matmul)
     return found | {op for op in ops if op.result in bounded}
 
 

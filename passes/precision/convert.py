@@ -133,7 +133,7 @@ class Convert(RewritePattern):
         return value in self.weights
 
     def _output(self, rule: Rule) -> DType:
-        """A product can exceed f16, and so can a worker's share of one that does not."""
+        """A matmul can exceed f16, and so can a worker's share of one that does not."""
         return rule.output or (DType.F32 if self.dtype is DType.F16 else self.dtype)
 
     def _rebuilt(self, op: Computation, inputs: list[SSAValue], rule: Rule) -> Operation | None:
@@ -215,10 +215,10 @@ def watch_casts(module: ModuleOp, subject: str) -> None:
 
 
 def _mark_partial_sums(module: ModuleOp, dtype: DType) -> None:
-    """For the products that the model itself has in 16 bits."""
+    """For the matmuls that the model itself has in 16 bits."""
     for op in (op for function in graph_functions(module) for op in function.body.block.ops):
-        is_product = isinstance(op, TensorOp) and op.OPERATOR.precision is ALWAYS
-        if is_product and any(spec_of(value).dtype.is_narrow for value in op.operands):
+        is_matmul = isinstance(op, TensorOp) and op.OPERATOR.precision is ALWAYS
+        if is_matmul and any(spec_of(value).dtype.is_narrow for value in op.operands):
             op.attributes[PARTIAL_SUMS] = StringAttr(dtype.text)
 
 

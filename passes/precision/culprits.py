@@ -1,18 +1,18 @@
-"""Finding few ops to keep wide, from the errors of programs in which only some ops are narrow."""
+"""Finding few ops to keep in f32, from the errors of programs with only some ops converted."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 Measure: TypeAlias = Callable[[frozenset[int]], float]
-"""The program's error when only these candidates may be narrow."""
+"""The program's error when only these candidates may be converted."""
 
 _JOINT = 4
 """Errors that merely add up leave one half of a group at least half of its error."""
 
 
 class _Group(NamedTuple):
-    """Groups sort worst first. The `context` is narrow too, where the error needs both."""
+    """Groups sort worst first. The `context` is converted too, where the error needs both."""
 
     minus_error: float
     size: int

@@ -21,7 +21,7 @@ from meshloom.passes.precision.views import is_view, sources, weight_views
 
 
 class Decision(NamedTuple):
-    """`reason` says why the op stays wide, if it does."""
+    """`reason` says why the op stays in f32, if it does."""
 
     rule: Rule
     reason: str = ""
@@ -71,12 +71,12 @@ def _for_narrowing(
             found[op] = Decision(Rule(NEVER, found[op].rule.accumulation), reason)
         if found[op].rule.kind is NEVER and not is_view(op) and kernel_name(op) != "cast":
             wide.update(w for value in given if value in weights for w in sources(value))
-    # Rounding the rows of a table that is held wide anyway would save nothing.
+    # Rounding the rows of a table that is held in f32 anyway would save nothing.
     for op in ops:
         is_lookup = kernel_name(op) == "take" and op.inputs[0] in weights and not marked_rule(op)
         is_open = found[op].rule.kind is not NEVER
         if is_lookup and is_open and not wide.isdisjoint(sources(op.inputs[0])):
-            found[op] = Decision(Rule(NEVER), "its table is held wide for another op")
+            found[op] = Decision(Rule(NEVER), "its table is held in f32 for another op")
     return found
 
 

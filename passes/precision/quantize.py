@@ -97,7 +97,7 @@ def _group(length: int, wanted: int) -> int:
 
 
 def _block(reader: _Reader, shape: tuple[int, ...], group_size: int | None) -> tuple[int, ...]:
-    """A scale spans what one element of a product sums over, or a row that is looked up."""
+    """A scale spans what one element of a matmul sums over, or a row that is looked up."""
     block, read = reader.access()
     summed = {axis.var for axis in block.reduce or block.spatial}
     spanned = [
@@ -141,7 +141,7 @@ class _Quantizer:
         if not 0 < len({reader.op for reader in readers}) == len(found):
             choice = "it is not only multiplied or looked up"
         elif not all(map(self._may_round, readers)):
-            choice = "an op that reads it is kept wide"
+            choice = "an op that reads it is kept in f32"
         elif any(isinstance(entry, Partial) for entry in placement):
             choice = "it is placed as a partial sum"
         else:
@@ -180,7 +180,7 @@ class _Quantizer:
         format = "int8" if gains else format
         group = group or (_INT4_GROUP if format == "int4" else None)
         blocks = {reader: _block(reader, shape, group) for reader in readers}
-        # A tied table is laid out for its product.
+        # A tied table is laid out for its matmul.
         block = blocks[min(readers, key=lambda r: (kernel_name(r.op) == "take", blocks[r]))]
         if math.prod(block) < MIN_BLOCK:
             return f"its channels have fewer than {MIN_BLOCK} elements"
@@ -244,7 +244,7 @@ def _drop_unread(value: SSAValue) -> None:
 
 
 def quantize(module: ModuleOp, precision: Precision) -> None:
-    """Runs after the conversion, whose choices it follows: what stayed wide is not quantised."""
+    """Runs after the conversion, whose choices it follows: what stayed f32 is not quantised."""
     function, arguments = entry_function(module), list[Parameter]()
 
     def is_wanted(argument: Parameter) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the values that constants and weights push out of a narrow type's range.
+"""Finding the values that constants and weights push out of a 16-bit type's range.
 
 Each value has a scale: how far from 1 the known numbers on the way to it take it. Data count as 1.
 The scale follows each kernel's arithmetic, so a norm or a softmax brings it back to 1 whether it is
@@ -91,8 +91,8 @@ def out_of_range(function: func.FuncOp, kernels: Kernels, dtype: DType) -> set[S
                 vanishing.add(op.result)
         elif isinstance(op, TensorOp | CallTIROp) and set(given_scales) != {1.0}:
             found = _through(kernels.of(op), given_scales)
-            # A trained product makes up for a moderate scale, or they would add up over the layers.
-            is_product = isinstance(op, TensorOp) and op.OPERATOR.precision is ALWAYS
-            if not (is_product and all(fits(scale, dtype) for scale in (*given_scales, *found))):
+            # A trained matmul is taken to undo a moderate scale. Else scales would grow with depth.
+            is_matmul = isinstance(op, TensorOp) and op.OPERATOR.precision is ALWAYS
+            if not (is_matmul and all(fits(scale, dtype) for scale in (*given_scales, *found))):
                 scales.update(zip(op.results, found, strict=True))
     return vanishing | {value for value, scale in scales.items() if not fits(scale, dtype)}

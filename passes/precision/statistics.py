@@ -1,7 +1,7 @@
 """Finding the small ops that spell out a norm or a softmax.
 
-Their sums, roots and exponentials are wide by class. The `x * x` and `x - top` that feed those
-would follow a narrow `x`, and overflow or round where the single op does not.
+Their sums, roots and exponentials are f32 by class. The `x * x` and `x - top` that feed those
+would follow a 16-bit `x`, and overflow or round where the single op does not.
 """
 
 from xdsl.dialects import func

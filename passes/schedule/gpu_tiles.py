@@ -129,7 +129,7 @@ def dots(nest: Block, gpu: Gpu, usual_rows: int) -> list[Tiling]:
     width, length = (upper_bound(axis.extent) or 1024 for axis in (column, depth))
     large = is_16_bit_matmul(match) and usual_rows > _LOW[0].rows
     boxes = large and gpu.has_descriptors
-    # A box is staged whole. There is room for that unless it is wide, or another tile joins it.
+    # A TMA store stages its whole tile. There is room unless it is f32, or another tile joins it.
     joined = [read for read in nest.reads if {row.var, column.var} <= read.leaves]
     # The bytes that join each element. A gather also holds its addresses.
     joining = sum(read.dtype.itemsize + bool(read.operands) for read in joined)
@@ -227,7 +227,7 @@ def attention(match: Attention, gpu: Gpu) -> list[Tiling]:
     width, few = max(whole.values()), has_at_most(match.queries, FEW_QUERIES)
     narrow = is_16_bit_matmul(match.scores) and width <= 128
     # Queries, keys, warps and stages. Four warps hold 128 queries only of a narrow head, and only
-    # without the second loop that a horizon brings.
+    # without the second loop that a mask bound brings.
     choices = [(128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 3), (64, 64, 4, 2)]
     if few or (width <= 64 and match.mask_bound() is None):
         choices.insert(0, (128, 64, 4, 3 if few else 2))

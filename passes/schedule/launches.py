@@ -82,7 +82,7 @@ class Launches:
                     tiler.emit(each.target, each.value)
 
     def write_each(self, nests: Sequence[Block], conditions: Conditions) -> None:
-        """With the default tiles, for nests that hold no product."""
+        """With the default tiles, for nests that hold no matmul."""
         for nest in nests:
             self.write(nest, self.row_tilings(nest)[0], conditions)
 

@@ -1,4 +1,4 @@
-"""The launches of a nest that holds products."""
+"""The launches of a nest that holds matmuls."""
 
 from dataclasses import replace
 
@@ -58,9 +58,9 @@ def _tile(out: Launches, gpu: Gpu, nest: Block, usual: int, conditions: Conditio
 
 
 def _after_prologues(out: Launches, work: MultiOutput, conditions: Conditions) -> Block:
-    """Every tile of columns would repeat a norm before a product, so it gets a launch of its own.
+    """Every tile of columns would repeat a norm before a matmul, so it gets a launch of its own.
 
-    So do the side results, and the rows are made ready for the product in the same pass.
+    So do the extra outputs, and the same launch prepares the matmul's rows.
     """
     plain = all(isinstance(unwidened(match.left), Load) for match in matmuls(work.main))
     nest, sides = work.main if plain else work.alone, list(work.sides)

@@ -1,6 +1,6 @@
-"""Scaling a product's result by a norm's factor, in place of each element of its rows.
+"""Scaling a matmul's result by a norm's factor, in place of each element of its rows.
 
-The product then need not wait for the sum of squares, and the two can share a loop.
+The matmul then need not wait for the sum of squares, and the two can share a loop.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The launches of a nest without products: pointwise work, and reductions of rows."""
+"""The launches of a nest without matmuls: pointwise work, and reductions of rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,12 +24,12 @@ from meshloom.passes.schedule.tiling import grid_axes, widest
 _LONG_ROW = 1 << 15
 """From here on, one program would take several times as long over a row as another launch does."""
 
-_PIECE, _MOST_PIECES = 2048, 512
+_CHUNK, _MOST_CHUNKS = 2048, 512
 
 
 def launch_rows(out: Launches, nest: Block) -> None:
     split = out.target.generator == "triton" and _would_idle(nest, out.target.gpu)
-    nest = after_pieces(out, nest, lambda each: out.write_each([each], ())) if split else nest
+    nest = after_chunks(out, nest, lambda each: out.write_each([each], ())) if split else nest
     out.write(nest, out.choose(out.row_tilings(nest), ()), (), spread=split)
 
 
@@ -40,29 +40,29 @@ def _would_idle(nest: Block, gpu: Gpu) -> bool:
     return long and has_at_most(grid_axes(nest), gpu.processors // 4)
 
 
-def after_pieces(
+def after_chunks(
     out: Launches,
     nest: Block,
     launch: Callable[[Block], None],
     cut: Callable[[Ranges], Ranges] = widest,
 ) -> Block:
-    """Each reduction gets a launch over pieces of the rows. What reads it combines the pieces.
+    """Each reduction gets a launch over chunks of the rows. What reads it combines the chunks.
     `cut` picks the axis to divide.
     """
     combined: dict[Term, Term] = {}
     for term in reductions(nest.value):
         (axis,) = cut(term.axes)
         length = upper_bound(axis.extent) or 1
-        size = power_of_two(length // min((most_points(term.axes) or 0) // _PIECE, _MOST_PIECES))
-        piece = Axis(var("piece.number"), ceildiv(length, size))
+        size = power_of_two(length // min((most_points(term.axes) or 0) // _CHUNK, _MOST_CHUNKS))
+        chunk = Axis(var("chunk.number"), ceildiv(length, size))
         inner = tuple(Axis(a.var, size) if a == axis else a for a in term.axes)
-        at, axes = piece.var * size + axis.var, (*used_by(term, nest.spatial), piece)
+        at, axes = chunk.var * size + axis.var, (*used_by(term, nest.spatial), chunk)
         body = substitute_term(replace_terms(term.body, combined), {axis.var: at})
-        inside = is_less(at, axis.extent, (piece, *inner))
+        inside = is_less(at, axis.extent, (chunk, *inner))
         body = select(inside, body, identity(term.combiner, term.dtype))
-        saved = out.new_workspace("pieces", term, axes)
+        saved = out.new_workspace("chunks", term, axes)
         launch(Block(axes, saved, Reduce(term.dtype, term.combiner, inner, body)))
-        over = Axis(var(f"{axis.var.leaf.name}.piece"), piece.extent)
-        each = substitute_term(saved, {piece.var: over.var})
+        over = Axis(var(f"{axis.var.leaf.name}.chunk"), chunk.extent)
+        each = substitute_term(saved, {chunk.var: over.var})
         combined[term] = Reduce(term.dtype, term.combiner, (over,), each)
     return replace(nest, value=replace_terms(nest.value, combined))

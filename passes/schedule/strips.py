@@ -1,4 +1,4 @@
-"""A chain on the CPU: all its stages advance together, a strip at a time.
+"""A chain on the `numpy` target: all its stages advance together, a strip at a time.
 
 Each stage computes only the rows that are new in a strip, and runs ahead of its reader by as many
 rows as that one's window reaches. `compact-buffers` then makes its buffer a rolling one.

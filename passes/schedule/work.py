@@ -1,4 +1,4 @@
-"""The least work that a launch must do, for a profile to hold its time against."""
+"""The bytes and FLOPs that a launch needs at least, for the profiler's roofline."""
 
 from collections import defaultdict
 
@@ -35,12 +35,12 @@ def bytes_moved(axes: Ranges, *terms: Term) -> Size:
 
 
 def flops(nest: Block) -> Size:
-    """The multiplications and additions of its products."""
+    """The multiplications and additions of its matmuls."""
     return total(2 * _points(used_by(m.term, nest.spatial) + m.term.axes) for m in matmuls(nest))
 
 
 def attention_costs(match: Attention, *targets: Load) -> tuple[Size, Size]:
-    """The traffic and the operations, as if no key were hidden."""
+    """The bytes and the FLOPs, as if no key were hidden."""
     values = [each.value for each in match.sums if each.value]
     scored = (*match.scored, match.keys)
     widths = _points(match.scores.term.axes) + len(values) * _points(match.widths)

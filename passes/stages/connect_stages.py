@@ -155,9 +155,9 @@ def _connect(functions: list[func.FuncOp], plan: Microbatches, kernels: Kernels)
 class ConnectStages(ModulePass):
     """Turns each `dist.link` into a `ccl.send` and a `ccl.recv` for each stage that takes it.
 
-    With `dist.microbatches`, each op that provably treats the rows of the batch apart runs once for
-    each part of them, and each part is sent on before the next is begun. It comes after fusion and
-    the lifting of weights, which look for weights that have a single use.
+    With `dist.microbatches`, each op that provably computes the batch's rows independently runs
+    once for each microbatch, which is sent on before the next is begun. The pass comes after fusion
+    and the lifting of weights, which look for weights that have a single use.
     """
 
     name = "connect-stages"

@@ -1,4 +1,4 @@
-"""Proving from its indices that a kernel treats the rows of a batch apart, and running only some.
+"""Proving that a kernel computes a batch's rows independently, and running it on some of them.
 
 A dimension *follows* a batch of `n` rows if it has `n * u` elements, and row `r` is `u` of them
 from `r * u`. The proof: a point in row `r` of its block touches only row `r` of such buffers.

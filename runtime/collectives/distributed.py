@@ -180,7 +180,7 @@ def _rows_on_root(
 def _is_native(reduction: str, source: torch.Tensor) -> bool:
     if reduction != "sum" or not source.is_floating_point():
         return False
-    # Both libraries round a narrow sum at each hop. Only between GPUs is that worth the speed.
+    # Both libraries round a 16-bit sum at each hop. Only between GPUs is that worth the speed.
     return source.is_cuda or (source.itemsize >= 4 and source.nbytes >= _GLOO_RING_BYTES)
 
 

@@ -1,4 +1,4 @@
-"""Whether workers can take a program, and a call of it, decided before they hear of either."""
+"""Checking that the workers can run a program, or a call, before it is sent to them."""
 
 from collections.abc import Mapping
 

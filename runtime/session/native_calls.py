@@ -1,6 +1,6 @@
 """Calls that hand native code the addresses of the caller's tensors, with nothing in between.
 
-The general way, which cuts inputs for workers and assembles their results, takes twice as long for
+The general path, which cuts inputs for workers and assembles their results, takes twice as long for
 a program that is too small to cost anything itself.
 """
 

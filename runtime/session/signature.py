@@ -1,4 +1,4 @@
-"""Holding a call's arguments and results against an executable's ports."""
+"""Checking a call's arguments and results against an executable's ports."""
 
 import math
 from collections.abc import Mapping, Sequence

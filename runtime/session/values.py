@@ -162,7 +162,7 @@ def _in_group(
 ) -> dict[int, Any]:
     (given, taken), kind = transfer.forms[members[0]], transfer.kind
     root, receiver = group[transfer.root], group[transfer.receiver]
-    # A mean is a sum, which must not overflow a narrow type before it is divided.
+    # A mean is a sum, which must not overflow a 16-bit type before it is divided.
     is_mean = transfer.reduction == "mean"
     dtype = given.dtype.wide if is_mean else given.dtype
     sources, targets = {}, {}

@@ -1,4 +1,4 @@
-"""How fast the device copies and multiplies: the limits that kernels are held against."""
+"""How fast the device copies and multiplies: the roofline that kernels are compared with."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def measure_limits(
     target: TargetName, dtype: DType, gpu: int | None = None, threads: int | None = None
 ) -> Limits:
     """For `cuda`, the best of a few runs of PyTorch's copy and matmul, on this GPU or the current
-    one. The host copies and multiplies on that many threads, and narrow floats in f32.
+    one. The host copies and multiplies on that many threads, and 16-bit floats in f32.
     """
     devices.require(target)
     return _on_gpu(dtype, gpu) if target == "cuda" else host_limits(threads, dtype, anew=True)

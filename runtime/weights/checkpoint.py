@@ -55,7 +55,7 @@ class Table:
 
 
 class ArrayWeights(Table):
-    """Weights in the caller's memory. Workers copy their pieces when a session opens."""
+    """Weights in the caller's memory. Workers copy their shards when a session opens."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         contents: dict[str, Stored | str] = {}

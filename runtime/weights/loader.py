@@ -1,4 +1,4 @@
-"""The shard loader: checks a source of weights, and follows a recipe to one worker's piece."""
+"""The shard loader: checks a source of weights, and follows a recipe to one worker's shard."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,7 +26,7 @@ STEPS: dict[str, Callable[..., Stored]] = {
     "panels": packing.panels,
     "words": packing.words,
 }
-"""The steps that a recipe applies to a worker's pieces, with the arguments that the IR gives."""
+"""The steps that a recipe applies to a worker's shards, with the arguments that the IR gives."""
 
 _REMEDY = 'use a wider precision, or give its name the class "never" in the overrides'
 _HINTS = 20
@@ -99,15 +99,15 @@ def pack_weight(
     }
 
 
-def pack(recipe: Recipe, weights: Weights, seat: int) -> Parcel:
+def pack(recipe: Recipe, weights: Weights, rank: int) -> Parcel:
     """Reads nothing, except for a step that needs whole tensors."""
     if not isinstance(recipe, Read):
         if recipe.step not in STEPS:
             raise ModelError(f'there is no load step "{recipe.step}"; there are {", ".join(STEPS)}')
-        inputs = [pack(each, weights, seat) for each in recipe.inputs]
+        inputs = [pack(each, weights, rank) for each in recipe.inputs]
         return STEPS[recipe.step](inputs, *recipe.arguments)
     layout = recipe.layout
-    ranks, stored = layout.mesh.rank_values(seat), weights[recipe.source[0]]
+    ranks, stored = layout.mesh.rank_values(rank), weights[recipe.source[0]]
     if recipe.quantized:
         return quantized(stored, recipe.quantized, layout.ranges(ranks))
     if recipe.bits:
@@ -115,13 +115,13 @@ def pack(recipe: Recipe, weights: Weights, seat: int) -> Parcel:
         stored = packing.Unpacked(
             stored, packing.BitFields(len(rows), recipe.bits), [range(length)]
         )
-    if (fill := filler(layout, seat, recipe.dtype)) is not None:
+    if (fill := filler(layout, rank, recipe.dtype)) is not None:
         return InMemory(np.broadcast_to(fill, evaluate_shape(layout.local_shape, ranks)))
     return steps.cast([stored.piece(layout.ranges(ranks))], recipe.dtype.text)
 
 
 def follow(recipe: Recipe, parcel: Parcel, into: Array | None = None) -> Array:
-    """The piece. Making it takes no memory beyond the piece itself and a few blocks."""
+    """The shard. Making it takes no memory beyond the shard itself and a few blocks."""
     try:
         return parcel.read() if into is None else parcel.read_into(into)
     except OverflowError as error:

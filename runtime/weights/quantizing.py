@@ -1,6 +1,6 @@
-"""Quantising one worker's piece of a weight.
+"""Quantising one worker's shard of a weight.
 
-The worker reads every block that its piece touches, whole, so the result is the same on any mesh.
+The worker reads every block that its shard touches, whole, so the result is the same on any mesh.
 """
 
 import math
@@ -25,7 +25,7 @@ from meshloom.runtime.weights.stored import (
 )
 
 _PORTIONS = 16
-"""The arithmetic takes a few times its input's size in f32, so a large piece is made in parts."""
+"""The arithmetic takes a few times its input's size in f32, so a large shard is made in parts."""
 
 _INT4_REACHES = (8, 7.2), (8.5, 7.49)
 """The tries for a block: the level that its greatest magnitude is taken to, with a minus sign, and

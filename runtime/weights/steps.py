@@ -67,7 +67,7 @@ def cast(tensors: Sequence[Stored], dtype: str) -> Stored:
         raise ModelError(
             f'"{dtype}" is not an element type; there are {", ".join(map(str, DType))}'
         )
-    # A narrow checkpoint of a model that was exported in f32 need not go there and back.
+    # A 16-bit checkpoint of a model that was exported in f32 need not be widened and rounded.
     if isinstance(source, _Cast) and source.source.dtype.wide is source.dtype:
         source = source.source
     return source if source.dtype is wanted else _Cast(source, wanted)

@@ -1,7 +1,8 @@
 """Tensors that are not read until a piece of them is wanted, and then a block at a time.
 
-Sharding asks for a `piece`, and knows nothing of how the tensor is made. A step makes one tensor
-from others, and knows nothing of meshes. They meet only here.
+A piece is any selection of index ranges, such as a worker's shard. Sharding asks for a `piece`, and
+knows nothing of how the tensor is made. A step makes one tensor from others, and knows nothing of
+meshes. They meet only here.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Stored(ABC):
         """The elements at these indices. It can be pickled, and then carries no others."""
 
     def blocks(self) -> Iterator[Block]:
-        """Parts that cover it once. A class whose pieces are of another need not define this."""
+        """Parts that cover it once. A class whose `piece` gives another class can inherit it."""
         return self.piece(everything(self.shape)).blocks()
 
     def read(self, ranges: Ranges | None = None) -> Array:

@@ -11,7 +11,7 @@ from meshloom.runtime.weights.encoded import Encoded
 from meshloom.runtime.weights.stored import Stored
 
 _OUTLIER_RATIO = 8
-"""Over the median magnitude. A channel so far above the rest costs a product three bits."""
+"""Over the median magnitude. A channel so far above the rest costs a matmul three bits."""
 
 
 def has_outliers(stored: Stored) -> bool:

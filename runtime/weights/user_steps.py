@@ -1,6 +1,6 @@
 """Steps that are a user's functions of whole arrays, and looking up any step by its name.
 
-Such a function runs in the process that registered it, and workers get only their pieces of its
+Such a function runs in the process that registered it, and workers get only their shards of its
 result. So it need not be importable, and a saved program does not depend on it.
 """
 

@@ -1,5 +1,7 @@
-"""FlashAttention on a CPU. Keys come in tiles at fixed positions, so a query gets the same bits
-whether it is decoded alone or prefilled with others.
+"""FlashAttention on a CPU.
+
+Keys come in tiles at fixed positions, so a query gets the same bits whether it is decoded alone or
+prefilled with others.
 """
 
 from meshloom.core.sizes import product

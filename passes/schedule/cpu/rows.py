@@ -27,7 +27,7 @@ from meshloom.passes.schedule.cpu.accesses import is_costly, merge_while, stride
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.cpu.vectorize import reduction_lanes
 from meshloom.passes.schedule.launches import Conditions, Launches
-from meshloom.passes.schedule.row_launches import after_pieces
+from meshloom.passes.schedule.row_launches import after_chunks
 from meshloom.passes.schedule.tiler import Tiler, Tiles
 from meshloom.passes.schedule.tiling import Tiling, cover, grid_axes, share, volume, widest
 from meshloom.passes.schedule.work import bytes_moved, flops
@@ -57,7 +57,7 @@ def launch_rows(out: Launches, nest: Block, conditions: Conditions = ()) -> None
     nest = _with_long_vectors(replace(nest, spatial=in_memory_order(nest)), lanes)
     nest = replace(nest, value=one_range_each(transform(nest.value, _with_long_rows)))
     if spread := _would_idle(nest, lanes):
-        nest = after_pieces(out, nest, partial(_launch, out, conditions=conditions), _outermost)
+        nest = after_chunks(out, nest, partial(_launch, out, conditions=conditions), _outermost)
     _launch(out, nest, conditions, spread)
 
 
@@ -192,7 +192,7 @@ def _with_long_rows(term: Term) -> Term:
 
 
 def _outermost(axes: Ranges) -> Ranges:
-    """The axis along which a long reduction is cut, so that its pieces stay contiguous."""
+    """The axis along which a long reduction is cut, so that its chunks stay contiguous."""
     return tuple(axis for axis in axes if not has_at_most((axis,), _FEW_ROWS))[:1] or widest(axes)
 
 

@@ -1,5 +1,6 @@
-"""The type of partial results: the user's choice, or else f32. In a 16-bit float a worker's share
-would be rounded, or overflow, though the total is exact.
+"""The type of partial results: the user's choice, or else f32.
+
+In a 16-bit float a worker's share would be rounded, or overflow, though the total is exact.
 """
 
 from collections.abc import Set

@@ -59,7 +59,7 @@ def reduce_source(reduction: str, dtype: DType, parts: int) -> str:
 
 
 class _Body:
-    """The instructions of one loop, on vectors of `lanes`. Narrow floats are combined in f32."""
+    """The instructions of one loop, on vectors of `lanes`. 16-bit floats are combined in f32."""
 
     def __init__(self, name: str, lanes: int, dtype: DType) -> None:
         self.lines: list[str] = []
