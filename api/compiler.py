@@ -73,7 +73,7 @@ def compile(
         is "process" for several GPUs.
     weights: the path of a checkpoint or of a JSON file of chains, or names to arrays. Without
         them, a model on the meta device gives only a report, and needs no devices.
-    progress: called with a stage's name, the steps done, and the steps in all.
+    progress: called with a phase's name, the steps done, and the steps in all.
     tune: first time other tilings on the example inputs. The fastest are remembered.
     memory_limit: the most bytes of weights and state on a worker, or text such as "24GiB".
         Without `shard`, it implies "auto".

@@ -117,8 +117,8 @@ class Weight:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A launch's tensor at `position`, as a matrix of its last dimension by all the others, which
-    the GPU copies in boxes of this shape.
+    """A launch's tensor at `position`, as a matrix whose columns are its last dimension. TMA
+    copies tiles of it, whose shape is `box`.
     """
 
     position: int

@@ -120,8 +120,8 @@ class Precision:
     partial_sums: the type in which the partial sums of 16-bit matmuls cross workers. The default
         is f32; "bf16" sends half as much, and rounds each worker's share.
     results: the type of the float results. By default they keep their own.
-    calibrate: the inputs of some calls. The fewest ops stay in f32 that keep the results' relative
-        error on them within `tolerance`, by default 1e-2.
+    calibrate: the inputs of some calls. The few ops that would take the results' relative error on
+        them past `tolerance`, by default 1e-2, stay in f32.
     """
 
     dtype: DType | None
@@ -193,7 +193,7 @@ class Precision:
 
     @classmethod
     def register(cls, name: str, rule: object) -> None:
-        """Gives every op or kernel of this name a rule, as in `overrides`. None takes it back."""
+        """Gives every op or kernel of this name a rule, as in `overrides`. None removes it."""
         if rule is None:
             cls.registered.pop(name, None)
         else:

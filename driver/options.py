@@ -20,7 +20,7 @@ from meshloom.runtime.targets.peak_rates import measured
 Shard: TypeAlias = Mapping[str, str] | Literal["auto"]
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Called with a stage's name, the steps done, and the steps in all."""
+"""Called with a phase's name, the steps done, and the steps in all."""
 
 
 def silent(stage: str, done: int, total: int) -> None:

@@ -67,7 +67,7 @@ class StoreOp(TileOp):
 
 
 def fits_box(buffer: Spec, box: tuple[Size, ...]) -> bool:
-    """Whether TMA can copy such boxes: their rows, and the buffer's, align to 16 bytes."""
+    """Whether TMA can copy such tiles: their rows, and the buffer's, align to 16 bytes."""
     return (
         len(buffer.shape) >= len(box) == 2
         and buffer.dtype.is_float
@@ -77,8 +77,10 @@ def fits_box(buffer: Spec, box: tuple[Size, ...]) -> bool:
 
 
 class BoxOp(TileOp):
-    """`%buffer, %row, %column`: a box of the matrix that is the buffer's last dimension by all the
-    others. The column must align to 16 bytes. Outside the matrix, loads give zero and stores drop.
+    """`%buffer, %row, %column`: a TMA tile (a box, in CUDA's terms) of the buffer as a matrix.
+
+    The matrix's columns are the last dimension, and its rows all the others. The column must align
+    to 16 bytes. Outside the matrix, loads give zero and stores drop.
     """
 
     RULE: ClassVar = "takes i32 scalars, and a float tile of rank 2 whose rows align to 16 bytes"
@@ -99,8 +101,8 @@ class BoxOp(TileOp):
 
 @irdl_op_definition
 class LoadBoxOp(BoxOp):
-    """`tile.load_box %buffer, %row, %column`: a box of the matrix that is the buffer's last
-    dimension by all the others, copied by TMA through a tensor descriptor.
+    """`tile.load_box %buffer, %row, %column`: a TMA load of the tile that starts there. The buffer
+    counts as a matrix, whose columns are its last dimension and whose rows are all the others.
 
     Its rows and `%column` align to 16 bytes. Outside the matrix it gives zero.
     """
@@ -111,8 +113,8 @@ class LoadBoxOp(BoxOp):
 
 @irdl_op_definition
 class StoreBoxOp(BoxOp):
-    """`tile.store_box %buffer, %row, %column, %value`: to a box as of `tile.load_box`. Outside the
-    matrix it stores nothing.
+    """`tile.store_box %buffer, %row, %column, %value`: a TMA store, addressed as `tile.load_box`
+    is. Outside the matrix it stores nothing.
     """
 
     name = "tile.store_box"
