@@ -63,7 +63,7 @@ func.func @only_the_diagonal_is_masked(%q: !t) -> !t {
 
 // -----
 
-// CHECK:       tir.grid (piece{{.*}}: 32)
+// CHECK:       tir.grid (chunk{{.*}}: 32)
 // CHECK:       tir.grid ()
 // CHECK-LABEL: @one_long_row_is_reduced_in_pieces
 func.func @one_long_row_is_reduced_in_pieces(%x: !relax.tensor<[65536], f32>) -> !relax.tensor<[], f32> {
