@@ -58,7 +58,7 @@ def test_products_and_a_tied_table_are_held_as_bytes(target, format, group):
         report = check(g := Graph(), block(g, format, group), target=target, precision=precision)
     elements, channels = 12 * 32 + 3 * 48 * 32, 12 + 2 * 48 + 32
     assert report.weight_bytes == [elements + 4 * (elements // group if group else channels)]
-    floats = check(g := Graph(), block(g, format, group), tolerance=1)
+    floats = check(g := Graph(), block(g, format, group), target=target, tolerance=1)
     assert report.launches == floats.launches
     assert report.arena_bytes[0] < 48 * 32
 

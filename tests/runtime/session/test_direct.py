@@ -37,8 +37,8 @@ def test_a_program_keeps_tensors_on_the_device_and_gives_its_results_away(
         with torch.inference_mode():
             results = [program(x) for x in inputs[:2]]
         results += [program(x) for x in inputs[2:]]
+    assert [y.requires_grad for y in results] == [False, False, True, True]
     for x, y in zip(inputs, results, strict=True):
-        assert not y.requires_grad
         torch.testing.assert_close(y, model.to(place)(x))
 
 
