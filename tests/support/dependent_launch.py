@@ -24,11 +24,20 @@ class Accesses(NamedTuple):
 
 
 def _origins(function):
-    """For each register, the parameters that it may be computed from without a load."""
+    """For each register, the parameters that it may be computed from without a global load.
+
+    A scatter's addresses change layout through shared memory, which counts as one register.
+    """
     users, found = defaultdict(set), defaultdict(set)
     for each in (each for block in function.blocks for each in block.instructions):
         loads = each.name[0] == "ld" and "param" not in each.name
-        if len(each.operands) > 1 and not loads and not each.operands[0].startswith("["):
+        is_shared = any(word.startswith("shared") for word in each.name)
+        if is_shared and each.name[0] in ("st", "stmatrix"):
+            for source in _REGISTER.findall(each.operands[1]):
+                users[source].add("shared")
+        elif is_shared and each.name[0] in ("ld", "ldmatrix"):
+            users["shared"].update(_REGISTER.findall(each.operands[0]))
+        elif len(each.operands) > 1 and not loads and not each.operands[0].startswith("["):
             for source in _REGISTER.findall(" ".join(each.operands[1:])):
                 users[source].update(_REGISTER.findall(each.operands[0]))
     for position, name in enumerate(function.parameters):
