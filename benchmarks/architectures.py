@@ -179,7 +179,8 @@ def table(outcomes: dict[str, Outcome]) -> str:
     """The architectures by their form of step, or by the reason for which they are refused."""
     groups: dict[tuple[int, str], list[str]] = {}
     for name, (verdict, message) in sorted(outcomes.items()):
-        reason = re.sub(r"^\w+ is not supported: ", "", message.partition("\n")[0])
+        reason = re.sub(r"^\w+ is not supported[^:]*: ", "", message)
+        reason = reason.rpartition("tensors: ")[2].partition("\n")[0]
         label = f"{verdict}: {reason}" if verdict != "unbuilt" else "not built small"
         groups.setdefault((VERDICTS.index(verdict), label), []).append(name)
     rows = (f"| {key[1]} | {len(own)} | {', '.join(own)} |" for key, own in sorted(groups.items()))
