@@ -108,7 +108,8 @@ def test_the_tensors_of_every_file_at_fault_are_listed_with_the_others(tmp_path)
     assert str(caught.value).splitlines()[1:] == [
         '  "a" cannot be read: a.safetensors is missing',
         '  "b" is truncated: b.safetensors ends 3 bytes short of it',
-        '  "c" cannot be read: c.safetensors is damaged: it has no valid safetensors header',
+        '  "c" cannot be read: c.safetensors is a Git LFS pointer, not the file itself; '
+        "run `git lfs pull`",
         '  "d" is damaged: its bytes in d.safetensors do not match its shape',
         '  "e" is missing from e.safetensors, where the index puts it',
         '  "f" is f32 [5, 10], but must have shape [6, 10]',
