@@ -11,10 +11,12 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from meshloom.core.bounds import is_nonnegative
 from meshloom.core.errors import CompileError
 from meshloom.core.executable import Recipe, Transform, reads
 from meshloom.core.mesh import Mesh
-from meshloom.dialects.dist import expect_local_view, mesh_of
+from meshloom.core.sizes import Size, total
+from meshloom.dialects.dist import expect_local_view, memory_limit_of, mesh_of
 from meshloom.dialects.recipes import LOAD, RecipeAttr, recipe_of
 from meshloom.dialects.relax.function import parameters, update_signature
 from meshloom.dialects.relax.ops import CallTIROp
@@ -67,8 +69,10 @@ def _value_bits(recipe: Recipe) -> int:
 
 
 class _Packer:
-    def __init__(self, function: func.FuncOp, kernels: Kernels, mesh: Mesh) -> None:
-        self._function, self._kernels = function, kernels
+    def __init__(
+        self, function: func.FuncOp, kernels: Kernels, mesh: Mesh, limit: int | None
+    ) -> None:
+        self._function, self._kernels, self._limit = function, kernels, limit
         self._recipes: dict[SSAValue, Recipe] = {
             p.value: recipe
             for p in parameters(function)
@@ -114,16 +118,34 @@ class _Packer:
             Rewriter.insert_op(copy, InsertPoint.before(use.operation))
             use.operation.operands[use.index] = copy.outputs[0]
 
+    def _packings(
+        self, first: dict[SSAValue, MatmulRead], panel: int
+    ) -> dict[SSAValue, Packing | None]:
+        """A weight goes without panels if their padding would pass the memory limit."""
+        free = [w for w in self._recipes if all(self._is_rewritable(u.operation) for u in w.uses)]
+
+        def packing(weight: SSAValue, panel: int) -> Packing | None:
+            rank = len(spec_of(weight).shape)
+            return Packing.of(rank, first.get(weight), panel, self._bits[weight] % 8)
+
+        def nbytes(value: SSAValue, how: Packing | None) -> Size:
+            return (how.spec(spec_of(value)) if how else spec_of(value)).nbytes
+
+        chosen = {weight: packing(weight, 0) for weight in free}
+        resident = (p.value for p in parameters(self._function) if p.role != "input")
+        held = total(nbytes(value, chosen.get(value)) for value in resident)
+        for weight in free:
+            padded = packing(weight, panel)
+            more = held + nbytes(weight, padded) - nbytes(weight, chosen[weight])
+            if self._limit is None or more == held or is_nonnegative(self._limit - more):
+                chosen[weight], held = padded, more
+        return chosen
+
     def _retype(self, first: dict[SSAValue, MatmulRead], panel: int) -> dict[SSAValue, Packing]:
         """Gives the weights their packed types and recipes. The result has the new arguments."""
-        packings, attributes = {}, []
+        packings, attributes, chosen = {}, [], self._packings(first, panel)
         for p in parameters(self._function):
-            spec, packing = spec_of(p.value), None
-            if p.value in self._recipes and all(
-                self._is_rewritable(use.operation) for use in p.value.uses
-            ):
-                bits = self._bits[p.value] % 8
-                packing = Packing.of(len(spec.shape), first.get(p.value), panel, bits)
+            spec, packing = spec_of(p.value), chosen.get(p.value)
             if packing is None:
                 attributes.append(p.attributes)
                 continue
@@ -143,7 +165,7 @@ class PackWeights(ModulePass):
     reads consecutive memory. The loader makes the layout, as `relax.load` says, and every kernel
     that reads the weight is rewritten, so no other copy is resident. With `panel=0` there are no
     panels. The first matmul that reads a weight decides. A weight that a collective reads, or
-    that is returned, is left as it is.
+    that is returned, is left as it is. So is one whose padding would pass the memory limit.
 
     Values of 4 bits are packed eight to an i32 along the summed dimension, with or without panels.
     A matmul rounds what it decodes to its other operand's 16-bit type only for `tensor_cores`.
@@ -159,4 +181,6 @@ class PackWeights(ModulePass):
             raise CompileError(f"{self.name}: a panel is 0 or a power of two, not {self.panel}")
         with editing_kernels(op) as kernels:
             for function in entry_functions(op):
-                _Packer(function, kernels, mesh_of(op)).run(self.panel, self.tensor_cores)
+                _Packer(function, kernels, mesh_of(op), memory_limit_of(op)).run(
+                    self.panel, self.tensor_cores
+                )

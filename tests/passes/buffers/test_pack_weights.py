@@ -114,3 +114,12 @@ def test_loading_makes_no_second_copy(tmp_path):
         _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 4 * 2048 * 4000 + 2.5 * stored.BLOCK_BYTES
+
+
+def test_padding_gives_way_to_the_memory_limit():
+    model, x = torch.nn.Linear(64, 41, bias=False), torch.randn(3, 64)
+    exact, padded = 41 * 64 * 4, 48 * 64 * 4
+    for limit, held in ((padded - 1, exact), (padded, padded)):
+        with ml.compile(model, (x,), target="cpu", memory_limit=limit) as program, torch.no_grad():
+            assert program.report.weight_bytes == [held]
+            torch.testing.assert_close(program(x), model(x))
