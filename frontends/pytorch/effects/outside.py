@@ -1,5 +1,6 @@
 """Noticing that a model reads what lies outside it: random numbers, and the clock."""
 
+import datetime
 import os
 import random
 import sys
@@ -13,11 +14,15 @@ from unittest.mock import patch
 
 import numpy as np
 
-from meshloom.frontends.pytorch.effects.reachable import Reachable, is_library
+from meshloom.frontends.pytorch.effects.holders import is_library
+from meshloom.frontends.pytorch.effects.reachable import Reachable
 
 _CLOCKS = [
     f"{name}{unit}" for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")
 ]
+_UNWATCHED_CLOCKS = datetime, datetime.datetime, *(getattr(time, name) for name in _CLOCKS)
+"""`datetime` cannot be patched, and `from time import time` keeps the function from before."""
+
 _DRAWERS = "random", "secrets", "uuid", "numpy.random", "contextlib", __name__
 
 
@@ -30,9 +35,12 @@ class Readings:
 
 
 @contextmanager
-def watching_outside() -> Iterator[Readings]:
+def watching_outside(model: Reachable) -> Iterator[Readings]:
     """What it gives is complete on leaving, when the global generators are as they were."""
-    readings, thread = Readings(), threading.get_ident()
+    readings, thread = (
+        Readings(clock=any(map(model.includes, _UNWATCHED_CLOCKS))),
+        threading.get_ident(),
+    )
     shared = Reachable(
         {"random": random._inst, "numpy.random": np.random.mtrand.get_bit_generator()}
     )

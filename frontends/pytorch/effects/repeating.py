@@ -46,14 +46,14 @@ def check_repeatable(
     probe = _Probe(model, effects)
     try:
         program = trace(probe.run)
-        if any(map(is_write, program.graph.nodes)):
+        # An op that gives back its operand, such as `weight.to(dtype)`, stands for the operand
+        # from then on. Functionalisation removes those, as it does writes.
+        if any(map(is_write, program.graph.nodes)) or probe.unequal(program):
             with tracing(), any_sizes():
                 program = program.run_decompositions({})
     except ModelError as error:
         raise _refusal(model, effects, probe.differing) from error
-    numbers = _value_numbers(program)
-    pairs = zip(probe.names, numbers[::2], numbers[1::2], strict=True)
-    if differing := [name for name, first, second in pairs if first != second]:
+    if differing := probe.unequal(program):
         raise _refusal(model, effects, differing)
     if probe.sized and not _ignores_earlier_sizes(model, effects, resized()):
         raise _refusal(model, effects, probe.sized)
@@ -85,6 +85,12 @@ class _Probe:
     differing: Sequence[str] = ()
     sized: Sequence[str] = ()
     """What may remember the sizes of an earlier call, which here are those of the later one."""
+
+    def unequal(self, program: ExportedProgram) -> list[str]:
+        """The names whose pairs its graph computes in different ways."""
+        numbers = _value_numbers(program)
+        pairs = zip(self.names, numbers[::2], numbers[1::2], strict=True)
+        return [name for name, first, second in pairs if first != second]
 
     def run(
         self, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

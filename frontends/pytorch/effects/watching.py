@@ -20,8 +20,9 @@ from torch.utils import _pytree as pytree
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch.effects.buffers import buffers_of, own_assignments, write_back
+from meshloom.frontends.pytorch.effects.holders import is_library
 from meshloom.frontends.pytorch.effects.outside import watching_outside
-from meshloom.frontends.pytorch.effects.reachable import Reachable, is_library
+from meshloom.frontends.pytorch.effects.reachable import Reachable
 from meshloom.frontends.pytorch.mutation import not_a_buffer
 from meshloom.frontends.pytorch.source import place_here
 
@@ -90,7 +91,7 @@ class Effects:
         state, given, buffers = Reachable({"": model}), Reachable(named), buffers_of(model)
         try:
             state.refuse_iterators()
-            with watching_outside() as readings, _Unseen(self, [state, given]):
+            with watching_outside(state) as readings, _Unseen(self, [state, given]):
                 results = call(*args, **kwargs)
             if source := readings.randomness or next(iter(state.drawn_from()), None):
                 raise ModelError(

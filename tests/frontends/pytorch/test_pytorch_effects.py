@@ -1,18 +1,23 @@
 """What a `forward` does beside tensor ops is carried out or refused, and the model is untouched."""
 
+import array
 import collections
+import contextvars
 import copy
+import datetime
 import functools
 import itertools
 import os
 import random
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import meshloom as ml
 from meshloom.core.errors import ModelError
@@ -35,7 +40,7 @@ def module(source, buffers=(), **attributes):
 
 
 class Slotted:
-    __slots__ = ("count", "unset")
+    __slots__ = ("__weakref__", "count", "unset")
 
     def __init__(self):
         self.count = 0
@@ -63,6 +68,26 @@ def compiled():
     model = module("self.compiled += 1; return x * self.compiled", compiled=0)
     model.compile(backend="eager")
     return model
+
+
+def switching():
+    a, b = {"k": 1}, {"k": 2}
+    return module("y = x * self.active['k']; self.active = self.b; return y", a=a, b=b, active=a)
+
+
+def held_weakly(refer, use):
+    model = module(f"{use}.count += 1; return x * {use}.count", weak=refer(box := Slotted()))
+    weakref.finalize(model, id, box)  # Keeps it alive, where the model cannot reach it.
+    return model
+
+
+def counting(item, holder):
+    return lambda: module(f"self.held{item} += 1; return x * self.held{item}", held=holder())
+
+
+def labelled():
+    (tensor := X * 1).count = 0
+    return tensor
 
 
 K = {"k": torch.zeros(4)}
@@ -104,6 +129,26 @@ STATEFUL = {
     "sliced": lambda: module("self.sliced[1:].add_(1); return x * self.sliced", sliced=X * 0),
     "step": lambda: module("self.step[0] += 1; return x * self.step", step=torch.zeros(1)),
     "via_data": lambda: module("self.via_data.data += 1; return x * self.via_data", via_data=X * 0),
+    "active": switching,
+    "phase": lambda: module(
+        "y = self.phase(x); self.phase = lambda v: v * 3; return y", phase=lambda v: v * 2
+    ),
+    "weak.referent": lambda: held_weakly(weakref.ref, "self.weak()"),
+    "weak.referent.count": lambda: held_weakly(weakref.proxy, "self.weak"),
+    "held.data": counting("[int]", lambda: weakref.WeakKeyDictionary({int: 0})),
+    '"held"': counting("[0]", lambda: array.array("i", [0])),
+    "held": counting("[0]", lambda: np.array([0], object)),
+    "held.count": counting(".count", labelled),
+    "members": lambda: module(
+        "(box,) = self.members; box.count += 1; return x * box.count",
+        members=frozenset([Slotted()]),
+    ),
+    "variable": lambda: module(
+        "self.variable.set(self.variable.get() + 1); return x * self.variable.get()",
+        variable=contextvars.ContextVar("variable", default=0),
+    ),
+    "pop": lambda: module("return x * self.pop()", pop=[1, 2, 3].pop),
+    "advance": lambda: module("return x * self.advance()", advance=itertools.count(1).__next__),
     "calls": Called,
     "compiled": compiled,
     "training": lambda: module("y = x * self.training; self.eval(); return y"),
@@ -155,6 +200,11 @@ REPEATABLE = {
         "return x + self.k"
     ),
     "a hook that sets a weight": lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+    "a pruned layer": lambda: prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5),
+    "a stash beside a cast that does nothing": lambda: module(
+        "self.last = x * self.k.float(); return self.last", {"k": X}
+    ),
+    "weak references to weights": lambda: module("return self.rnn(x[None])[0]", rnn=nn.LSTM(4, 2)),
     "a seeded generator": lambda: module("return x * np.random.default_rng(0).random()"),
     "a timer": lambda: module("time.perf_counter(); return x * 2"),
     "a write through data": lambda: module("self.k.data += x; return self.k * 1", K),
@@ -223,9 +273,14 @@ def test_randomness_from_outside_is_refused_and_its_state_kept(draw):
     assert [each.random() for each in every] == wanted
 
 
-def test_a_result_that_depends_on_the_clock_is_refused():
+@pytest.mark.parametrize(
+    "now", ["time.perf_counter()", "self.clock()", "self.date.now().timestamp()"]
+)
+def test_a_result_that_depends_on_the_clock_is_refused(now):
+    held = {"clock": time.perf_counter, "date": datetime.datetime}
+    model = module(f"return x + {now}", **{name: held[name] for name in held if name in now})
     with pytest.raises(ModelError, match="the time"):
-        import_torch(module("return x + time.perf_counter()"), X)
+        import_torch(model, X)
 
 
 @pytest.mark.parametrize(
