@@ -1,4 +1,4 @@
-"""Holds each causal architecture of transformers against its own uncached logits.
+"""Compares each causal architecture of transformers with its own uncached logits.
 
 A small random model of each is saved, compiled for two workers, and given a prefill and several
 decode steps. Sizes are shrunk by the names that configs use for them. Nothing is set for one model.

@@ -1,4 +1,4 @@
-"""Holds Meshloom against eager PyTorch on the f32 samples of torch's OpInfo database."""
+"""Compares Meshloom with eager PyTorch on the f32 samples of torch's OpInfo database."""
 
 import argparse
 import copy

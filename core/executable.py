@@ -210,7 +210,7 @@ class KeptWide:
 class Executable:
     """`states` start as zeros and keep their contents between calls.
 
-    `checks` are read after a call like `outputs`, but only to be held against their bounds
+    `checks` are read after a call like `outputs`, but only to be checked against their bounds
     or faults. An output may be the same tensor as an input, a weight or another output.
     A call is refused unless each size in `requires` is non-negative. `gpu` or `cpu` is the
     hardware that the kernels were tiled for. NumPy kernels have neither.

@@ -33,7 +33,7 @@ class Entry:
 
     `share` is the time that the bytes or the FLOPs (`operations`) would take at the device's limit,
     whichever is longer, over the time taken. A collective's bytes are those that it reads and
-    writes on one worker, and they too are held against the copy rate.
+    writes on one worker, and they too are compared with the copy rate.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Holding a compiled model against eager PyTorch, on one input after another."""
+"""Comparing a compiled model with eager PyTorch, on one input after another."""
 
 import copy
 from collections.abc import Callable, Sequence

@@ -5,7 +5,7 @@
 | `relax.weight`   | argument         | it is loaded once, under this name                         |
 | `relax.state`    | argument         | it starts as zeros, and keeps its updates between calls    |
 | `relax.bound`    | argument, result | its values index a dimension of this length                |
-| `relax.check`    | result           | it is not returned, only held against its bound or faults  |
+| `relax.check`    | result           | not returned, only checked against its bound or faults     |
 | `relax.faults`   | result           | messages; an element `n > 0` raises the `n`th from last    |
 | `relax.requires` | function         | sizes that must be non-negative in every call              |
 """

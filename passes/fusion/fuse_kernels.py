@@ -69,7 +69,7 @@ class _Pull(RewritePattern):
 
 @dataclass
 class PullProducers(_Pull):
-    """A call takes in each producer that only it uses, and a copy of each cheap one.
+    """A call absorbs each producer that only it uses, and a copy of each cheap one.
 
     Calls are visited in order, so pointwise work joins the matmul before it, as an epilogue,
     before the matmul after it can claim it as a prologue.
@@ -107,7 +107,7 @@ class PullProducers(_Pull):
 
 @dataclass
 class FuseMultiOutput(_Pull):
-    """The first user of a value takes in its producer, and gives the value as a further result.
+    """The first user of a value absorbs its producer, and gives the value as an extra output.
 
     So a residual sum joins the matmul that reads it, and the update of a cache joins attention.
     """

@@ -1,4 +1,4 @@
-"""Kernels whose last part reads what the earlier parts give as further results.
+"""Multi-output fusion: kernels whose last part reads the earlier parts' extra outputs.
 
 In order, the parts need a launch each. But if the last one computes those values again where it
 needs them, no part depends on another, and all can share a launch.

@@ -40,7 +40,7 @@ class ScheduleCall(RewritePattern):
 class ScheduleKernels(ModulePass):
     """Turns each kernel into `tir.grid` launches over tiles, chosen by its structure.
 
-    Workspace becomes further results of the call. Where the number of rows is a symbol, a GPU
+    Workspace becomes extra outputs of the call. Where the number of rows is a symbol, a GPU
     target gets a launch for each bucket of sizes. `arch` names the GPU (by default sm_90) or
     the CPU (avx2). `shared_memory`, in bytes, and `processors`, the SMs, replace a GPU's usual
     figures. Each of `tuned` is a `NAME=N` from a search.

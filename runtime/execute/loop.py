@@ -21,7 +21,7 @@ class Loop:
     """`count` steps, of which `ahead` may have been started beyond the one that is waited for.
 
     `reported` are the positions, among the outputs and checks, of what the host gets from each
-    step: the `watched` outputs, and whatever must be held against a bound.
+    step: the `watched` outputs, and whatever must be checked against a bound.
     """
 
     count: int

@@ -90,7 +90,7 @@ class Signature:
             _check_bound(f'the input "{self._executable.inputs[position].name}"', indices, bound)
 
     def check_feeds(self, feeds: Feeds, wholes: Mapping[int, Array]) -> None:
-        """Holds the results of one step against the bounds of the inputs that they become."""
+        """Checks the results of one step against the bounds of the inputs that they become."""
         for target, source in feeds:
             if source in wholes:
                 self.check_input(target, wholes[source])

@@ -10,7 +10,7 @@ from meshloom.runtime.targets.device import Device
 def open_device(
     target: TargetName, gpu: int | None, checking: bool = False, threads: ThreadGroups = ()
 ) -> Device[Any]:
-    """With `checking`, its kernels' accesses are held against their tensors, except on a GPU."""
+    """With `checking`, its kernels' accesses are bounds-checked, except on a GPU."""
     if target == "cpu" and checking:
         from meshloom.runtime.targets.native.checked import CheckedNativeDevice
 
