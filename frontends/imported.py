@@ -14,7 +14,7 @@ from meshloom.core.dtypes import DType
 
 @dataclass(frozen=True)
 class External:
-    """A weight that stays in a file, in row-major order, until each worker reads its piece."""
+    """A weight that stays in a file, in row-major order, until each worker reads its shard."""
 
     path: Path
     status: os.stat_result

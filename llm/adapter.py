@@ -128,7 +128,7 @@ def _wide(tensor: Stored) -> Array:
 
 
 class _Updated(Stored):
-    """`base + scale * up @ down`, in f32. A piece needs only its own rows and columns of them."""
+    """`base + scale * up @ down`, in f32. A shard needs only its own rows and columns of them."""
 
     def __init__(self, base: Stored, up: Stored, down: Stored, scale: float) -> None:
         super().__init__(base.shape, DType.F32)

@@ -13,7 +13,7 @@ from meshloom.runtime.weights.stored import Stored
 
 
 def converted(checkpoint: Weights, conversions: Mapping[str, Any]) -> Weights:
-    """The checkpoint with these weights added. A worker still reads only its own pieces."""
+    """The checkpoint with these weights added. A worker still reads only its own shards."""
 
     def follow(conversion: Any) -> Stored:
         if isinstance(conversion, str):

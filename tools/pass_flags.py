@@ -39,7 +39,7 @@ def add_pass_flags(parser: argparse.ArgumentParser) -> None:
         "--opt-level",
         type=int,
         choices=range(MAX_LEVEL + 1),
-        help="0 runs only what a correct program needs, 1 also cleans up and plans memory, 2 fuses, "
+        help="0 runs only the passes that are needed, 1 also cleans up and plans memory, 2 fuses, "
         "and 3 merges collectives and overlaps launches (default: 3)",
     )
     add_names("--require-pass", "run these at any level")

@@ -16,4 +16,4 @@ LEVELS = {
     "merge-collectives": 3,
     "chain-launches": 3,
 }
-"""The lowest level at which each optional pass runs. A right program needs Meshloom's others."""
+"""The lowest level at which each optional pass runs. Meshloom's other passes always run."""

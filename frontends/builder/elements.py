@@ -39,7 +39,7 @@ def _as_size(operand: object) -> Size | None:
 
 @dataclass(frozen=True, eq=False)
 class Element(Arithmetic):
-    """An index, or a term. A narrow float is held in f32, and rounded only as a result."""
+    """An index, or a term. A 16-bit float is held in f32, and rounded only as a result."""
 
     value: Term | Size
     declared: DType | None = None

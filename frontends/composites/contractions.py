@@ -1,4 +1,4 @@
-"""Products, convolution and attention."""
+"""Matmuls, convolution and attention."""
 
 from collections.abc import Sequence
 

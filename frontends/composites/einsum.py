@@ -1,4 +1,4 @@
-"""`einsum` as matrix products that merge no dimensions but contracted ones, and so shard well."""
+"""`einsum` as matmuls that merge no dimensions but contracted ones, and so shard well."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

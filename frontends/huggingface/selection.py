@@ -38,7 +38,7 @@ def add_selection(module: ModuleOp, sampling: bool, truncating: bool = False) ->
     """
     function = entry_function(module)
     graph, returned = _Ending(function), return_op(function)
-    # The logits are gathered anyway. Choosing among their pieces would take two more collectives.
+    # The logits are gathered anyway. Choosing among their shards would take two more collectives.
     logits = graph.add(AnnotateOp(returned.operands[0], Sharding(Mesh(), (R,))))
     positions = next(p.value for p in parameters(function) if p.name == "positions")
     *rows, count = spec_of(positions).shape

@@ -142,7 +142,7 @@ def _refuse_sharing(path: str, held: Mapping[str, torch.Tensor]) -> None:
 
 
 def _overlap(*tensors: torch.Tensor) -> bool:
-    """Whether the stretches of memory that they span have a byte in common."""
+    """Whether the ranges of memory that they span have a byte in common."""
 
     def end(x: torch.Tensor) -> int:
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))

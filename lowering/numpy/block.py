@@ -232,7 +232,7 @@ class BlockPrinter:
         return Array(code, tuple(axis for axis in axes if axis not in summed))
 
     def _value(self) -> Array:
-        """What the block stores. A reduction of narrow floats is still wide."""
+        """What the block stores. A reduction of 16-bit floats is still in f32."""
         block, summed = self.block, tuple(axis.var for axis in self.block.reduce)
         if summed and block.combiner:
             value = self._contraction(summed) or self._reduction(block.combiner, summed)

@@ -11,7 +11,7 @@ from meshloom.dialects.tir.terms import sizes_in
 
 
 def needs_wide_indices(kernel: Kernel) -> bool:
-    """Symbols count as 1. A call whose sizes make a narrow kernel's tensor too large is refused."""
+    """Symbols count as 1. A call whose sizes make a 32-bit kernel's tensor too large is refused."""
     return any(_Magnitudes(ranges).overflows(size) for size, ranges in _indices(kernel))
 
 

@@ -123,7 +123,7 @@ class _Printer:
             b: self.name(f"{b.name_hint or 'buffer'}_ptr") for b in buffers
         }
         self.sizes = {size: self.name(size_parameter(size)) for size in _symbols(launch)}
-        # A rank is a compile-time constant, so that uneven pieces keep constant sizes.
+        # A rank is a compile-time constant, so that uneven shards keep constant sizes.
         sizes = (n + ": tl.constexpr" * (s.leaf.kind == "rank") for s, n in self.sizes.items())
         self.boxes: dict[executable.Descriptor, str] = {}
         for op in launch.walk():

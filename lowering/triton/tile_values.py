@@ -107,7 +107,7 @@ class TileBuilder:
         return Tile(self.op(tile.MapOp, [value.value], spec, "bitcast"), value.axes)
 
     def map(self, kind: str, *args: Tile) -> Tile:
-        """Narrow floats are computed in f32, and rounded."""
+        """16-bit floats are computed in f32, and rounded."""
         dtype, axes = args[-1].dtype, self.union(*args)
         if kind != "select" and dtype.is_narrow:
             wide = self.map(kind, *(self.cast(arg, DType.F32) for arg in args))

@@ -1,4 +1,4 @@
-"""Products and attention."""
+"""Matmuls and attention."""
 
 import math
 import re

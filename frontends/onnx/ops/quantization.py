@@ -1,4 +1,4 @@
-"""Tensors of 8-bit integers that stand for reals. Products of them accumulate in i32."""
+"""Tensors of 8-bit integers that stand for reals. Matmuls of them accumulate in i32."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over time. The inputs' product is taken for all steps at once."""
+"""RNN, GRU and LSTM, unrolled over time. The inputs' matmul runs for all steps at once."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Products, convolution and attention."""
+"""Matmuls, convolution and attention."""
 
 import math
 from collections.abc import Sequence

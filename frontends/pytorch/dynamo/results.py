@@ -159,7 +159,7 @@ def _evaluate(expr: Any, values: tuple[tuple[Any, float], ...]) -> Any:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether the stretches of one storage that they span have a byte in common."""
+    """Whether the ranges of one storage that they span have a byte in common."""
 
     def span(x: Tensor) -> tuple[int, int]:
         last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
