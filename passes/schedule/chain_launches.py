@@ -54,12 +54,15 @@ def _nbytes(ops: Iterable[Operation]) -> int:
 
 def _joins_a_running_sum(value: SSAValue) -> bool:
     """Whether it is for a later step of a GEMV. Loading it early would cost occupancy."""
-    for use in value.uses:
-        if isinstance(op := use.operation, tile.MapOp) and op.kind and op.kind.data == "fma":
-            if use.index < 2:
-                return True
-        elif isinstance(op, tile.MapOp | tile.ArrangeOp) and _joins_a_running_sum(op.results[0]):
-            return True
+    pending, seen = [value], {value}
+    while pending:
+        for use in pending.pop().uses:
+            if isinstance(op := use.operation, tile.MapOp) and op.kind and op.kind.data == "fma":
+                if use.index < 2:
+                    return True
+            elif isinstance(op, tile.MapOp | tile.ArrangeOp) and op.results[0] not in seen:
+                seen.add(op.results[0])
+                pending.append(op.results[0])
     return False
 
 
