@@ -146,9 +146,11 @@ def _source(model: Any, folder: Path) -> tuple[int, ...]:
 
 
 def _generation(folder: Path, default: Any) -> dict[str, Any]:
-    settings, file = default, folder / "generation_config.json"
+    """Older checkpoints have these settings in `config.json`, and the model's config drops them."""
+    kind: Any = transformers.GenerationConfig
+    if (file := folder / "generation_config.json").is_file():
+        read, known = kind.from_dict, {}
+    else:
+        file, read, known = folder / "config.json", kind.from_model_config, default.to_diff_dict()
     with reported(f"cannot read {file}"):
-        if file.is_file():
-            settings = transformers.GenerationConfig.from_dict(read_json(file))
-        changed: dict[str, Any] = settings.to_diff_dict()
-    return changed
+        return {**known, **read(read_json(file)).to_diff_dict()}

@@ -87,6 +87,7 @@ LLAMA3_ROPE = {
     [
         ("llama", {"num_key_value_heads": 1, "rope_parameters": LLAMA3_ROPE}),
         ("mistral", {"sliding_window": 3, "tie_word_embeddings": False}),
+        ("mistral", {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
         ("qwen3", {}),
     ],

@@ -55,6 +55,19 @@ def test_the_models_own_penalty_applies_and_greedy_stays_the_default(ours, their
     assert [p.token for p in ours.stream(PROMPT, COUNT, repetition_penalty=1)] == plain
 
 
+def test_without_a_generation_config_the_settings_are_those_of_the_config(tmp_path):
+    folder = tiny_llama.save(tmp_path, num_hidden_layers=1)
+    (folder / "generation_config.json").unlink()
+    plain, _ = tiny_llama.reference(folder, PROMPT, 8)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"repetition_penalty": 1.8, "suppress_tokens": plain[:1]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with ml.compile_generator(folder, context=16, target="numpy") as model:
+        assert (
+            list(model.generate(PROMPT, 8)) == tiny_llama.reference(folder, PROMPT, 8)[0] != plain
+        )
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -37,10 +37,8 @@ class Readings:
 @contextmanager
 def watching_outside(model: Reachable) -> Iterator[Readings]:
     """What it gives is complete on leaving, when the global generators are as they were."""
-    readings, thread = (
-        Readings(clock=any(map(model.includes, _UNWATCHED_CLOCKS))),
-        threading.get_ident(),
-    )
+    readings = Readings(clock=any(map(model.includes, _UNWATCHED_CLOCKS)))
+    thread = threading.get_ident()
     shared = Reachable(
         {"random": random._inst, "numpy.random": np.random.mtrand.get_bit_generator()}
     )
