@@ -72,7 +72,7 @@ def test_a_language_model_is_explained_from_its_config(config, no_gpu, capsys):
     assert report["state_bytes"] == [2 * 128 * 16 * 2] * 16
     kinds = [each["kind"] for each in report["collectives"]]
     assert kinds == ["all_reduce"] * 3 + ["send"] + ["all_reduce"] * 2 + ["all_gather"]
-    assert report["collectives"][3]["bytes"] == 3 * 64 * 4
+    assert report["collectives"][3]["bytes"] == 3 * 64 * 2
     assert (report["mesh"], report["stages"]["lm_head.weight"]) == ({"pp": 2, "tp": 8}, [1])
 
 

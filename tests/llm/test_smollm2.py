@@ -8,10 +8,7 @@ from offline import SM90_SHARED_MEMORY, compile_all
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
-from meshloom.driver.annotate import annotate
-from meshloom.driver.building import build_executable
 from meshloom.driver.options import CompileOptions
-from meshloom.frontends.huggingface import default_plan
 from meshloom.llm.language_model import LanguageModel
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("smollm2")]
@@ -84,9 +81,9 @@ def test_bf16_halves_the_weights_and_errs_like_autocast(model, reference, prompt
 
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F32], ids=str)
 def test_every_kernel_compiles_for_sm90(model, dtype):
-    mesh, module = ml.Mesh(tp=2), model._decoder(CONTEXT, dtype).module.clone()
-    annotate(module, mesh, default_plan(model._model, mesh), {})
-    compiled = compile_all(build_executable(module, "cuda", dtype), worker=1)
+    options = CompileOptions(mesh=ml.Mesh(tp=2), precision=dtype.text, target="cuda")
+    executable = model.compilation(CONTEXT, options).compile().description.executable
+    compiled = compile_all(executable, worker=1)
     assert len(compiled) > 20
     assert max(kernel.metadata.shared for kernel in compiled.values()) <= SM90_SHARED_MEMORY
     on_tensor_cores = [name for name, kernel in compiled.items() if "wgmma" in kernel.asm["ptx"]]
