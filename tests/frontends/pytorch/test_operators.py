@@ -365,7 +365,7 @@ def test_dynamic_lengths():
     with ml.compile(model, (torch.randn(2, 3, 9), w), dynamic=dynamic) as program:
         for x in (torch.randn(2, 3, length) for length in (3, 7, 300)):
             torch.testing.assert_close(program(x, w), formula(x, w))
-        with pytest.raises(ml.Error, match="needs n - 3 >= 0"):
+        with pytest.raises(ml.Error, match="needs n to be at least 3"):
             program(torch.randn(2, 3, 2), w)
 
 

@@ -185,6 +185,9 @@ def test_division_by_zero_and_of_the_least_integer_by_minus_one(dtype):
     operands = g.input("x", N, dtype=dtype, values=x), g.input("y", N, dtype=dtype, values=y)
     quotient = g.floor_divide(*operands)
     with ml.compile(g.module(quotient), target="cpu") as program:
-        np.testing.assert_array_equal(program(x, y), quotient.array, strict=True)
-        for n in range(len(x)):
+        with pytest.raises(ml.Error, match="divided by zero"):
+            program(x, y)
+        (some,) = y.nonzero()
+        np.testing.assert_array_equal(program(x[some], y[some]), quotient.array[some], strict=True)
+        for n in some:
             assert program(x[n : n + 1], y[n : n + 1]) == quotient.array[n]
