@@ -165,6 +165,7 @@ def test_top_k_of_divided_logits_sends_only_candidates():
     assert sum(c.bytes for c in report.collectives) <= 2 * 5 * 16
 
 
+@pytest.mark.usefixtures("without_padding")
 def test_a_tied_table_is_divided_and_never_gathered():
     g = Graph()
     ids, table = g.input("ids", 3, dtype=DType.I64, values=[5, 0, 39]), g.weight("table", 40, 16)
@@ -234,6 +235,7 @@ def test_the_example_inputs_give_the_sizes_to_plan_for():
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("without_padding")
 def test_weights_spread_along_every_axis_that_is_not_for_the_batch(mesh, shard, workers):
     report = check(g := Graph(), mlp(g), mesh=mesh, shard={"*": "auto", **shard})
     assert max(report.weight_bytes) <= 2 * 48 * 16 * 4 // workers + 48 * 4
@@ -299,6 +301,7 @@ def test_a_piece_of_one_row_is_narrowed_as_it_loads():
     assert held(report) == (16 + 1 + 16) * 2
 
 
+@pytest.mark.usefixtures("without_padding")
 def test_a_looser_limit_is_never_slower_and_counts_shared_heads_and_the_cache():
     module, by_hand = outline(Transformer(heads=9, kv_heads=3, layers=1, tokens=1, cache=64))
     usual, whole = held(report_of(module, mesh=TP2, shard=by_hand)), held(report_of(module))
@@ -309,6 +312,7 @@ def test_a_looser_limit_is_never_slower_and_counts_shared_heads_and_the_cache():
     assert (tighter > 2, counts) == (True, [2, 1, 0])
 
 
+@pytest.mark.usefixtures("without_padding")
 def test_in_a_pipeline_the_limit_is_for_the_share_of_a_stage():
     def run(**options):
         g = Graph()
