@@ -67,7 +67,7 @@ def test_an_index_and_its_faults(tmp_path):
     np.testing.assert_array_equal(Checkpoint(tmp_path)["a"].read(), W)
     assert [line[:45] for line in faults(dict.fromkeys(files, (6, 10)), Checkpoint(tmp_path))] == [
         '"b" cannot be read: b.bin is truncated or dam',
-        '"c" cannot be read: c.bin is truncated or dam',
+        '"c" cannot be read: c.bin is a Git LFS pointe',
         '"d" cannot be read: d.bin is missing',
         '"sparse" is not a plain, dense tensor',
         '"complex" has the element type torch.complex6',
