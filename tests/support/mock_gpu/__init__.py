@@ -19,9 +19,15 @@ def environment():
     return {VARIABLE: "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-@cache
 def install():
     """For the rest of this process, and for those that it starts."""
+    # A session's workers take their path from here, and xdist resets it in each of its processes.
+    sys.path.insert(0, str(Path(__file__).with_name("site")))
+    _install_once()
+
+
+@cache
+def _install_once():
     from meshloom.runtime.targets import peak_rates
     from mock_gpu import driver, nccl, tensors, torch_cuda
 
@@ -31,5 +37,3 @@ def install():
     peak_rates._GPU_BYTES, peak_rates._GPU_SIDE = 1 << 20, 128
     if VARIABLE not in os.environ:
         os.environ.update(environment())
-        # A session's workers take their path from here.
-        sys.path.insert(0, str(Path(__file__).with_name("site")))
