@@ -2,7 +2,7 @@ PYTHON ?= python3
 PROMPT ?= Explain in one sentence what a compiler does.
 WHEELS ?= build/wheels
 BIN := .venv/bin
-SOURCES := core dialects driver frontends inspection llm lowering passes runtime tools
+SOURCES := core dialects driver frontends inspection llm lowering passes runtime tools training
 
 .PHONY: demo quick test lint docs gpu-wheels gpu-check
 

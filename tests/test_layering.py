@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BELOW_DRIVER = {"core", "dialects", "frontends", "lowering", "passes", "runtime"}
-BELOW_API = {"driver", "inspection", "llm", *BELOW_DRIVER}
+BELOW_API = {"driver", "inspection", "llm", "training", *BELOW_DRIVER}
 MAY_IMPORT = {
     "core": set(),
     "dialects": {"core"},
@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "driver": BELOW_DRIVER,
     "inspection": {"driver", *BELOW_DRIVER},
     "llm": {"driver", "inspection", *BELOW_DRIVER},
+    "training": {"driver", "inspection", *BELOW_DRIVER},
     "api": BELOW_API,
     "tools": {"api", *BELOW_API},
 }
