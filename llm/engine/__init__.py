@@ -1,0 +1,1 @@
+"""The engine that runs requests on a compiled language model, in continuous batches."""
