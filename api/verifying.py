@@ -17,6 +17,7 @@ from meshloom.driver.graph_compilation import GraphCompilation
 from meshloom.driver.importing import Dynamic, import_model
 from meshloom.driver.options import CompileOptions, Progress, Shard, silent
 from meshloom.driver.reference.calls import flat_calls
+from meshloom.driver.session_choice import choose_session
 from meshloom.frontends.formats import is_model_file
 from meshloom.inspection.verify.verdict import Verdict
 from meshloom.inspection.verify.verification import Verification
@@ -52,6 +53,9 @@ def verify(
     seed: int = 0,
     logits: bool = False,
     max_kl: float | None = None,
+    devices: Sequence[int] | None = None,
+    timeout: float | None = None,
+    threads: int | None = None,
 ) -> Verdict:
     """Compares what `compile` would make of these arguments with the model in its own framework.
 
@@ -74,7 +78,7 @@ def verify(
         precision=precision,
         target=target,
         tune=tune,
-        session=session,
+        session=choose_session(session, devices, timeout, threads),
     )
     verification = Verification(tolerance, seed, max_kl, logits)
     if _names_language_model(model):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import pickle
 import random
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -217,9 +218,16 @@ def _of_function(function: FunctionType) -> Iterator[Holder]:
         yield _attributes(cell, ["cell_contents"], name)
     if is_library(space.get("__name__")):
         return
-    positional = reversed(code.co_varnames[: code.co_argcount])
-    defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-    yield Holder(lambda: defaults | (function.__kwdefaults__ or {}), None, "{key}")
+    positional = code.co_varnames[: code.co_argcount][::-1]
+
+    def read_defaults() -> Items:
+        return dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+
+    def write_defaults(items: Items) -> None:
+        function.__defaults__ = tuple(reversed(items.values()))
+
+    yield Holder(read_defaults, write_defaults, "{key}")
+    yield _mapping(function.__kwdefaults__ or {}, "{key}")
     yield _mapping(vars(function), "{path}.{key}")
     names = _names_in(code)
 
@@ -229,7 +237,10 @@ def _of_function(function: FunctionType) -> Iterator[Holder]:
         space.update(items)
 
     yield Holder(lambda: {name: space[name] for name in names if name in space}, write, "{key}")
+    imported = {name: sys.modules[name] for name in _imports_in(code) if name in sys.modules}
+    yield _fixed(imported)
     modules = [space[name] for name in names if isinstance(space.get(name), ModuleType)]
+    modules += imported.values()
     for module in modules:
         if not is_library(module.__name__):
             yield _attributes(module, names, f"{module.__name__}.{{key}}")
@@ -241,3 +252,13 @@ def _names_in(code: CodeType) -> list[str]:
     """Of the globals and attributes that it mentions."""
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return sorted(set(code.co_names).union(*inner))
+
+
+@lru_cache(maxsize=1 << 12)
+def _imports_in(code: CodeType) -> list[str]:
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+        own = []
+    else:
+        own = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    inner = (_imports_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return sorted(set(own).union(*inner))

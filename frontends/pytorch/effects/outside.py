@@ -20,7 +20,11 @@ from meshloom.frontends.pytorch.effects.reachable import Reachable
 _CLOCKS = [
     f"{name}{unit}" for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")
 ]
-_UNWATCHED_CLOCKS = datetime, datetime.datetime, *(getattr(time, name) for name in _CLOCKS)
+_TIME, _ENTROPY = "the time", "the operating system's randomness"
+_UNWATCHED = {
+    _TIME: (datetime, datetime.datetime, datetime.date, *(getattr(time, n) for n in _CLOCKS)),
+    _ENTROPY: (os.urandom,),
+}
 """`datetime` cannot be patched, and `from time import time` keeps the function from before."""
 
 _DRAWERS = "random", "secrets", "uuid", "numpy.random", "contextlib", __name__
@@ -28,16 +32,18 @@ _DRAWERS = "random", "secrets", "uuid", "numpy.random", "contextlib", __name__
 
 @dataclass
 class Readings:
-    """`randomness` names a source that was drawn from."""
+    """`randomness` names a source that was drawn from, and `changing` what may have been read."""
 
+    changing: list[str]
     randomness: str | None = None
-    clock: bool = False
 
 
 @contextmanager
 def watching_outside(model: Reachable) -> Iterator[Readings]:
     """What it gives is complete on leaving, when the global generators are as they were."""
-    readings = Readings(clock=any(map(model.includes, _UNWATCHED_CLOCKS)))
+    readings = Readings(
+        [name for name, ways in _UNWATCHED.items() if any(map(model.includes, ways))]
+    )
     thread = threading.get_ident()
     shared = Reachable(
         {"random": random._inst, "numpy.random": np.random.mtrand.get_bit_generator()}
@@ -61,7 +67,7 @@ def watching_outside(model: Reachable) -> Iterator[Readings]:
             entropy()
 
     def clock() -> None:
-        readings.clock = True
+        readings.changing.append(_TIME)
 
     with ExitStack() as undo:
         undo.callback(shared.restore)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from io import IOBase
+from operator import is_
 from types import BuiltinMethodType, MethodWrapperType, NoneType
 from typing import Any, NoReturn
 from weakref import ProxyTypes, ReferenceType
@@ -28,7 +30,7 @@ class Reachable:
         self._roots = roots
         self._held: dict[tuple[str, int], tuple[Holder, Items]] = {}
         self._seen: dict[int, tuple[str, object]] = {}
-        self._iterators: list[tuple[str, Holder, Any]] = []
+        self._iterators: list[tuple[Holder, Any, object]] = []
         queue = deque(roots.items())
         while queue:
             path, value = queue.popleft()
@@ -41,8 +43,8 @@ class Reachable:
                     if type(item) in _ATOMS:
                         continue
                     queue.append((name := _name(path, holder, key), item))
-                    if _is_iterator(item) and holder.write:
-                        self._iterators.append((name, holder, key))
+                    if holder.write and (stand_in := _withheld(item, name)) is not item:
+                        self._iterators.append((holder, key, stand_in))
 
     def name_of(self, value: object) -> str | None:
         for (path, _), (holder, items) in self._held.items():
@@ -55,9 +57,9 @@ class Reachable:
 
     def refuse_iterators(self) -> None:
         """An iterator cannot be turned back, so it is out of reach until `restore`."""
-        for name, holder, key in self._iterators:
+        for holder, key, stand_in in self._iterators:
             assert holder.write
-            holder.write(holder.read() | {key: _Withheld(name)})
+            holder.write(holder.read() | {key: stand_in})
 
     def drawn_from(self) -> list[str]:
         """The generators of random numbers that have moved on."""
@@ -131,6 +133,19 @@ def _is_iterator(value: object) -> bool:
     return isinstance(value, Iterator) and not (
         isinstance(value, IOBase) or hasattr(value, "__dict__")
     )
+
+
+def _withheld(value: Any, name: str) -> Any:
+    """The value itself, or a copy without its iterators if they cannot be replaced inside it."""
+    if type(value) is partial:
+        parts = value.func, value.args
+        function, args = held = _withheld(parts, name)
+        return value if held is parts else partial(function, *args, **value.keywords)
+    if type(value) not in ProxyTypes and isinstance(value, tuple | frozenset):
+        items = [_withheld(item, f"{name}[{n}]") for n, item in enumerate(value)]
+        base: Any = tuple if isinstance(value, tuple) else frozenset
+        return value if all(map(is_, items, value)) else base.__new__(type(value), items)
+    return _Withheld(name) if _is_iterator(value) else value
 
 
 class _Withheld:

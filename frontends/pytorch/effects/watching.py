@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -32,7 +33,6 @@ Around: TypeAlias = Callable[[Callable[..., Any], Sequence[Any], Mapping[str, An
 _DATA: Any = Tensor.data
 _LAYOUT_QUESTIONS = Tensor.stride, Tensor.is_contiguous, Tensor.storage_offset
 _IN_PLACE = re.compile(r"(?!requires_grad_)\w*[^_]_|__setitem__|__i(?!n[dtv]|ter)\w+__")
-_CLOCK = "the time"
 
 
 @contextmanager
@@ -55,7 +55,8 @@ def intercepted(model: nn.Module, around: Around) -> Iterator[None]:
             return call(*args, **kwargs)
         is_inside = True
         with own_assignments():
-            return around(partial(call, *own), args[len(own) :], kwargs)
+            # A context variable cannot be unset again, so the call gets a copy of them all.
+            return copy_context().run(around, partial(call, *own), args[len(own) :], kwargs)
 
     try:
         with patch.object(owner, name, instead):
@@ -105,7 +106,7 @@ class Effects:
                 )
             results = write_back(buffers, results)
             self.written = {each.path for each in buffers if each.is_written}
-            self.changes = state.changes() | ({_CLOCK: "read"} if readings.clock else {})
+            self.changes = state.changes() | dict.fromkeys(readings.changing, "read")
             # A container among the results may be one of those that are about to be restored.
             return pytree.tree_map(lambda leaf: leaf, results) if self.changes else results
         finally:

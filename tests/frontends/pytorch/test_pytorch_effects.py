@@ -118,6 +118,16 @@ STATEFUL = {
     "array": lambda: module("self.array += 1; return x * float(self.array[0])", array=np.zeros(2)),
     "count": lambda: module("return x * self.step()", step=counter()),
     "steps": lambda: module("return x * next(self.steps)", steps=itertools.count(1)),
+    "pair": lambda: module("return x * next(self.pair[1][0])", pair=(0, (itertools.count(1),))),
+    "take": lambda: module("return x * self.take()", take=functools.partial(next, iter([1, 2]))),
+    "default": lambda: module(
+        "return x * self.f()",
+        f=lambda default=itertools.count(1): next(default),  # noqa: B008
+    ),
+    "unset": lambda: module(
+        "self.unset.set(self.unset.get(0) + 1); return x * self.unset.get()",
+        unset=contextvars.ContextVar("unset"),
+    ),
     "G": lambda: module("G[0] += 1; return x * G[0]"),
     '"n"': lambda: module("global n; n += 1; return x * n"),
     "memo": lambda: module("memo.append(1); return x * len(memo)"),
@@ -280,6 +290,15 @@ def test_a_result_that_depends_on_the_clock_is_refused(now):
     held = {"clock": time.perf_counter, "date": datetime.datetime}
     model = module(f"return x + {now}", **{name: held[name] for name in held if name in now})
     with pytest.raises(ModelError, match="the time"):
+        import_torch(model, X)
+
+
+def test_the_clock_and_entropy_are_found_however_they_are_imported():
+    model = module("from datetime import datetime; return x + datetime.now().timestamp()")
+    with pytest.raises(ModelError, match="the time"):
+        import_torch(model, X)
+    model = module("return x + int.from_bytes(self.urandom(4))", urandom=os.urandom)
+    with pytest.raises(ModelError, match="randomness"):
         import_torch(model, X)
 
 
