@@ -318,7 +318,12 @@ class Sorter:
             slot = groups(i, n // size) * size + index_value(n % size)
             return padded(i, slot, apply("lt", slot, index_value(length)))
 
-        order = self._order(resized(shape, axis, taken * size), chosen, count)
+        members = resized(shape, axis, taken * size)
+        if bound is None:
+            order = self._order(members, chosen, count)
+        else:
+            keys = self.k.compute(members, lambda i: chosen(i, i[axis]), "members")
+            order = self._select(members, self._row(keys), count, reach)
 
         def slot_in_row(i: Shape) -> Term:
             group = groups(i, apply("shr", order[i], size.bit_length() - 1))

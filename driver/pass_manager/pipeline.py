@@ -13,6 +13,7 @@ from meshloom.driver.pass_manager.registry import FoldConstants, anchor_of
 from meshloom.lowering.legalize_ops import LegalizeOps
 from meshloom.lowering.triton.convert_tir_to_tile import ConvertTIRToTile
 from meshloom.passes.buffers.alias_views import AliasViews
+from meshloom.passes.buffers.choose_layouts import ChooseLayouts
 from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
 from meshloom.passes.buffers.pack_weights import PackWeights
@@ -59,7 +60,8 @@ def kernel_passes(target: Target, tuned: Mapping[str, int] | None = None) -> lis
     is_native = target.generator == "llvm"
     schedule = ScheduleKernels.of(target, tuned or {})
     panel = target.cpu.panel if is_native else 0
-    passes: list[ModulePass] = [PackWeights(panel, tensor_cores=target.generator == "triton")]
+    passes: list[ModulePass] = [ChooseLayouts()] if is_native else []
+    passes.append(PackWeights(panel, tensor_cores=target.generator == "triton"))
     passes += [AliasViews(), schedule, CompactBuffers(), PlanMemory()]
     if is_native:
         passes.append(VectorizeBlocks(target.cpu.arch))

@@ -15,6 +15,7 @@ from meshloom.lowering.legalize_ops import LegalizeOps
 from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.lowering.triton.convert_tir_to_tile import ConvertTIRToTile
 from meshloom.passes.buffers.alias_views import AliasViews
+from meshloom.passes.buffers.choose_layouts import ChooseLayouts
 from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
 from meshloom.passes.buffers.pack_weights import PackWeights
@@ -73,6 +74,7 @@ PASSES: dict[str, type[ModulePass]] = {
         FuseKernels,
         LiftWeightTransforms,
         ConnectStages,
+        ChooseLayouts,
         PackWeights,
         AliasViews,
         ScheduleKernels,

@@ -76,7 +76,9 @@ def _tiles(out: Launches, steps: list[Block], axes: Ranges) -> Tiles:
         return share(axes, _THREADS if all(set(b.axes) <= set(axes) for b in steps) else 1)
     targets = [block.target for block in steps]
     is_across = bool(axes) and strides(targets, axes[-1], out.target.cpu.lanes) == {1}
-    return share(axes, _COLUMNS if is_across else _ROWS)
+    # A scatter's steps do not wait for each other, and several rows of it would share cache sets.
+    is_scatter = any(target.operands for target in targets)
+    return share(axes, _COLUMNS if is_across else 1 if is_scatter else _ROWS)
 
 
 def _write(out: Launches, body: tuple[Statement, ...], opened: Ranges) -> None:

@@ -32,6 +32,7 @@ class Host:
         self.is_checking = is_checking()
         gpus = membership.gpus
         threads = membership.threads or group_threads(list(gpus), default_threads())
+        self.threads = sum(group.threads for group in threads)
         opened = {
             gpu: open_device(target, gpu, self.is_checking, threads) for gpu in {*gpus.values()}
         }

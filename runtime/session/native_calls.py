@@ -44,10 +44,11 @@ class NativeCalls:
         executable: Executable,
         loaded: Callable[[], LoadedExecutable],
         signature: Callable[[tuple[tuple[int, ...], ...]], Signature],
+        threads: int,
     ) -> None:
         dtypes = [executable.tensors[port.tensor].dtype for port in executable.inputs]
         self._forms = [_Form(numpy_dtype(d), d.library_name, d.itemsize) for d in dtypes]
-        self._loaded, self._signature = loaded, signature
+        self._loaded, self._signature, self._threads = loaded, signature, threads
         self._outputs = range(len(executable.outputs))
         self._has_checks = bool(executable.checks)
 
@@ -75,7 +76,7 @@ class NativeCalls:
             shapes.append(tuple(each.shape))
         signature = self._signature(tuple(shapes))
         for position in signature.bounded:
-            signature.check_input(position, to_numpy(inputs[position]))
+            signature.check_input(position, to_numpy(inputs[position]), self._threads)
         results = self._loaded().plan(signature.symbols).run_at(addresses)
         if self._has_checks:
             signature.assemble({0: results})

@@ -63,7 +63,8 @@ class ProgramCalls:
 
                 self._direct = DirectCalls(executable, loaded, self._signature).run
             elif can_call_natively(executable) and not workers.host.is_checking:
-                self._direct = NativeCalls(executable, loaded, self._signature).run
+                threads = workers.host.threads
+                self._direct = NativeCalls(executable, loaded, self._signature, threads).run
         if self._direct and executable.states:
             self._direct = partial(self._updating, self._direct)
 

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 
 from meshloom.core.binding import bind_symbols
 from meshloom.core.errors import Error, ExecutionError
@@ -26,6 +29,9 @@ from meshloom.runtime.shard_map import ShardMap
 
 class FailedCheckError(ExecutionError):
     """A call is refused for what it computed, and so after it has run."""
+
+
+_BYTES_PER_THREAD = 1 << 22
 
 
 class Signature:
@@ -85,9 +91,20 @@ class Signature:
             _check_bound(port.name, found, bound, FailedCheckError)
         return wholes
 
-    def check_input(self, position: int, indices: Array) -> None:
-        if (bound := self._input_bounds[position]) is not None:
-            _check_bound(f'the input "{self._executable.inputs[position].name}"', indices, bound)
+    def check_input(self, position: int, indices: Array, threads: int = 1) -> None:
+        """Many indices take as long to read here as in their kernel, so `threads` share them."""
+        if (bound := self._input_bounds[position]) is None:
+            return
+        subject = f'the input "{self._executable.inputs[position].name}"'
+        if (count := min(threads, indices.nbytes // _BYTES_PER_THREAD)) <= 1:
+            _check_bound(subject, indices, bound)
+            return
+        own, *others = np.array_split(indices.reshape(-1), count)
+        with ThreadPoolExecutor(len(others), "meshloom-check") as executor:
+            checks = [executor.submit(_check_bound, subject, part, bound) for part in others]
+            _check_bound(subject, own, bound)
+        for each in checks:
+            each.result()
 
     def check_feeds(self, feeds: Feeds, wholes: Mapping[int, Array]) -> None:
         """Checks the results of one step against the bounds of the inputs that they become."""

@@ -12,9 +12,10 @@ from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
-from meshloom.core.bounds import Axis, Ranges, is_within, typical, upper_bound
+from meshloom.core.bounds import Axis, Ranges, is_nonnegative, is_within, typical, upper_bound
 from meshloom.core.cpus import Cpu
-from meshloom.core.sizes import Call, Size, atoms, ceildiv, product
+from meshloom.core.dtypes import DType
+from meshloom.core.sizes import Call, Size, atoms, ceildiv, leaves, minimum, product
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import (
     Apply,
@@ -71,8 +72,11 @@ _SOME_ROWS = 128
 
 _GEMV_PANELS = (2, 4, 1)
 _INTEGER_TILES = ((132, 2), (72, 2), (48, 4))
-_GEMM_TILES = ((264, 2), (132, 4), (264, 4), (528, 1), (96, 8))
-"""The rows and the panels of one program. The default is first."""
+_GEMM_TILES = ((264, 2), (132, 8), (132, 4), (264, 4), (528, 1))
+"""The rows and the panels of one program. The default is first, or second for a large matmul."""
+
+_MANY_PROGRAMS = 24
+"""With fewer programs than these, some threads would wait for the last."""
 
 _COPY, _GATHER = 16, 64
 """What staging or transposing one element costs, in multiplications of one lane."""
@@ -223,6 +227,16 @@ def _is_few(most_rows: int | None) -> bool:
     return most_rows is not None and most_rows <= _FEW_ROWS
 
 
+def _gemm_tiles(sides: _Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
+    """Fewer rows stay in the second cache for more panels, but panels are then widened oftener."""
+    usual, (rows, panels), *others = _GEMM_TILES
+    length, width = (typical(side[-1].extent) for side in (sides.rows, sides.columns))
+    is_large = -(length // -rows) * -(width // -(panels * cpu.panel)) >= _MANY_PROGRAMS
+    reads = (read for *_, right in sides.operands() for read in loads(right))
+    is_wide = all(read.dtype is DType.F32 for read in reads)
+    return ((rows, panels), usual, *others) if is_large and is_wide else _GEMM_TILES
+
+
 def _tilings(sides: _Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
     is_few = _is_few(most_rows)
     padded = ceildiv(sides.columns[-1].extent, cpu.panel) * cpu.panel
@@ -231,7 +245,7 @@ def _tilings(sides: _Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
     for rows, panels in (
         [(_FEW_ROWS, n) for n in _GEMV_PANELS]
         if is_few
-        else (_INTEGER_TILES if sides.rounded else _GEMM_TILES)
+        else (_INTEGER_TILES if sides.rounded else _gemm_tiles(sides, cpu))
     ):
         tiles = {sides.columns[-1].var: even_tile(padded, panels * cpu.panel, cpu.panel)}
         tiles[sides.columns[-1].var] = max(tiles[sides.columns[-1].var], cpu.panel)
@@ -248,7 +262,8 @@ def _launch(out: Launches, sides: _Sides, most_rows: int | None, conditions: Con
     axes = (*(axis for axis in nest.spatial if axis not in tiled), *tiled)
     tiler.computed = {}
     with tiler.loop(axes, tiling.tiles, replace(tiling.grid, conditions=conditions, cost=cost)):
-        padded: Size = ceildiv(column.extent, cpu.panel) * cpu.panel
+        width = cpu.lanes if has_at_most((column,), cpu.lanes) else cpu.panel
+        padded: Size = ceildiv(column.extent, width) * width
         mask, row = row_mask(nest, sides.columns), next(reversed(sides.rows), None)
         with (
             tiler.extended(column.var, padded),
@@ -272,9 +287,25 @@ def _sum(
     if weight and isinstance(left, Load) and left.buffer in sides.rounded:
         sum_in_integers(tiler, term, left, sides.rounded[left.buffer], weight, column.var, stage)
     else:
+        if isinstance(left, Load):
+            tiler.computed[left] = _clamped(left, depth[-1])
         reduce_in_tiles(
             tiler, term, depth_tiles(depth, _DEPTH), depth, lambda: stage and stage(right)
         )
+
+
+def _clamped(left: Load, depth: Axis) -> Load:
+    """The rows' factor is staged or direct, and so inside its buffer, but that is hard to prove of
+    a tile of merged axes. A clamp leaves the innermost loop, where a guard would halve its speed.
+    """
+
+    def clamp(entry: Size | Term, length: Size) -> Size | Term:
+        if isinstance(entry, Term) or depth.var in leaves(entry):
+            return entry
+        is_merged = any(isinstance(atom, Call) for atom in atoms(entry))
+        return minimum(entry, length - 1) if is_merged and is_nonnegative(length - 1) else entry
+
+    return left.buffer[tuple(map(clamp, left.index, left.buffer.shape))]
 
 
 def _is_panel(right: Term, depth: Axis, cpu: Cpu) -> bool:

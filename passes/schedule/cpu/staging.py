@@ -47,7 +47,7 @@ def _window(term: Term, position: Axis, tap: Axis) -> tuple[Term, Axis, Size] | 
         reach = stride * (position.extent - 1) + abs(gap) * (tap.extent - 1) + 1
         if typical(reach) > typical(position.extent * tap.extent):
             return None
-        joined = Axis(var(f"{position.var.leaf.name}.window"), maximum(reach, 0))
+        joined = Axis(var(f"{position.var.leaf.name}.window"), maximum(reach, 1))
         taps = pow(gap, -1, stride)
         at = joined.var - shift
         values = {position.var: (1 - taps * gap) // stride * at, tap.var: taps * at}

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import pytest
 from cpu_graphs import GRAPHS, WEIGHTS, linear
-from graphs import Graph
+from graphs import Graph, Value
 
 import meshloom as ml
 from meshloom.core.cpus import CPUS
 from meshloom.core.executable import Launch
 from meshloom.core.targets import Target
+from meshloom.dialects.relax.operator import build
 from meshloom.driver.building import build_executable
 from meshloom.runtime.targets.native.codegen import SETTINGS
 
@@ -88,3 +89,15 @@ def test_exponentials_are_vector_code_that_calls_no_library(arch, name):
     text = "".join(assembly(arch, g := Graph(), GRAPHS[name](g)))
     assert re.search(PROCESSORS[arch].fma, text)
     assert not re.findall(r"^\s+(?:callq?|bl)\s.*", text, re.M)
+
+
+@pytest.mark.parametrize(("stride", "groups"), [(2, 1), (3, 1), (1, 8)])
+def test_no_guard_is_left_in_the_loop_of_a_convolution(arch, stride, groups):
+    g, side = Graph(), (57 - 3) // stride + 1
+    x, w = g.input("x", 1, 64, 57, 57), g.weight("w", 64, 64 // groups, 3, 3)
+    op = build(
+        "convolution", x.ssa, w.ssa, shape=(1, 64, side, side), strides=(stride,) * 2, groups=groups
+    )
+    g.block.add_op(op)
+    loop = hottest_loop(arch, "".join(assembly(arch, g, [Value(op.result, None)])))
+    assert re.search(PROCESSORS[arch].fma, loop) and not re.search("cmov|csel", loop), loop

@@ -149,6 +149,18 @@ def test_indices_are_checked_on_the_straight_way():
                 program.session.call_directly([torch.tensor(wrong)])
 
 
+def test_threads_share_the_check_of_many_indices():
+    g, count = Graph(), (1 << 20) + 3
+    ids = g.input("ids", count, dtype=DType.I64, values=np.zeros(count))
+    module = g.module(g.take(g.weight("table", 5), ids))
+    with ml.compile(module, weights=g.weights, target="cpu", threads=2) as program:
+        np.testing.assert_array_equal(program(g.inputs["ids"]), g.weights["table"][0])
+        for place, index in ((0, 5), (-1, -1)):
+            (wrong := np.zeros(count, np.int64))[place] = index
+            with pytest.raises(ml.Error, match=f"holds the index {index},"):
+                program(wrong)
+
+
 def test_profile_and_tune(monkeypatch, tmp_path):
     monkeypatch.setenv("MESHLOOM_CACHE_DIR", str(tmp_path))
     g, module, _ = mlp()
