@@ -13,7 +13,7 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
-from meshloom.frontends.huggingface.hub import ADAPTER_CONFIG, read_json
+from meshloom.frontends.huggingface.checkpoint.hub import ADAPTER_CONFIG, read_json
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.shard_map import Ranges
 from meshloom.runtime.weights import steps

@@ -25,8 +25,8 @@ from meshloom.driver.cache import cached
 from meshloom.frontends import huggingface
 from meshloom.frontends.failures import reported
 from meshloom.frontends.huggingface import text
+from meshloom.frontends.huggingface.checkpoint.hub import Files, read_json
 from meshloom.frontends.huggingface.form import Form
-from meshloom.frontends.huggingface.hub import Files, read_json
 from meshloom.llm.adapter import Adapter
 from meshloom.llm.conversions import converted
 from meshloom.runtime.saved.folder import Chunks, Part

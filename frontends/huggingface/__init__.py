@@ -12,7 +12,7 @@ from meshloom.core.errors import ModelError
 if find_spec("transformers") is None:
     raise ModelError("Hugging Face models need transformers: pip install 'meshloom[hf]'")
 
-from meshloom.frontends.huggingface.hub import locate, locate_config
+from meshloom.frontends.huggingface.checkpoint.hub import locate, locate_config
 from meshloom.frontends.huggingface.text import Tokenizer
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from unittest.mock import patch
 import transformers
 from torch import Tensor, nn
 
-from meshloom.frontends.huggingface import rotary
 from meshloom.frontends.huggingface.attention import IMPLEMENTATION
 from meshloom.frontends.huggingface.cache import StepCache
 from meshloom.frontends.huggingface.crossing import Crossed, decoder_arguments, encode
-from meshloom.frontends.huggingface.substitutes import substituted
+from meshloom.frontends.huggingface.stand_ins import rotary
+from meshloom.frontends.huggingface.stand_ins.functions import substituted
 
 
 def logits_of(

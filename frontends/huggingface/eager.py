@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from meshloom.frontends.huggingface.hub import Files
+from meshloom.frontends.huggingface.checkpoint.hub import Files
 from meshloom.frontends.huggingface.model import auto_class
 
 

@@ -17,10 +17,10 @@ from transformers.models.auto import modeling_auto
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.frontends.failures import reported
-from meshloom.frontends.huggingface import rotary
 from meshloom.frontends.huggingface.audio import Features
-from meshloom.frontends.huggingface.checkpoint_names import Match, match
-from meshloom.frontends.huggingface.hub import read_json
+from meshloom.frontends.huggingface.checkpoint.hub import read_json
+from meshloom.frontends.huggingface.checkpoint.names import Match, match
+from meshloom.frontends.huggingface.stand_ins import rotary
 from meshloom.frontends.huggingface.survey import Survey, survey
 
 _NARROW = {torch.float16: DType.F16, torch.bfloat16: DType.BF16}

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from meshloom.core.mesh import Mesh
-from meshloom.frontends.huggingface.experts import is_experts
 from meshloom.frontends.huggingface.model import CausalModel
+from meshloom.frontends.huggingface.stand_ins.experts import is_experts
 from meshloom.frontends.tensor_parallel import parallel_axis
 
 # The dimension of a linear layer's weight that a style cuts, by the first word of its name.

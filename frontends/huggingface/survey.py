@@ -15,13 +15,13 @@ from transformers import AttentionMaskInterface
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.failures import quiet, summary
-from meshloom.frontends.huggingface import rotary
-from meshloom.frontends.huggingface.adapting import exportable
 from meshloom.frontends.huggingface.attention import is_causal
 from meshloom.frontends.huggingface.cache import StepCache, Unknown, is_index
 from meshloom.frontends.huggingface.calling import crossed_with, logits_of
 from meshloom.frontends.huggingface.crossing import Crossed
 from meshloom.frontends.huggingface.form import Form
+from meshloom.frontends.huggingface.stand_ins import rotary
+from meshloom.frontends.huggingface.stand_ins.adapting import exportable
 from meshloom.frontends.huggingface.traces import Tracer
 
 _EARLIER, _SOURCE = 3, 7

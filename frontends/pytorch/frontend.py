@@ -58,7 +58,7 @@ def _adapted(model: nn.Module) -> AbstractContextManager[None]:
     """Transformers is slow to import, and a model that uses it has imported it."""
     if "transformers.modeling_utils" not in sys.modules:
         return nullcontext()
-    from meshloom.frontends.huggingface.adapting import exportable
+    from meshloom.frontends.huggingface.stand_ins.adapting import exportable
 
     return exportable(model)
 

@@ -5,7 +5,7 @@ import torch
 from targets import TRITON
 
 import meshloom as ml
-from meshloom.frontends.huggingface.experts import _routed
+from meshloom.frontends.huggingface.stand_ins.experts import _routed
 
 EXPERTS, CHOSEN, WIDTH = 6, 2, 32
 

@@ -14,7 +14,8 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 import meshloom as ml
-from meshloom.frontends.huggingface import hub, locate
+from meshloom.frontends.huggingface import locate
+from meshloom.frontends.huggingface.checkpoint import hub
 from meshloom.llm.pretrained import Pretrained
 from meshloom.runtime.weights.checkpoint import Checkpoint
 

@@ -9,7 +9,7 @@ from offline import SM90_SHARED_MEMORY, compile_all, resources
 import meshloom as ml
 from meshloom.core.targets import Target
 from meshloom.driver.building import build_executable
-from meshloom.frontends.huggingface.experts import _routed
+from meshloom.frontends.huggingface.stand_ins.experts import _routed
 
 LENGTH = 2048
 

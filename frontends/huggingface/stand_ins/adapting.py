@@ -13,7 +13,7 @@ from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from meshloom.core.errors import ModelError
-from meshloom.frontends.huggingface.experts import is_experts, mix_experts
+from meshloom.frontends.huggingface.stand_ins.experts import is_experts, mix_experts
 
 
 @contextmanager
