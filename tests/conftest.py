@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -28,6 +29,13 @@ def pytest_configure(config):
         import mock_gpu
 
         mock_gpu.install()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Libraries and caches grow to millions of objects, which each full collection would scan."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
