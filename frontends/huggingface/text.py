@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import transformers
 from meshloom.core.errors import ModelError
 from meshloom.core.file_kinds import mistaken_for
 from meshloom.frontends.failures import reported
+from meshloom.frontends.huggingface.chat import ChatTemplate
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _METHODS = ("__call__", "encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
@@ -33,11 +36,13 @@ class Tokenizer:
         if isinstance(source, bytes):
             with reported("cannot read the saved tokenizer"):
                 data = json.loads(source)
-                self.data, self._special_tokens = source, data["special_tokens"]
+                self.data = source
                 self._tokenizer = transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
                     tokenizer_object=tokenizers.Tokenizer.from_str(data["tokenizer"]),
                     chat_template=data["chat_template"],
                     split_special_tokens=data["split_special_tokens"],
+                    chat_control_tokens=data.get("chat_control_tokens"),
+                    **data["special_tokens"],
                 )
             return
         # Without its files, transformers would make a tokenizer that knows no words.
@@ -50,12 +55,33 @@ class Tokenizer:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source, trust_remote_code=False
             )
-            self._special_tokens = self._tokenizer.special_tokens_map
             self.data = _as_data(self._tokenizer)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
+
+    @property
+    def added_tokens(self) -> Mapping[int, tokenizers.AddedToken]:
+        return dict(self._tokenizer.added_tokens_decoder)
+
+    def spellings(self) -> dict[int, str]:
+        """Each token as the vocabulary has it, which is not always as it decodes."""
+        return {token: text for text, token in self._tokenizer.get_vocab().items()}
+
+    def definition(self) -> str | None:
+        """As in tokenizer.json, unless it is written in Python."""
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        return None if backend is None else str(backend.to_str())
 
     def encode(self, text: str | Sequence[Mapping[str, Any]], *, chat: bool = False) -> list[int]:
         """With `chat`, the text is a user's message. It, or a list of messages with a `role` and
-        a `content`, goes through the chat template, and the tokens lead up to the reply.
+        a `content`, goes through the chat template, and the tokens lead up to the reply. A
+        special token in a message is only text.
         """
         if isinstance(text, str) and not chat:
             with reported("cannot tokenise the prompt"):
@@ -65,13 +91,15 @@ class Tokenizer:
             raise ModelError('a conversation is a list of {"role": ..., "content": ...}')
         for kind in (kind for message in messages for kind in _kinds(message) if kind != "text"):
             raise ModelError(f'a message has a part of the type "{kind}"; only text is supported')
-        if not self._tokenizer.chat_template:
-            raise ModelError("the model has no chat template, so it can only continue plain text")
-        with reported("cannot tokenise the prompt"):
-            encoded = self._tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=True, **self._special_tokens
-            )
-            return list(encoded["input_ids"])
+        return self.chat_template.encode(messages)
+
+    def offsets(self, text: str) -> list[int]:
+        """For each token of a text, the number of characters before it."""
+        with reported("cannot find the tokens' places in the prompt"):
+            spans = self._tokenizer(text, return_offsets_mapping=True)["offset_mapping"]
+        # Some tokenizers leave a leading space out of the span, and the tokens they add have none.
+        ends = [0, *accumulate((end for _, end in spans), max)]
+        return [min(a, end) if a < b else end for (a, b), end in zip(spans, ends, strict=False)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens are left out."""
@@ -170,6 +198,7 @@ def _as_data(tokenizer: Any) -> bytes | None:
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
         "split_special_tokens": tokenizer.split_special_tokens,
         "chat_template": tokenizer.chat_template,
+        "chat_control_tokens": tokenizer.chat_control_tokens,
         "special_tokens": tokenizer.special_tokens_map,
     }
     return json.dumps(data).encode()

@@ -1,0 +1,78 @@
+"""A model's chat template, in which the text of a message stays text."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from meshloom.core.errors import ModelError
+from meshloom.frontends.failures import reported
+
+Objects = Sequence[Mapping[str, Any]]
+
+_REFUSED = "the chat template cannot take the conversation"
+
+
+class ChatTemplate:
+    """Of one of transformers' tokenizers. Its *control tokens* mark the turns: they are the special
+    tokens, and the other added tokens that the template writes.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise ModelError("the model has no chat template, so it can only continue plain text")
+        self._tokenizer = tokenizer
+        source = f"{tokenizer.chat_template} {tokenizer.chat_control_tokens}"
+        self._controls = {
+            token: each.content
+            for token, each in tokenizer.added_tokens_decoder.items()
+            if each.content.strip() and (each.special or each.content in source)
+        }
+        texts = sorted(self._controls.values(), key=len, reverse=True)
+        whole, first = ("|".join(map(re.escape, each)) for each in (texts, {t[0] for t in texts}))
+        self._starts = re.compile(f"({whole})|{first}" if texts else "(?!)")
+
+    def render(self, messages: Objects, tools: Objects | None = None, opens: bool = True) -> str:
+        """With `opens`, the text leads up to the reply."""
+        with reported(_REFUSED):
+            return str(self._apply(messages, tools, add_generation_prompt=opens, tokenize=False))
+
+    def encode(self, messages: Objects, tools: Objects | None = None) -> list[int]:
+        """The tokens that lead up to the reply. Only the template can write a control token.
+
+        Transformers encodes one as text where a value holds all of it. It could still come from a
+        key, from two texts that the template joins, or from the tokenizer's normalisation. So the
+        count of them is compared with that for a copy in which nothing could start one.
+        """
+        given = [list(messages), tools and list(tools)]
+        tokens, harmless = self._encode(*given), self._harmless(given)
+        if harmless != given:
+            forged = self._count(tokens) - self._count(self._encode(*harmless))
+            for text in forged:
+                raise ModelError(f"the conversation would forge the template's token {text}")
+        return tokens
+
+    def _apply(self, messages: Objects, tools: Objects | None, **options: bool) -> Any:
+        return self._tokenizer.apply_chat_template(list(messages), tools=tools, **options)
+
+    def _encode(self, messages: Any, tools: Any) -> list[int]:
+        with reported(_REFUSED):
+            options = {"add_generation_prompt": True, "sanitize_control_tokens": True}
+            return list(self._apply(messages, tools, **options)["input_ids"])
+
+    def _count(self, tokens: Sequence[int]) -> Counter[str]:
+        return Counter(self._controls[token] for token in tokens if token in self._controls)
+
+    def _harmless(self, given: Any, is_key: bool = False) -> Any:
+        """Whole control tokens stay in values, since a template may act on them."""
+        if isinstance(given, Mapping):
+            return {self._harmless(key, True): self._harmless(each) for key, each in given.items()}
+        if isinstance(given, list | tuple):
+            return list(map(self._harmless, given))
+        if not isinstance(given, str):
+            return given
+        return self._starts.sub(
+            lambda found: found[1] if found[1] and not is_key else f"_{found[0].encode().hex()}",
+            unicodedata.normalize("NFKC", given),
+        )
