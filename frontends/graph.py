@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -23,11 +23,15 @@ from meshloom.frontends.assumptions import Assumptions
 
 
 class Graph:
-    """`@main` while it is being written. Each new op gets the current `location`."""
+    """`@main` while it is being written. Each new op gets the current `location`.
+
+    Only if it `is_differentiated` does it keep what matters to nothing but its gradient.
+    """
 
     def __init__(self, assumptions: Assumptions) -> None:
         self.assumptions = assumptions
         self.location: LocationAttr = UNKNOWN_LOC
+        self.is_differentiated = False
         self._block = Block()
         self._roles: list[dict[str, Attribute]] = []
         self._namer = Namer()
@@ -172,6 +176,21 @@ class Value:
 
     def cast(self, dtype: DType) -> Value:
         return self if dtype is self.dtype else self.graph.emit("cast", self, dtype=dtype)
+
+    def detach(self) -> Value:
+        """The same values, through which no gradient passes."""
+        is_needed = self.graph.is_differentiated and self.dtype.is_float
+        return self.graph.emit("detach", self) if is_needed else self
+
+    def with_gradient_of(self, stand_in: Callable[[], Value]) -> Value:
+        """The same values, with the gradient that the result of `stand_in` would have."""
+        if not (self.graph.is_differentiated and self.dtype.is_float):
+            return self
+        return self.graph.emit("detach", self, self.like(stand_in()).broadcast(self.shape))
+
+    def with_slope(self, x: Value, slope: Callable[[], Value]) -> Value:
+        """The same values, with this as their derivative with respect to `x`."""
+        return self.with_gradient_of(lambda: slope().detach() * x)
 
     def transpose(self, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):

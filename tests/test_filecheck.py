@@ -105,7 +105,8 @@ def test_pipeline_keeps_results(case, passes, tolerance):
     # Tile kernels are Triton's alone, so native code starts from the case itself.
     native = run_module(parse(case) if "tile.kernel" in text else result, "cpu")
     for outputs in (run_module(result), native):
-        for before, after in zip(expected, outputs, strict=True):
+        kept = outputs[: len(expected)] if "differentiate" in passes else outputs
+        for before, after in zip(expected, kept, strict=True):
             assert (after.shape, after.dtype) == (before.shape, before.dtype)
             np.testing.assert_allclose(
                 after.astype(float), before.astype(float), tolerance, tolerance, equal_nan=False

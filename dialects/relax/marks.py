@@ -1,4 +1,4 @@
-"""The attributes that tell `to-mixed-precision`, and sharding after it, about one op or weight.
+"""The attributes that tell later passes, above all `to-mixed-precision`, about one op or weight.
 
 | attribute           | on         | says                                                       |
 | `relax.precision`   | op, call   | its rule, such as `"never"` or `"always:f32:f16"`          |
@@ -7,12 +7,14 @@
 | `dist.partial_sums` | op, call   | the type in which its partial sums cross workers           |
 | `relax.narrowed`    | op, call   | it rounds to f16 what the source model did not, and what   |
 | `relax.check`       | call       | it only looks for faults, and stays where it is            |
+| `relax.backward`    | op, call   | it is part of the backward pass                            |
+| `relax.recomputed`  | op         | it repeats a forward op, for the reader with this number   |
 | `relax.magnitude`   | weight     | the greatest magnitude among its finite values             |
 | `relax.outliers`    | weight     | a few of this vector's values are far above the rest       |
 | `relax.floats`      | module     | the weights that were not quantised, each with the reason  |
 """
 
-from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, StringAttr, UnitAttr
+from xdsl.dialects.builtin import DictionaryAttr, FloatAttr, IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Operation
 
 from meshloom.core.dtypes import DType
@@ -24,10 +26,13 @@ from meshloom.dialects.syntax import require
 PRECISION, PARTIAL_SUMS, MAGNITUDE = "relax.precision", "dist.partial_sums", "relax.magnitude"
 OWN_NAME, OWN_CLASS, NARROWED = "relax.op", "relax.class", "relax.narrowed"
 OUTLIERS, LEFT_AS_FLOATS = "relax.outliers", "relax.floats"
+BACKWARD, RECOMPUTED = "relax.backward", "relax.recomputed"
 
 ON_OP: dict[str, type[Attribute]] = {
     **dict.fromkeys((PRECISION, PARTIAL_SUMS, OWN_NAME, OWN_CLASS, NARROWED), StringAttr),
     CHECK: UnitAttr,
+    BACKWARD: UnitAttr,
+    RECOMPUTED: IntegerAttr,
 }
 ON_WEIGHT: dict[str, type[Attribute]] = {MAGNITUDE: FloatAttr, OUTLIERS: UnitAttr}
 

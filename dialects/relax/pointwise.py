@@ -174,6 +174,13 @@ def cast(k: KernelBuilder, x: Buffer, *, dtype: DType) -> Buffer:
     return k.compute(x.shape, lambda i: terms.cast(x[i], dtype))
 
 
+@operator(FOLLOW)
+def detach(k: KernelBuilder, x: Buffer, stand_in: Buffer | None = None) -> Buffer:
+    """`x`, with no gradient. A `stand_in` gets the gradient in its place, whatever its values."""
+    expect(stand_in is None or stand_in.spec == x.spec, f"the stand-in must be <{x.spec}>")
+    return k.compute(x.shape, lambda i: x[i])
+
+
 @operator(NEVER)
 def constant(k: KernelBuilder, *, shape: Shape, dtype: DType, values: tuple[float, ...]) -> Buffer:
     """One value for every element, or up to 16 in row-major order. `inf` and `nan` are values."""

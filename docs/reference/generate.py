@@ -155,7 +155,8 @@ def passes():
         return described(kind, name).partition("\n\n")[0]
 
     def runs(name):
-        return f"from level {LEVELS[name]}" if name in LEVELS else "always"
+        needed = "in training" if name == "differentiate" else "always"
+        return f"from level {LEVELS[name]}" if name in LEVELS else needed
 
     # xDSL's own passes do not say what they do.
     texts = {

@@ -14,6 +14,7 @@ from meshloom.dialects.tir.kernel import Kernel
 from meshloom.lowering.legalize_ops import LegalizeOps
 from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.lowering.triton.convert_tir_to_tile import ConvertTIRToTile
+from meshloom.passes.autodiff.differentiate import Differentiate
 from meshloom.passes.buffers.alias_views import AliasViews
 from meshloom.passes.buffers.choose_layouts import ChooseLayouts
 from meshloom.passes.buffers.compact_buffers import CompactBuffers
@@ -62,6 +63,7 @@ PASSES: dict[str, type[ModulePass]] = {
         CommonSubexpressionElimination,
         DeadCodeElimination,
         FoldConstants,
+        Differentiate,
         CheckIndices,
         ToMixedPrecision,
         PlanSharding,

@@ -38,11 +38,17 @@ def clamp(x: Value, least: Operand | None, greatest: Operand | None) -> Value:
     def is_zero(bound: Operand) -> bool:
         return x.dtype.is_float and isinstance(bound, int | float) and repr(float(bound)) == "0.0"
 
+    def selected() -> Value:
+        """At a bound, the whole gradient goes to `x`."""
+        raised = x if least is None else x.where(x >= least, least)
+        return raised if greatest is None else raised.where(raised <= greatest, greatest)
+
+    y = x
     if least is not None:
-        x = x.apply("relu") if is_zero(least) else x.apply("maximum", least)
+        y = y.apply("relu") if is_zero(least) else y.apply("maximum", least)
     if greatest is not None:
-        x = x.like(0).where(x > 0, x) if is_zero(greatest) else x.apply("minimum", greatest)
-    return x
+        y = y.like(0).where(y > 0, y) if is_zero(greatest) else y.apply("minimum", greatest)
+    return y.with_gradient_of(selected)
 
 
 def floor(x: Value) -> Value:
@@ -163,7 +169,7 @@ def log1p(x: Value) -> Value:
     shifted = x + 1
     rounded = shifted - 1
     corrected = shifted.apply("log") * x.like(1).where(rounded.equals(x), x / rounded)
-    return x.where(rounded.equals(0), corrected)
+    return x.where(rounded.equals(0), corrected).with_gradient_of(lambda: shifted.apply("log"))
 
 
 def expm1(x: Value) -> Value:
@@ -172,15 +178,16 @@ def expm1(x: Value) -> Value:
     grown = x.apply("exp")
     plain = grown - 1
     small = x.where(plain.equals(0), plain * (x / grown.apply("log")))
-    return small.where(abs(x) < 0.5, plain)
+    return small.where(abs(x) < 0.5, plain).with_gradient_of(lambda: grown)
 
 
 def hypot(a: Value, b: Value) -> Value:
     """Scaled by the longer side, so that no square overflows."""
-    a, b = abs(a.wide), abs(b.wide)
-    long, short = a.apply("maximum", b), a.apply("minimum", b)
+    a, b = a.wide, b.wide
+    long, short = abs(a).apply("maximum", abs(b)), abs(a).apply("minimum", abs(b))
     length = long.where(long.equals(0), long * ((short / long).apply("square") + 1).apply("sqrt"))
-    return a.like(math.inf).where(is_infinite(a) | is_infinite(b), length)
+    length = a.like(math.inf).where(is_infinite(a) | is_infinite(b), length)
+    return length.with_gradient_of(lambda: (a / length).detach() * a + (b / length).detach() * b)
 
 
 def erfc(x: Value) -> Value:
@@ -189,4 +196,5 @@ def erfc(x: Value) -> Value:
     for depth in range(_FRACTION_DEPTH, 0, -1):
         fraction = wide + wide.like(depth / 2) / fraction
     tail = (-wide * wide).apply("exp") / (fraction * math.sqrt(math.pi))
-    return x.like(tail.where(wide > 3, -wide.apply("erf") + 1))
+    result = x.like(tail.where(wide > 3, -wide.apply("erf") + 1))
+    return result.with_gradient_of(lambda: -x.apply("erf"))

@@ -25,15 +25,21 @@ def variance_and_mean(
     return variance, mean.reshape(variance.shape)
 
 
+def flat_at_zero(x: Value) -> Value:
+    """No gradient passes where it is zero. A root of it has an infinite slope there."""
+    return x.with_gradient_of(lambda: x.where(~x.equals(0), 0))
+
+
 def vector_norm(x: Value, order: float, axes: tuple[int, ...], keepdims: bool = False) -> Value:
     x = x.wide
     if order == 2:
-        return reduce("sum", x.apply("square"), axes, keepdims).apply("sqrt")
+        return flat_at_zero(reduce("sum", x.apply("square"), axes, keepdims)).apply("sqrt")
     if order == 0:
         return reduce("sum", x.like(x.apply("not_equal", 0)), axes, keepdims)
     if operator := {1: "sum", math.inf: "max", -math.inf: "min"}.get(order):
         return reduce(operator, abs(x), axes, keepdims)
-    return reduce("sum", abs(x).apply("power", order), axes, keepdims).apply("power", 1 / order)
+    powers = reduce("sum", abs(x).apply("power", order), axes, keepdims)
+    return flat_at_zero(powers).apply("power", 1 / order)
 
 
 def running_extreme(operator: str, x: Value, axis: int) -> tuple[Value, Value]:
@@ -41,4 +47,5 @@ def running_extreme(operator: str, x: Value, axis: int) -> tuple[Value, Value]:
     graph = x.graph
     best = graph.emit(operator, x, axis=axis)
     found = graph.positions(x.shape, axis).where(x.equals(best) | is_nan(x), 0)
-    return best, graph.emit("cummax", found, axis=axis)
+    at = graph.emit("cummax", found, axis=axis)
+    return best.with_gradient_of(lambda: graph.emit("take_along", x, at, axis=axis)), at

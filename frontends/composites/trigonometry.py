@@ -23,7 +23,13 @@ def atan2(y: Value, x: Value) -> Value:
     rise, run = abs(y.wide), abs(x.wide)
     slope = rise.like(rise > 0).where(rise.equals(run), rise / run)
     angle = atan(slope)
-    return copy_sign((-angle + math.pi).where(sign_bit(x), angle), y)
+
+    def turn() -> Value:
+        square = rise * rise + run * run
+        rate = (square.like(1) / square).where(~square.equals(0), 0)
+        return (rate * x).detach() * y - (rate * y).detach() * x
+
+    return copy_sign((-angle + math.pi).where(sign_bit(x), angle), y).with_gradient_of(turn)
 
 
 def _other_leg(x: Value) -> Value:
@@ -32,12 +38,13 @@ def _other_leg(x: Value) -> Value:
 
 def asin(x: Value) -> Value:
     x = x.wide
-    return atan(x / _other_leg(x))
+    return atan(x / _other_leg(x)).with_slope(x, lambda: x.like(1) / _other_leg(x))
 
 
 def acos(x: Value) -> Value:
     x = x.wide
-    return atan(((-x + 1) / (x + 1)).apply("sqrt")) * 2
+    angle = atan(((-x + 1) / (x + 1)).apply("sqrt")) * 2
+    return angle.with_slope(x, lambda: x.like(-1) / _other_leg(x))
 
 
 def _half_exp(x: Value) -> Value:
@@ -49,7 +56,8 @@ def _half_exp(x: Value) -> Value:
 def sinh(x: Value) -> Value:
     size = abs(x.wide)
     grown = expm1(size)
-    return copy_sign(_half_exp(size).where(size > 20, (grown + grown / (grown + 1)) * 0.5), x)
+    result = _half_exp(size).where(size > 20, (grown + grown / (grown + 1)) * 0.5)
+    return copy_sign(result, x).with_slope(x, lambda: cosh(x))
 
 
 def cosh(x: Value) -> Value:
@@ -65,14 +73,16 @@ def asinh(x: Value) -> Value:
     size = abs(x.wide)
     square = size * size
     usual = log1p(size + square / ((square + 1).apply("sqrt") + 1))
-    return copy_sign(_log_of_double(size).where(size > _HUGE, usual), x)
+    result = copy_sign(_log_of_double(size).where(size > _HUGE, usual), x)
+    return result.with_slope(x, lambda: (square + 1).apply("rsqrt"))
 
 
 def acosh(x: Value) -> Value:
     x = x.wide
     above = x - 1
     usual = log1p(above + above.apply("sqrt") * (x + 1).apply("sqrt"))
-    return _log_of_double(x).where(x > _HUGE, usual)
+    result = _log_of_double(x).where(x > _HUGE, usual)
+    return result.with_slope(x, lambda: (above * (x + 1)).apply("rsqrt"))
 
 
 def atanh(x: Value) -> Value:

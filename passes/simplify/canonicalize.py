@@ -18,13 +18,17 @@ from meshloom.passes.simplify.flatten import flatten
 
 
 class DropIdentity(RewritePattern):
-    """An op whose kernel only copies each element to where it was, such as a trivial reshape."""
+    """An op whose kernel only copies each element to where it was, such as a trivial reshape.
+    A `detach` is left for `differentiate`.
+    """
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: TensorOp, rewriter: PatternRewriter) -> None:
         kernel = op.kernel
         (block, *others) = kernel.blocks
         if others or op.updated or block.reduce or not block.defines_buffer:
+            return
+        if op.OPERATOR.name == "detach":
             return
         for value, buffer in zip(op.inputs, kernel.inputs, strict=True):
             copies = value.type == op.result.type and block.value is buffer[block.target.index]

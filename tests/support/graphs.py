@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from xdsl.dialects import func
@@ -243,6 +244,7 @@ REFERENCE = {
     "linear": lambda x, weight: x @ weight.T,
     "attention": attention,
     "update": update,
+    "detach": lambda x, stand_in=None: x,
     "assign": lambda state, values: values,
     "reshape": np.reshape,
     "transpose": lambda x, order: x.transpose(order),
@@ -277,7 +279,7 @@ class Graph:
         self.random = np.random.default_rng(seed)
         self.sizes = {N: n}
         self.block = Block()
-        self.attributes = []
+        self.attributes, self.steps = [], []
         self.inputs, self.weights, self.arguments = {}, {}, {}
 
     def _argument(self, role, name, shape, dtype, values):
@@ -310,6 +312,7 @@ class Graph:
             options["shape"] = evaluate_shape(options["shape"], self.sizes)
         if "start" in options:
             options["start"] = evaluate(options["start"], self.sizes)
+        self.steps.append((op, partial(REFERENCE[name], **options)))
         with np.errstate(all="ignore"):
             array = np.asarray(REFERENCE[name](*(x.array for x in operands), **options))
         return Value(op.result, array.astype(float) if spec_of(op.result).dtype.is_float else array)
@@ -317,7 +320,15 @@ class Graph:
     def annotate(self, x, mesh, placement):
         op = AnnotateOp(x.ssa, Sharding(mesh, parse_placement(placement)))
         self.block.add_op(op)
+        self.steps.append((op, np.asarray))
         return Value(op.result, x.array)
+
+    def replay(self, arguments, *results):
+        """What the results would be, had some arguments these other values."""
+        arrays = {x.ssa: arguments.get(name, x.array) for name, x in self.arguments.items()}
+        for op, compute in self.steps:
+            arrays[op.result] = np.asarray(compute(*(arrays[x] for x in op.operands)))
+        return [arrays[result.ssa] for result in results]
 
     def __getattr__(self, name):
         return lambda *operands, **options: self.op(name, *operands, **options)

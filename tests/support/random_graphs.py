@@ -228,9 +228,9 @@ class Drawer:
         )
         return self.step_linear(flat)
 
-    def results(self):
+    def results(self, has_state=True):
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
-        steps += [self.update_state] * 2 * self.annotates
+        steps += [self.update_state] * 2 * (self.annotates and has_state)
         for _ in range(self.draw.randint(2, 8)):
             x = self.draw.choice(self.values[-2:])
             value = self.draw.choice(steps)(x) if 0 < len(x.shape) <= 4 else None
@@ -248,11 +248,11 @@ class Drawer:
         return {"mesh": self.mesh, "shard": shard}
 
 
-def draw(seed, annotates=False):
+def draw(seed, annotates=False, has_state=True):
     """A graph, its results, and the `mesh` and `shard` to compile it with.
 
     With `annotates`, the graph may itself place values on that mesh, and may have state.
     """
     drawer = Drawer(seed, annotates)
-    results = drawer.results()
+    results = drawer.results(has_state)
     return drawer.graph, results, drawer.sharding(results)

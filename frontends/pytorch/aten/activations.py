@@ -22,7 +22,8 @@ def leaky_relu(call: Call, x: Value, negative_slope: float) -> Value:
 
 @rule("hardtanh", "relu6")
 def hardtanh(call: Call, x: Value, min_val: float = 0, max_val: float = 6) -> Value:
-    return clamp(call, x, min_val, max_val)
+    clamped = clamp(call, x, min_val, max_val)
+    return clamped.with_gradient_of(lambda: x.like(0).where((x <= min_val) | (x >= max_val), x))
 
 
 @rule("softshrink")

@@ -26,7 +26,8 @@ def binary(how: str | Callable[[Value, Value], Value], *ops: str) -> None:
 
 def _of_numbers(operator: str, a: Value, b: Value) -> Value:
     """Passes over an operand that is NaN."""
-    return b.where(arithmetic.is_nan(a), a.where(arithmetic.is_nan(b), a.apply(operator, b)))
+    result = b.where(arithmetic.is_nan(a), a.where(arithmetic.is_nan(b), a.apply(operator, b)))
+    return result.with_gradient_of(lambda: a.where(result.equals(a) | arithmetic.is_nan(b), b))
 
 
 for _name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "abs", "square"):

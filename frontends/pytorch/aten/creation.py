@@ -81,6 +81,11 @@ def clone(call: Call, x: Value) -> Value:
     return copied(x)
 
 
-@rule("alias", "contiguous", "detach", "detach_", "lift_fresh", "lift_fresh_copy", "positive")
+@rule("alias", "contiguous", "lift_fresh", "lift_fresh_copy", "positive")
 def identity(call: Call, x: Value) -> Value:
     return x
+
+
+@rule("detach", "detach_", "detach_copy")
+def detach(call: Call, x: Value) -> Value:
+    return x.detach()

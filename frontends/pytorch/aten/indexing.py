@@ -67,9 +67,25 @@ def unbind(call: Call, x: Value, dim: int) -> list[Value]:
     return [select(call, x, dim, index) for index in range(len(call.results))]
 
 
-@rule("embedding", ignores=["padding_idx", "scale_grad_by_freq", "sparse"])
-def embedding(call: Call, weight: Value, indices: Value) -> Value:
-    return call.graph.emit("take", weight, indices)
+@rule("embedding", ignores=["sparse"])
+def embedding(
+    call: Call, weight: Value, indices: Value, padding_idx: Size, scale_grad_by_freq: bool
+) -> Value:
+    graph = call.graph
+    rows = graph.emit("take", weight, indices)
+    if not graph.is_differentiated:
+        return rows
+    ids = indices.reshape((*indices.shape, 1))
+
+    def by_frequency() -> Value:
+        flat, zeros = indices.flatten(), rows.wide.like(0).broadcast(weight.shape[:1])
+        counts = graph.emit("scatter_sum", zeros, flat, zeros.like(1).broadcast(flat.shape), axis=0)
+        return rows.wide / graph.emit("take", counts, ids)
+
+    scaled = rows.with_gradient_of(by_frequency) if scale_grad_by_freq else rows
+    if padding_idx == -1:
+        return scaled
+    return scaled.with_gradient_of(lambda: scaled.where(~ids.equals(padding_idx), 0))
 
 
 @rule("index_select")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from meshloom.core.dtypes import DType
+from meshloom.dialects.relax.rules import resized
 from meshloom.frontends.composites import reductions
 from meshloom.frontends.graph import Value
 from meshloom.frontends.pytorch.table import Call, axis_of, rule
@@ -42,7 +43,15 @@ def _extremes(operator: str) -> None:
 
     @rule(f"{operator}.dim")
     def both(call: Call, x: Value, dim: int, keepdim: bool) -> list[Value]:
-        return [value(call, x, dim, keepdim), position(call, x, dim, keepdim)]
+        """Of equal extremes, only the one at the position gets a gradient."""
+        extreme, at = value(call, x, dim, keepdim), position(call, x, dim, keepdim)
+
+        def picked() -> Value:
+            rows, axis = x.reshape(x.shape or (1,)), axis_of(x, dim)
+            places = at.reshape(resized(rows.shape, axis, 1))
+            return call.graph.emit("take_along", rows, places, axis=axis).reshape(extreme.shape)
+
+        return [extreme.with_gradient_of(picked), at]
 
 
 def _quantifier(op: str, operator: str) -> None:
@@ -93,7 +102,7 @@ def _spread(op: str, is_root: bool) -> None:
     ) -> list[Value] | Value:
         lost = unbiased if correction is None else correction
         variance, mean = reductions.variance_and_mean(call.wide(x), _axes(x, dim), lost, keepdim)
-        spread = variance.apply("sqrt") if is_root else variance
+        spread = reductions.flat_at_zero(variance).apply("sqrt") if is_root else variance
         return [spread, mean] if call.results[1:] else spread
 
 

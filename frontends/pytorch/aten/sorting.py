@@ -4,6 +4,8 @@ import math
 
 from meshloom.core.sizes import Size
 from meshloom.frontends.composites import indexing, sorting
+from meshloom.frontends.composites.arithmetic import is_nan
+from meshloom.frontends.composites.losses import total
 from meshloom.frontends.graph import Operand, Value
 from meshloom.frontends.pytorch.table import Call, axis_of, common_type, rule
 
@@ -43,7 +45,14 @@ def _median(op: str, skip_nan: bool) -> None:
         rows = x if dim is not None and x.rank else x.flatten()
         found = sorting.median(rows, axis_of(rows, dim or 0), skip_nan)
         value, position = (each.reshape(call.shape) for each in found)
-        return value if dim is None else [value, position]
+        if dim is not None:
+            return [value, position]
+
+        def mean_of_equals() -> Value:
+            is_equal = rows.equals(value) | (is_nan(rows) & is_nan(value))
+            return total(rows.where(is_equal, 0)) / total(rows.like(is_equal))
+
+        return value.with_gradient_of(mean_of_equals)
 
 
 _median("median", skip_nan=False)

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: the backward pass, derived from each op's kernel."""
