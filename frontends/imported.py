@@ -11,6 +11,9 @@ from xdsl.dialects.builtin import ModuleOp
 from meshloom.core.convention import Convention
 from meshloom.core.dtypes import DType
 
+KEY = "training.key"
+"""The last input of a model that is imported for training, from which its random ops draw."""
+
 
 @dataclass(frozen=True)
 class External:
@@ -79,3 +82,6 @@ class Imported:
 
     result_name: str = ""
     """That of a single result, which the convention gives bare."""
+
+    written: Sequence[str] = ()
+    """In a model that is imported for training, the buffers whose new values end its results."""

@@ -11,7 +11,7 @@ from meshloom.frontends.pytorch.failures import tracing
 from meshloom.frontends.pytorch.guards import any_sizes
 from meshloom.frontends.pytorch.importer import is_known
 from meshloom.frontends.pytorch.integer_forms import by_factors, exact_linspace, exact_resize
-from meshloom.frontends.pytorch.mutation import has_hidden_writes
+from meshloom.frontends.pytorch.mutation import has_hidden_writes, is_write
 from meshloom.frontends.pytorch.table import rule_for
 
 # Export keeps these whole, though PyTorch can write them in other ATen ops.
@@ -34,12 +34,14 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: function for op, function in known.items() if not rule_for(op)}
 
 
-def decomposed(program: ExportedProgram) -> ExportedProgram:
+def decomposed(program: ExportedProgram, functional: bool = False) -> ExportedProgram:
     """The program without unknown ops and hidden writes, as far as PyTorch can remove them.
 
     That means tracing it again, which is slower than the export itself, so it is done only at need.
+    A `functional` program has no writes at all.
     """
-    if all(map(is_known, program.graph.nodes)) and not has_hidden_writes(program):
+    writes = any(map(is_write, program.graph.nodes)) if functional else has_hidden_writes(program)
+    if all(map(is_known, program.graph.nodes)) and not writes:
         return program
     with tracing(), any_sizes():
         result: ExportedProgram = program.run_decompositions(decompositions())

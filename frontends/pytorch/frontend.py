@@ -33,13 +33,14 @@ from meshloom.frontends.pytorch.calling import (
 )
 from meshloom.frontends.pytorch.decomposing import decomposed
 from meshloom.frontends.pytorch.eager import Eager
+from meshloom.frontends.pytorch.effects.autograd import refuse_hooks, with_autograd
 from meshloom.frontends.pytorch.effects.reachable import Reachable
 from meshloom.frontends.pytorch.effects.repeating import Call, check_repeatable
-from meshloom.frontends.pytorch.effects.watching import Effects
+from meshloom.frontends.pytorch.effects.watching import Around, Effects
 from meshloom.frontends.pytorch.exporting import Example
 from meshloom.frontends.pytorch.guards import given_guards, recorded_decisions, shape_guards
 from meshloom.frontends.pytorch.importer import import_graph
-from meshloom.frontends.pytorch.mutation import not_a_buffer
+from meshloom.frontends.pytorch.mutation import Writes, not_a_buffer
 from meshloom.frontends.pytorch.source import place
 from meshloom.frontends.pytorch.symbols import Symbols, input_nodes
 from meshloom.frontends.pytorch.weights import Weights
@@ -77,6 +78,7 @@ def import_torch(
     dynamic: Dynamic | None = None,
     *,
     rename: Callable[[str], str] = str,
+    training: bool = False,
 ) -> Imported:
     """Imports a model, which it leaves unchanged.
 
@@ -84,6 +86,9 @@ def import_torch(
     single one. An exported program brings its own.
     `dynamic` maps an input's name and a dimension to the name of a symbol.
     `rename` gives the IR's name for each path to a weight or a submodule.
+
+    For `training`, the function has no state, and keeps what its gradient depends on. It takes a
+    last input, the key for random ops. Its last results are the new values of `Imported.written`.
     """
     if not isinstance(model, nn.Module | ExportedProgram):
         raise ModelError(
@@ -99,12 +104,18 @@ def import_torch(
         return _imported(given, signature, (args, kwargs), dynamic or {}, rename)
     example, orders = Example(model, args, kwargs, dynamic or {}), dict[str, Sequence[int]]()
 
+    if training:
+        refuse_hooks(model)
+
+    def export(around: Around) -> ExportedProgram:
+        return example.export(orders, with_autograd(around) if training else around)
+
     def traced() -> _Trace:
         with recorded_decisions() as decisions:
-            program = example.export(orders, partial((effects := Effects()).record, model))
+            program = export(partial((effects := Effects()).record, model))
         for tensor, write in written_constants(program):
             raise not_a_buffer(Reachable({"": model}).name_of(tensor), place(write))
-        return _Trace(model, program, decisions, effects)
+        return _Trace(model, program, decisions, effects, training)
 
     def for_strides(wanted: Mapping[str, Sequence[int]]) -> _Trace:
         orders.update(wanted)
@@ -113,7 +124,7 @@ def import_torch(
     with _adapted(model):
         trace = traced()
         imported = _imported(trace, signature, (args, kwargs), dynamic or {}, rename, for_strides)
-        check_repeatable(model, trace.effects, partial(example.export, orders), example.resized)
+        check_repeatable(model, trace.effects, export, example.resized)
     paths = [rename(path) for path, _ in model.named_modules(remove_duplicate=False)]
     return replace(imported, modules=paths)
 
@@ -123,6 +134,7 @@ class _Trace(NamedTuple):
     program: ExportedProgram
     decisions: Sequence[sympy.Basic]
     effects: Effects
+    training: bool = False
 
 
 def _imported(
@@ -134,7 +146,7 @@ def _imported(
     for_strides: Callable[[Mapping[str, Sequence[int]]], _Trace] | None = None,
 ) -> Imported:
     """`for_strides` traces again, where the examples' order in memory turns out to matter."""
-    model, program, decisions, effects = trace
+    model, program, decisions, effects, training = trace
     convention, defaults = convention_of(program, signature), default_leaves(signature)
     names = convention.inputs
     examples = dict(zip(names, convention.flatten(*call, torch_parts, defaults), strict=True))
@@ -148,11 +160,12 @@ def _imported(
     convention = replace(convention, orders=orders, anchored=anchored)
     flatten = partial(convention.flatten, parts=torch_parts, defaults=defaults)
     flatten(*call)
-    weights, program = Weights.of(program, rename), decomposed(program)
+    weights, program = Weights.of(program, rename), decomposed(program, functional=training)
+    writes = Writes.of(program, in_place=not training)
     dimensions = named_dimensions(by_full_names(dynamic, signature), examples)
     conditions = [*decisions, *dependence.conditions, *shape_guards(program)]
     symbols = Symbols(program, names, dimensions, conditions)
-    module = import_graph(program, symbols, names, weights.names, rename)
+    module = import_graph(program, symbols, names, weights.names, rename, writes, training)
     verify(module)
     return Imported(
         module,
@@ -165,6 +178,7 @@ def _imported(
         defaults,
         unsaved=weights.unsaved,
         source=Eager(model, call, weights.names, flatten),
+        written=[weights.names[path] for path in writes.replacements if training],
     )
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from meshloom.dialects.relax.function import Role
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.syntax import Spec
 from meshloom.frontends.graph import Graph, Value
+from meshloom.frontends.imported import KEY
 from meshloom.frontends.pytorch import aten  # noqa: F401  (fills the table)
 from meshloom.frontends.pytorch.mutation import COPIES, Writes
 from meshloom.frontends.pytorch.source import frame_of, location, place
@@ -62,9 +64,11 @@ def import_graph(
     inputs: Sequence[str],
     weights: Mapping[str, str],
     rename: Callable[[str], str],
+    writes: Writes,
+    training: bool,
 ) -> ModuleOp:
     """`inputs` name the tensor inputs in order, and `weights` gives each path's name in the IR."""
-    importer = _Importer(symbols, Writes.of(program))
+    importer = _Importer(symbols, writes, training)
     importer.declare(program, inputs, weights)
     problems: dict[str, dict[object, Node]] = {}
     for node in program.graph.nodes:
@@ -95,8 +99,10 @@ def import_graph(
 
 
 class _Importer:
-    def __init__(self, symbols: Symbols, writes: Writes) -> None:
+    def __init__(self, symbols: Symbols, writes: Writes, training: bool) -> None:
         self.graph = Graph(symbols.assumptions)
+        self.graph.is_differentiated = self._training = training
+        self._keys: Iterator[Value] | None = None
         self.values: dict[Node, Any] = {}
         self._symbols = symbols
         self._writes = writes
@@ -116,6 +122,13 @@ class _Importer:
             self.values[node] = argument("input", name, node)
         state = {weights[path] for path in self._writes.paths}
         preset = {weights[path] for path in self._writes.preset}
+        if self._training:
+            key, state, preset = (
+                self.graph.argument("input", KEY, Spec((), DType.I64)),
+                set(),
+                set(),
+            )
+            self._keys = (key + draw for draw in count())
         declared: dict[str, Value] = {}
         nodes = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
@@ -131,7 +144,11 @@ class _Importer:
 
     def finish(self, results: Sequence[Value]) -> ModuleOp:
         """Buffers get their new values last. A result may be an old one."""
-        if replacements := self._writes.replacements.items():
+        replacements = self._writes.replacements.items()
+        if self._training:
+            pairs = ((self._held[path], self.values[node]) for path, node in replacements)
+            results = [*results, *(old.like(new).broadcast(old.shape) for old, new in pairs)]
+        elif replacements:
             results = list(map(copied, results))
             replace_all([(self._held[path], self.values[node]) for path, node in replacements])
         return self.graph.finish(results)
@@ -193,7 +210,7 @@ class _Importer:
         arguments = self._resolve(rule.arguments(node))
         if any(isinstance(value, torch.SymBool) for value in arguments.values()):
             raise ModelError("a comparison of dynamic sizes cannot be its argument")
-        made = rule.function(Call(self.graph, specs, node, self._symbols), **arguments)
+        made = rule.function(Call(self.graph, specs, node, self._symbols, self._keys), **arguments)
         if isinstance(made, Value):
             return self._detached(_checked(made, specs[0]))
         return [self._detached(_checked(*pair)) for pair in zip(made, specs, strict=False)]

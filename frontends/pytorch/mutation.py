@@ -79,8 +79,8 @@ class Writes:
     """Those of either kind that may start with something other than zeros."""
 
     @staticmethod
-    def of(program: ExportedProgram) -> Writes:
-        """Refuses a write to anything but a buffer."""
+    def of(program: ExportedProgram, in_place: bool = True) -> Writes:
+        """Refuses a write to anything but a buffer. Without `in_place`, all are replacements."""
         signature = program.graph_signature
         buffers, replacements = signature.inputs_to_buffers, {}
         finals = list(filter(is_write, program.graph.nodes))
@@ -98,7 +98,7 @@ class Writes:
                 )
             if spec.target is None or spec.target not in buffers.values():
                 raise not_a_buffer(spec.target, place(node))
-            if _is_in_place(node, spec.target, buffers):
+            if in_place and _is_in_place(node, spec.target, buffers):
                 finals.append(node)
             else:
                 replacements[spec.target] = node

@@ -8,7 +8,7 @@ dropped unseen.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -25,7 +25,10 @@ from meshloom.frontends.pytorch.symbols import Symbols
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 
-_SYNONYMS = {"self": "x", "input": "x", "mat2": "other", "vec": "other", "dims": "dim"}
+_SYNONYMS = {
+    **{"self": "x", "input": "x", "mat2": "other", "vec": "other"},
+    **{"dims": "dim", "from": "low"},
+}
 # These say where and how elements are stored, and nothing about their values.
 _STORAGE = frozenset({"device", "pin_memory", "memory_format", "non_blocking", "copy", "layout"})
 
@@ -35,13 +38,14 @@ class Call:
     """One use of an op, with the types that PyTorch gave its results.
 
     A rule may leave a 16-bit result in f32: the importer rounds it. It may leave out the last
-    results, where they serve only gradients.
+    results, where they serve only gradients. In training, `keys` gives one for each random draw.
     """
 
     graph: Graph
     results: Sequence[Spec]
     node: Node
     symbols: Symbols
+    keys: Iterator[Value] | None = None
 
     @property
     def shape(self) -> Shape:

@@ -11,6 +11,7 @@ from meshloom.frontends.pytorch.aten import (  # noqa: F401
     norms,
     padding,
     pooling,
+    random,
     reductions,
     sampling,
     scattering,

@@ -1,6 +1,5 @@
-"""Activation functions and dropout."""
+"""Activation functions."""
 
-from meshloom.core.errors import ModelError
 from meshloom.frontends.composites import activations
 from meshloom.frontends.graph import Value
 from meshloom.frontends.pytorch.aten.arithmetic import clamp, unary
@@ -40,20 +39,3 @@ def elu(call: Call, x: Value, alpha: float, scale: float, input_scale: float) ->
 @rule("softplus")
 def softplus(call: Call, x: Value, beta: float, threshold: float) -> Value:
     return activations.softplus(x, beta, threshold)
-
-
-def refuse_dropout(probability: float) -> None:
-    if probability:
-        raise ModelError("dropout is random in training mode; call model.eval()")
-
-
-@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def dropout(call: Call, x: Value, p: float, train: bool) -> Value:
-    refuse_dropout(p * train)
-    return x
-
-
-@rule("native_dropout")
-def dropout_with_mask(call: Call, x: Value, p: float, train: bool | None) -> list[Value]:
-    kept = call.graph.tensor(True, call.results[1].dtype).broadcast(x.shape)
-    return [dropout(call, x, p, train is not False), kept]

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Size
 from meshloom.frontends.composites import contractions
 from meshloom.frontends.composites.einsum import einsum
 from meshloom.frontends.graph import Value
-from meshloom.frontends.pytorch.aten.activations import refuse_dropout
+from meshloom.frontends.pytorch.aten.random import dropped
 from meshloom.frontends.pytorch.table import Call, rule
 
 
@@ -119,10 +120,10 @@ def attention(
     is_causal: bool,
     scale: float | None,
 ) -> Value:
-    refuse_dropout(dropout_p)
     width = query.shape[-1]
     if scale is None and isinstance(width, int):
         scale = 1 / math.sqrt(width or 1)
     if not isinstance(scale, int | float):
         raise ModelError("its scale depends on a dynamic size")
-    return contractions.attention(query, key, value, attn_mask, scale, is_causal)
+    drop = partial(dropped, call, p=dropout_p) if dropout_p else None
+    return contractions.attention(query, key, value, attn_mask, scale, is_causal, drop)

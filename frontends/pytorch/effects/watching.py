@@ -121,6 +121,14 @@ def _named_arguments(
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
+def written_by(function: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that a call of a torch function overwrites."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    is_in_place = _IN_PLACE.fullmatch(name) or kwargs.get("inplace")
+    targets = pytree.tree_leaves(args[:1] if is_in_place else kwargs.get("out"))
+    return [each for each in targets if isinstance(each, Tensor)]
+
+
 class _Unseen(TorchFunctionMode):
     """Handles the uses of a tensor that leave no op in a trace."""
 
@@ -152,10 +160,8 @@ class _Unseen(TorchFunctionMode):
 
     def _refuse_real_write(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         """Only weights, buffers and inputs are fake. A write to another tensor would be made."""
-        name = getattr(function, "__name__", "").partition(".")[0]
-        is_in_place = _IN_PLACE.fullmatch(name) or kwargs.get("inplace")
-        for target in pytree.tree_leaves(args[:1] if is_in_place else kwargs.get("out")):
-            if isinstance(target, Tensor) and not is_fake(target):
+        for target in written_by(function, args, kwargs):
+            if not is_fake(target):
                 base = target if target._base is None else target._base
                 if path := self._name_of(target) or self._name_of(base):
                     raise not_a_buffer(path, place_here())

@@ -1,0 +1,167 @@
+"""Tracing a model for training: what only autograd would see becomes ops of the graph.
+
+An op under `no_grad` gets detached operands, and a norm's update of its running statistics is
+written out. What would change a gradient in any other way is refused.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
+
+from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.effects.watching import Around, written_by
+from meshloom.frontends.pytorch.source import place_here
+
+_HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
+_DETACHING = Tensor.detach, torch.detach, torch.ops.aten.detach, torch.ops.aten.detach.default
+_BELOW = Tensor.lt, Tensor.__lt__, torch.lt
+
+
+def with_autograd(around: Around) -> Around:
+    def run(call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        own = patch.object(torch.autograd.Function, "apply", classmethod(_apply))
+        with _Autograd(), own, torch.enable_grad():
+            return around(call, args, kwargs)
+
+    return run
+
+
+def refuse_hooks(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise ModelError(f'"{name}" has a hook on its gradient, which would never run')
+
+
+def _needs_gradient(*values: Any) -> bool:
+    return any(isinstance(x, Tensor) and x.requires_grad for x in pytree.tree_leaves(values))
+
+
+_APPLY: Any = inspect.getattr_static(torch.autograd.Function, "apply").__func__
+
+
+def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    """The compiler decides by itself what to recompute, so a checkpointed call is a plain one."""
+    if function is CheckpointFunction:
+        return args[0](*args[2:])
+    is_checkpoint = function.__module__ == CheckpointFunction.__module__
+    if torch.is_grad_enabled() and _needs_gradient(args, kwargs) and not is_checkpoint:
+        raise ModelError(
+            f"the model calls {function.__name__}, whose own backward would never run"
+            f"{place_here()}\n  write it in tensor ops, with detach() where no gradient should flow"
+        )
+    return _APPLY(function, *args, **kwargs)
+
+
+class _Autograd(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._detached: dict[int, torch.UntypedStorage] = {}
+        self._uniform: dict[int, Tensor] = {}
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch._C._set_grad_enabled:
+            # Export would wrap the region in a call, which it later inlines without a trace.
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        if function in _HOOKS:
+            raise ModelError(f"a hook on a gradient would never run{place_here()}")
+        if function in _DETACHING:
+            return self._detach(args[0])
+        # LayerDrop branches on this, even where its probability is zero.
+        is_drawn = function in _BELOW and id(args[0]) in self._uniform and not args[0].ndim
+        if is_drawn and [type(x) in (int, float) and x <= 0 for x in args[1:]] == [True]:
+            return False
+        for target in written_by(function, args, kwargs):
+            self._check_write(target)
+        function = _WRITTEN_OUT.get(function, function)
+        is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
+        if torch.is_grad_enabled() or is_attribute or not _needs_gradient(args, kwargs):
+            result = function(*args, **kwargs)
+        else:
+            result = self._without_gradient(function, args, kwargs)
+        if function is torch.rand:
+            self._uniform[id(result)] = result
+        return result
+
+    def _detach(self, x: Tensor) -> Tensor:
+        if x.requires_grad and not x.is_leaf:
+            self._detached[id(x.untyped_storage())] = x.untyped_storage()
+        return x.detach()
+
+    def _without_gradient(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        originals: dict[int, Tensor] = {}
+
+        def detached(x: Tensor) -> Tensor:
+            if not x.requires_grad:
+                return x
+            originals[id(new := self._detach(x))] = x
+            return new
+
+        args, kwargs = pytree.tree_map_only(Tensor, detached, (args, dict(kwargs)))
+        result = function(*args, **kwargs)
+        # An op that gives back its operand, such as `float()`, leaves it its gradient.
+        return originals.get(id(result), result)
+
+    def _check_write(self, target: Tensor) -> None:
+        """Autograd would pass the gradient straight through such a write."""
+        if target.requires_grad:
+            is_hidden = not torch.is_grad_enabled() and not target.is_leaf
+        else:
+            is_hidden = id(target.untyped_storage()) in self._detached
+        if is_hidden:
+            raise ModelError(
+                "the model writes to a tensor that has a gradient, hidden from autograd"
+                f"{place_here()}\n  write to a clone, or compute a new tensor"
+            )
+
+
+def _track(running: Tensor | None, new: Tensor, momentum: float) -> None:
+    if running is not None:
+        running.copy_(running * (1 - momentum) + new * momentum)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.detach().to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
+    call = inspect.signature(functional.batch_norm).bind(*args, **kwargs)
+    call.apply_defaults()
+    x, mean, variance, weight, bias, training, momentum, eps = call.args
+    if not training or (mean is None and variance is None):
+        return functional.batch_norm(*call.args)
+    biased, average = torch.var_mean(_wide(x), [0, *range(2, x.ndim)], correction=0)
+    count = x.numel() // x.shape[1]
+    _track(mean, average, momentum)
+    _track(variance, biased * count / (count - 1), momentum)
+    return functional.batch_norm(x, None, None, weight, bias, True, momentum, eps)
+
+
+def _instance_norm(*args: Any, **kwargs: Any) -> Tensor:
+    call = inspect.signature(functional.instance_norm).bind(*args, **kwargs)
+    call.apply_defaults()
+    x, mean, variance, weight, bias, uses_input, momentum, eps = call.args
+    if not uses_input or (mean is None and variance is None):
+        return functional.instance_norm(*call.args)
+    variances, averages = torch.var_mean(_wide(x), list(range(2, x.ndim)))
+    _track(mean, averages.mean(0), momentum)
+    _track(variance, variances.mean(0), momentum)
+    return functional.instance_norm(x, None, None, weight, bias, True, momentum, eps)
+
+
+_WRITTEN_OUT: dict[Any, Any] = {
+    functional.batch_norm: _batch_norm,
+    functional.instance_norm: _instance_norm,
+}
+"""Their ops update running statistics without saying so."""
