@@ -4,6 +4,9 @@ WHEELS ?= build/wheels
 BIN := .venv/bin
 SOURCES := core dialects driver frontends inspection llm lowering passes runtime tools training
 
+# Hundreds of the tests' processes would each compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo quick test lint docs gpu-wheels gpu-check
 
 .venv/installed: pyproject.toml constraints.txt

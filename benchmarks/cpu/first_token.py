@@ -20,6 +20,7 @@ from cpu.options import Options
 from cpu.results import MESHLOOM, Result, Row, Target, WrongAnswer
 from cpu.timing import best_turns, seconds
 
+_CHECKOUT = Path(__file__).parents[2]
 _PROMPT = "1 2 3 4 5 6 7 8"
 _COMMAND = "import sys; from meshloom.tools.meshloom import main; sys.exit(main())"
 
@@ -55,10 +56,12 @@ def _first_token(options: Options) -> Iterator[Result]:
         return seconds(partial(generate, variables))
 
     with tempfile.TemporaryDirectory() as folder:
-        systems = {MESHLOOM: {"MESHLOOM_CACHE_DIR": f"{folder}/own"}}
-        if options.baseline:
-            _install(options.baseline, site := Path(folder, "site"))
-            systems["baseline"] = {"MESHLOOM_CACHE_DIR": f"{folder}/other", "PYTHONPATH": str(site)}
+        systems = {}
+        for name, checkout in {MESHLOOM: _CHECKOUT, "baseline": options.baseline}.items():
+            if checkout:
+                _install(checkout, site := Path(folder, name, "site"))
+                cache = f"{folder}/{name}/cache"
+                systems[name] = {"MESHLOOM_CACHE_DIR": cache, "PYTHONPATH": str(site)}
         for part, speedup in (("cold", 1 / 1.2), ("warm", 1)):
             turns = {name: partial(turn, each, part == "cold") for name, each in systems.items()}
             times = best_turns(turns, options.rounds)
