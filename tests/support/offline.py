@@ -12,6 +12,7 @@ from meshloom.core.executable import Launch
 from meshloom.core.sizes import evaluate, leaves
 from meshloom.runtime.targets.launching import launch_options
 from meshloom.runtime.targets.source import define
+from meshloom.runtime.targets.spills import register_limit, spilled_bytes
 
 SM90_SHARED_MEMORY = 232_448
 
@@ -23,7 +24,7 @@ def target_of(gpu):
 
 
 def compile_launch(executable, launch, worker=0):
-    """With the alignment that a real launch would report."""
+    """With the alignment that a real launch would report, and the registers that it would get."""
     kernel = launch.kernel
     function = define(kernel.name, kernel.source)
     dtypes = [executable.tensors[tensor].dtype for tensor in launch.tensors]
@@ -39,13 +40,20 @@ def compile_launch(executable, launch, worker=0):
     source = ASTSource(
         function, dict(zip(function.arg_names, types, strict=True)), constants, aligned
     )
-    return triton.compile(source, target_of(executable.gpu), launch_options(kernel))
+    target, options = target_of(executable.gpu), launch_options(kernel)
+    while "cubin" in (compiled := triton.compile(source, target, options)).asm:
+        limit = register_limit(*resources(compiled), kernel.warps)
+        if (limit or 0) <= options.get("maxnreg", 0):
+            break
+        options["maxnreg"] = limit
+    return compiled
 
 
 def resources(compiled):
     """The registers of a thread, and the bytes of them that it spills."""
     if "cubin" in compiled.asm:
-        return read_cubin(lambda start, size: compiled.asm["cubin"][start : start + size])[1:]
+        cubin = read_cubin(lambda start, size: compiled.asm["cubin"][start : start + size])
+        return cubin.registers, spilled_bytes(cubin.local_bytes, cubin.ptx)
     registers, spilled = (
         int(re.search(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"])[1])
         for name in ("vgpr_count", "private_segment_fixed_size")

@@ -15,6 +15,7 @@ from meshloom.core.executable import Descriptor, KernelCode
 from meshloom.core.gpus import Gpu
 from meshloom.runtime.session.session import open_session
 from meshloom.runtime.targets import compiling, devices, launching
+from meshloom.runtime.targets.spills import register_limit
 from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 PLAIN = """
@@ -122,3 +123,19 @@ def test_a_card_that_cannot_run_the_kernels_is_refused(build, monkeypatch, found
 def test_a_gpu_that_is_not_listed_has_rates_to_plan_with():
     assert Gpu("sm_103", 227 << 10, 160).rates == Gpu.named("sm_100").rates
     assert Gpu("gfx90a", 64 << 10, 104).rates == Gpu.named("gfx942").rates
+
+
+@pytest.mark.parametrize(
+    ("registers", "spilled", "warps", "limit"),
+    [
+        (56, 0, 4, None),
+        (56, 8, 4, 64),
+        (96, 16, 4, 128),
+        (128, 8, 8, 255),
+        (32, 11_640, 4, 255),
+        (255, 24, 4, None),
+        (128, 8, 16, None),
+    ],
+)
+def test_a_spill_costs_as_little_occupancy_as_it_can(registers, spilled, warps, limit):
+    assert register_limit(registers, spilled, warps) == limit

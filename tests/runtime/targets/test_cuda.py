@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 import triton
-from graphs import Graph, N
+from graphs import Graph, N, check
 
 import meshloom as ml
 from meshloom.core.errors import ExecutionError
+from meshloom.runtime.targets import compiling, launching
 
 pytestmark = pytest.mark.gpu
 
@@ -74,6 +75,19 @@ def test_a_new_length_compiles_nothing(monkeypatch):
         for n in (112, 1, 16, 1030):
             np.testing.assert_allclose(program(np.ones((n, 32), np.float32)), 1 / n, rtol=1e-5)
     assert not compiled
+
+
+def test_a_kernel_that_spills_gets_more_registers(mock_driver, monkeypatch):
+    def run():
+        g = Graph()
+        check(g, g.softmax(g.input("x", 2, 2000), axis=1), target="cuda")
+
+    usual = launching.launch_options
+    monkeypatch.setattr(launching, "launch_options", lambda code: usual(code) | {"maxnreg": 24})
+    run()
+    monkeypatch.setattr(compiling, "register_limit", lambda *resources: None)
+    with pytest.raises(ExecutionError, match=r"spills \d+ bytes"):
+        run()
 
 
 class Counting(torch.nn.Module):

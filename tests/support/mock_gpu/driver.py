@@ -7,35 +7,40 @@ import subprocess
 import tempfile
 import traceback
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import ptx
 import triton
 
+from meshloom.runtime.targets.spills import spilled_bytes
 from mock_gpu import devices
 
 _modules = [None]
+"""By handle: a cubin, and its GPU."""
+_parse = cache(ptx.parse)
 _kept = []
 """C holds pointers to these."""
 
 
-def _load(cubin):
+def _load(image):
     devices.not_capturing("loading a module")
-    text, registers, spilled = ptx.read_cubin(
-        lambda offset, size: ctypes.string_at(cubin + offset, size)
-    )
-    gpu, module = devices.this_thread.context, ptx.parse(text)
-    found = devices.properties(gpu)
-    if re.search(r"\.target sm_(\d+)", text)[1] != f"{found.major}{found.minor}":
+    cubin = ptx.read_cubin(lambda offset, size: ctypes.string_at(image + offset, size))
+    found = devices.properties(gpu := devices.this_thread.context)
+    if re.search(r"\.target sm_(\d+)", cubin.ptx)[1] != f"{found.major}{found.minor}":
         devices.refuse("no kernel image is available for execution on the device")
-    _modules.append((module, gpu))
-    devices.note("load", module.entry.name, registers, spilled)
+    _modules.append((cubin, gpu))
+    devices.note("load")
     return len(_modules) - 1
 
 
 def _launch(handle, ctas, threads, shared_bytes, stream, dependent, pointers):
-    (module, gpu), entry = _modules[handle], _modules[handle][0].entry
+    cubin, gpu = _modules[handle]
+    module = _parse(cubin.ptx)
+    entry = module.entry
+    # A GPU would run it, slowly. This is what holds every kernel of every test to its registers.
+    if spilled := spilled_bytes(cubin.local_bytes, cubin.ptx):
+        devices.refuse(f"{entry.name} spills {spilled} bytes beside {cubin.registers} registers")
     if gpu != devices.this_thread.context:
         devices.refuse("a kernel was launched in another context than its own")
     if threads != module.threads:
@@ -89,6 +94,9 @@ def install():
         CFUNCTYPE(c_int, c_uint64)(lambda address: devices.owner(address)[1] is not None),
         CFUNCTYPE(c_int, c_void_p)(_reported(_load, lambda message: 0)),
         CFUNCTYPE(*launching)(_reported(_launch, lambda message: message)),
+        CFUNCTYPE(c_int, c_int, c_char_p)(
+            lambda handle, name: getattr(_modules[handle][0], name.decode())
+        ),
     ]
     _kept.append(callbacks)
     table = (c_void_p * len(callbacks)).in_dll(ctypes.CDLL(_build()), "mock")

@@ -14,6 +14,7 @@ struct {
   int (*load)(const void *cubin); // A handle, or 0.
   const char *(*launch)(int handle, unsigned ctas, unsigned threads, unsigned shared_bytes,
                         uint64_t stream, int dependent, void **parameters); // Why not, or NULL.
+  int (*resource)(int handle, const char *name);
 } mock;
 
 static _Thread_local const char *reason = "no error";
@@ -106,7 +107,19 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
-  *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0;
+  switch (attribute) {
+  case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+    *value = 1024;
+    break;
+  case CU_FUNC_ATTRIBUTE_NUM_REGS:
+    *value = mock.resource((intptr_t)function, "registers");
+    break;
+  case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES:
+    *value = mock.resource((intptr_t)function, "local_bytes");
+    break;
+  default:
+    *value = 0;
+  }
   return CUDA_SUCCESS;
 }
 

@@ -1,6 +1,5 @@
 """What ptxas records in a cubin, which is an ELF file."""
 
-import re
 import struct
 from collections import defaultdict
 from typing import NamedTuple
@@ -9,11 +8,11 @@ _SIZED, _FRAME_SIZE, _REGISTER_COUNT = 0x04, 0x11, 0x2F
 
 
 class Cubin(NamedTuple):
-    """`spilled` is the bytes of a thread's stack that are not arrays of the PTX."""
+    """`local_bytes` is a thread's stack, which holds the PTX's arrays and the spilled registers."""
 
     ptx: str
     registers: int
-    spilled: int
+    local_bytes: int
 
 
 def read_cubin(read):
@@ -32,6 +31,4 @@ def read_cubin(read):
         end = 4 + length * (form == _SIZED)
         attributes[attribute].append(int.from_bytes(info[end - 4 : end], "little"))
         info = info[end:]
-    arrays = sum(-(int(n) // -16) * 16 for n in re.findall(r"__local_depot\d+\[(\d+)\]", text))
-    spilled = max(max(attributes[_FRAME_SIZE]) - arrays, 0)
-    return Cubin(text, max(attributes[_REGISTER_COUNT]), spilled)
+    return Cubin(text, max(attributes[_REGISTER_COUNT]), max(attributes[_FRAME_SIZE]))
