@@ -15,6 +15,7 @@ LEVELS = {
     "choose-layouts": 2,
     "compact-buffers": 2,
     "merge-collectives": 3,
+    "join-launches": 3,
     "chain-launches": 3,
 }
 """The lowest level at which each optional pass runs. Meshloom's other passes always run."""

@@ -11,7 +11,7 @@ from meshloom.core.bounds import Axis, Ranges
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import product, var
-from meshloom.dialects.tir.kernel import Block, Kernel, Statement, buffers_used
+from meshloom.dialects.tir.kernel import Block, Kernel, Statement
 from meshloom.dialects.tir.terms import (
     Buffer,
     Term,
@@ -100,15 +100,16 @@ def _gains(found: MultiOutput) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def multi_output(kernel: Kernel) -> MultiOutput | None:
-    """Finds attention after updates of its cache, or a matmul after the producer of its rows."""
+    """Finds attention after updates of its cache, or a matmul after the producer of its rows or
+    after work that it does not need.
+    """
     *sides, main = parts(kernel)
     if not sides or any(len(nests(part)) != 1 for part in (*sides, main)):
         return None
     *earlier, last = nests(kernel)
     results = [nest.buffer for nest in (*earlier, last)]
     sources = {read.buffer for nest in earlier for read in nest.reads}
-    independent = len(set(results)) == len(results) and sources.isdisjoint(results)
-    if not independent or not set(results[:-1]) <= set(buffers_used(main.body)):
+    if len(set(results)) < len(results) or not sources.isdisjoint(results):
         return None
     if (alone := _without_reading(main, sides)) is None or len(nests(alone)) != 1:
         return None

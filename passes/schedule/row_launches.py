@@ -17,7 +17,7 @@ from meshloom.dialects.tir.terms import (
     select,
     substitute_term,
 )
-from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
+from meshloom.passes.analysis.structure import most_points, used_by
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiling import grid_axes, widest
 
@@ -29,15 +29,34 @@ _CHUNK, _MOST_CHUNKS = 2048, 512
 
 def launch_rows(out: Launches, nest: Block) -> None:
     split = out.target.generator == "triton" and _would_idle(nest, out.target.gpu)
-    nest = after_chunks(out, nest, lambda each: out.write_each([each], ())) if split else nest
+    if split:
+        chunked: list[Block] = []
+        nest = after_chunks(out, nest, chunked.append)
+        for independent in _waves(chunked):
+            with out.as_one():
+                out.write_each(independent, ())
     out.write(nest, out.choose(out.row_tilings(nest), ()), (), spread=split)
 
 
 def _would_idle(nest: Block, gpu: Gpu) -> bool:
-    """Whether the rows are long, and too few to keep the GPU busy."""
+    """Whether the rows are long, and may be too few to keep the GPU busy. If they turn out to be
+    many, chunks cost little: such rows would not stay in the cache between reductions anyway.
+    """
     lengths = (most_points(term.axes) or 0 for term in reductions(nest.value))
     long = min(lengths, default=0) >= _LONG_ROW
-    return long and has_at_most(grid_axes(nest), gpu.processors // 4)
+    return long and (most_points(grid_axes(nest)) or 0) <= gpu.processors // 4
+
+
+def _waves(nests: list[Block]) -> list[list[Block]]:
+    """Each nest is in the first wave after all those that it reads."""
+    waves: list[list[Block]] = []
+    for nest in nests:
+        sources = {read.buffer for read in nest.reads}
+        after = (n + 1 for n, wave in enumerate(waves) if any(b.buffer in sources for b in wave))
+        number = max(after, default=0)
+        waves += [[]] * (number == len(waves))
+        waves[number].append(nest)
+    return waves
 
 
 def after_chunks(

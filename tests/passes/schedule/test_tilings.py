@@ -138,3 +138,11 @@ def test_a_long_row_is_reduced_in_pieces(target, shape):
     flat = g.reshape(x, shape=(1, x.array.size))
     results = g.argmax(flat, axes=(1,)), g.softmax(flat, axis=1), g.sum(x, axes=axes)
     assert check(g, *results, target=target).launches == 3 + 3 + 2
+
+
+@on_triton
+def test_long_rows_of_any_number_share_launches_where_reductions_are_independent(target):
+    g = Graph(n=2)
+    x = g.input("x", N, 33_000, values=g.random.integers(-99, 99, (2, 33_000)))
+    span = g.subtract(g.max(x, axes=(1,)), g.min(x, axes=(1,)))
+    assert check(g, span, target=target).launches == 2
