@@ -13,6 +13,7 @@ from meshloom.driver.session_choice import choose_session
 from meshloom.llm.generator import Generator
 from meshloom.llm.language_model import LanguageModel
 from meshloom.llm.saved_model import open_model
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.session.options import SessionChoice
 
 
@@ -23,6 +24,7 @@ def compile_generator(
     adapter: str | PathLike[str] | None = None,
     context: int | None = None,
     slots: int | None = None,
+    cache_tokens: int | None = None,
     sampling: bool | None = None,
     scoring: bool = False,
     mesh: Mesh | None = None,
@@ -43,6 +45,7 @@ def compile_generator(
     adapter: the name or folder of a LoRA adapter, which is merged into the weights.
     context: the tokens that a slot holds. The default is 4096, up to the model's limit.
     slots: how many sequences the cache holds at a time. The default is 1.
+    cache_tokens: the tokens of the KV cache, which the slots share. The default fills them all.
     sampling: with False, a step draws no noise, and `stream` is only greedy.
     scoring: a step gives the logits of all its tokens, which makes `logprobs` fast.
     shard: "auto" has the compiler choose. The default is transformers' plan, if it has one.
@@ -66,6 +69,6 @@ def compile_generator(
     )
     added = None if adapter is None else fspath(adapter)
     opened = open_model(fspath(model), progress or silent, revision, added)
-    context = opened.usual_context if context is None else context
     sampling = isinstance(opened, LanguageModel) if sampling is None else sampling
-    return opened.compile(context, options, sampling, slots, scoring)
+    step = StepOptions(context, slots, sampling, scoring, cache_tokens)
+    return opened.compile(opened.as_usual(step), options)

@@ -52,6 +52,7 @@ class Port:
 
     `bound` says that it indexes a dimension of that length, so each value must be in `[0, bound)`.
     With `faults`, if its greatest element is `n > 0`, the call failed with `faults[-n]`.
+    Of a `sparse` state, much may never be written, and on the host that takes no memory.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Port:
     tensor: int
     bound: Size | None = None
     faults: tuple[str, ...] = ()
+    sparse: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,63 +2,39 @@
 
 from __future__ import annotations
 
-import json
-import secrets
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from meshloom.core.errors import ExecutionError
-from meshloom.driver.fitting import PREFILL_CHUNK
 from meshloom.inspection.program import Program
 from meshloom.inspection.report import Report
-from meshloom.llm.choosing import choose, log_softmax
-from meshloom.llm.logit_rules import LogitRules
-from meshloom.llm.openings import DETECTED, opening
+from meshloom.llm.engine.engine import Engine
+from meshloom.llm.engine.jobs import Job
+from meshloom.llm.engine.requests import Event, Request
+from meshloom.llm.engine.slots import Slots
+from meshloom.llm.openings import DETECTED
 from meshloom.llm.prompts import (
     NEW_TOKENS,
     Piece,
-    Request,
     as_list,
-    check_complete,
+    as_texts,
     check_prompt,
     check_tokens,
     each_prompt,
     each_recording,
 )
-from meshloom.llm.sampling import SEEDS, Sampling, whole_number
-from meshloom.llm.step_inputs import GREEDY, Row, step_inputs
+from meshloom.llm.sampling import Sampling, whole_number
+from meshloom.llm.step_inputs import Row, step_inputs
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.saved.compiled import Decoder
 
 if TYPE_CHECKING:
     from meshloom.frontends.huggingface import Features, Tokenizer
-
-_TOKEN = "output.1"
-_FEED = {"tokens": _TOKEN, "positions": "output.2"}
-_SCORED_CHUNK = 64
-"""Each of these tokens has a whole row of logits."""
-
-_Chosen = list[tuple[int, float | None]]
-"""A token for each prompt that is running, with its log-probability."""
-
-
-@dataclass(frozen=True)
-class _Choice:
-    """How the prompts of one stream get their tokens."""
-
-    sampling: Sampling
-    rules: LogitRules
-    logprobs: bool = False
-
-    @property
-    def needs_logits(self) -> bool:
-        return bool(self.rules or self.logprobs or self.sampling.min_p)
+    from meshloom.frontends.huggingface.text import Continuation
 
 
 class Generator:
@@ -75,7 +51,6 @@ class Generator:
         tokenizer: Tokenizer,
         features: Features | None = None,
     ) -> None:
-        self._features, self._sources = features, dict[int, Array]()
         self.step, self.decoder, self.tokenizer = step, decoder, tokenizer
         self.context, self.slots = decoder.context, decoder.slots
         self.vocabulary, self.stop_tokens = decoder.vocabulary, frozenset(decoder.stop_tokens)
@@ -84,9 +59,11 @@ class Generator:
         fixed = {name: value for name, value in inputs if name not in own}
         self.program = step.narrowed(fixed, result=0)
         """The step in the first slot, from `tokens` and `positions` to the logits alone."""
-        self._held: list[list[int]] = [[] for _ in range(self.slots)]
+        self.engine = Engine(step.session, decoder, features)
+        """What runs the prompts. A server adds its requests there, and then calls nothing here."""
+        self._features, self._slots = features, Slots(self.engine.runner)
         self._lock = threading.RLock()
-        self._writer: object = None
+        self._streamed: dict[Request, Job] = {}
 
     @property
     def report(self) -> Report:
@@ -95,7 +72,7 @@ class Generator:
     @property
     def lengths(self) -> tuple[int, ...]:
         """How many tokens `prefill` and `decode` have put into each slot."""
-        return tuple(map(len, self._held))
+        return tuple(map(self._slots.length, range(self.slots)))
 
     def close(self) -> None:
         self.step.close()
@@ -115,10 +92,11 @@ class Generator:
         with self._lock:
             slot = self._slot(slot)
             if source is not None:
-                if self.decoder.source is None or self._held[slot]:
+                if self.decoder.source is None or self._slots.length(slot):
                     raise ExecutionError("only an encoder-decoder's empty slot takes a source")
-                self._writer, self._sources[slot] = None, self._source(self._encoded(source, False))
-            return np.asarray(self._append({slot: tokens})[0])
+                source = self.engine.source_of(self._encoded(source, chat=False))
+            self._end_stream()
+            return np.asarray(self._slots.append({slot: tokens}, source)[0])
 
     def decode(self, tokens: Mapping[int, int]) -> Array:
         """Appends a token to each of these slots, in one step. Gives a row of logits for each, in
@@ -129,34 +107,25 @@ class Generator:
         ids = check_tokens("the step", tokens.values(), self.vocabulary)
         with self._lock:
             added = {self._slot(slot): [token] for slot, token in zip(tokens, ids, strict=True)}
-            return self._append(added) if added else np.empty((0, self.vocabulary), np.float32)
+            if not added:
+                return np.empty((0, self.vocabulary), np.float32)
+            self._end_stream()
+            return self._slots.append(added)
 
     def logprobs(self, text: str | Sequence[int]) -> Array:
         """The log-probability of each token of a text but the first, given those before it.
 
         It runs in an empty slot. Without `scoring`, that takes a step for each token.
         """
-        if self.decoder.source is not None:
-            raise ExecutionError("an encoder-decoder gives no probabilities to its prompt")
-        tokens = check_prompt(self._encoded(text, chat=False), self.context, self.vocabulary)
-        size = self._chunk if self.decoder.scoring else 1
-        found = [np.empty(0)]
-        with self._lock:
-            self._writer = None
-            for row in Row(self._empty_slots()[0], 0, tokens[:-1], length=len(tokens)).chunks(size):
-                results = self.step.session.call(self._inputs([row]))
-                logits = results[-1][0] if self.decoder.scoring else results[0]
-                following = tokens[row.start + 1 :][: len(logits)]
-                found.append(log_softmax(logits)[np.arange(len(logits)), following])
-        return np.concatenate(found)
+        job = self.engine.prepare(Request(self._encoded(text, chat=False), 0, prompt_logprobs=0))
+        (event,) = self._events({job.request: job})
+        return np.array([each.chosen for each in event.prompt_logprobs or ()])
 
     def reset(self, slot: int | None = None) -> None:
         """Empties a slot, or all of them."""
         with self._lock:
             for each in range(self.slots) if slot is None else [self._slot(slot)]:
-                self._held[each] = []
-                self._sources.pop(each, None)
-            self._recover()
+                self._slots.reset(each)
 
     def stream(
         self,
@@ -198,20 +167,20 @@ class Generator:
 
         The prompts run in the empty slots, and those that find none wait for one.
         """
-        sampling = Sampling.of(temperature, top_k, top_p, min_p)
-        rules = self._rules.changed(
+        settings = Request(
+            (),
+            max_new_tokens,
+            Sampling.of(temperature, top_k, top_p, min_p),
             repetition_penalty=repetition_penalty,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
+            stop_tokens=as_list("stop_tokens", stop_tokens),
+            logprobs=0 if logprobs else None,
         )
-        ends = check_tokens("stop_tokens", stop_tokens, self.vocabulary)
-        stops = [*_texts(stop), *_texts(self._generation.get("stop_strings") or ())]
         each = each_recording if self._features else each_prompt
-        encoded = [self._encoded(prompt, chat) for prompt in each(prompts)]
-        requests = self._requests(encoded, max_new_tokens, sampling, seed, ends)
-        for request in requests:
-            request.text = self.tokenizer.continuation(_known(request.prompt), stops)
-        return self._continued(requests, _Choice(sampling, rules, logprobs))
+        jobs = self._jobs([self._encoded(own, chat) for own in each(prompts)], settings, seed)
+        stops = [*as_texts(stop), *self.engine.stop_strings]
+        return self._pieces(jobs, [self._continuation(job, stops) for job in jobs])
 
     def generate(
         self,
@@ -224,29 +193,13 @@ class Generator:
         seed: int | None = None,
     ) -> Iterator[int]:
         """`stream` from the ids of one prompt to the new ids, with no text."""
-        sampling = Sampling.of(temperature, top_k, top_p)
-        requests = self._requests([prompt], max_new_tokens, sampling, seed)
-        if stops := _texts(self._generation.get("stop_strings") or ()):
-            requests[0].text = self.tokenizer.continuation(_known(requests[0].prompt), stops)
-        return (piece.token for piece in self._continued(requests, _Choice(sampling, self._rules)))
+        settings = Request((), max_new_tokens, Sampling.of(temperature, top_k, top_p))
+        (job,), stops = self._jobs([prompt], settings, seed), self.engine.stop_strings
+        text = self._continuation(job, stops) if stops else None
+        return (piece.token for piece in self._pieces([job], [text]))
 
-    @cached_property
-    def _generation(self) -> dict[str, Any]:
-        return dict(json.loads(self.decoder.generation))
-
-    @cached_property
-    def _rules(self) -> LogitRules:
-        return LogitRules.of(self._generation, self.vocabulary)
-
-    @property
-    def _chunk(self) -> int:
-        most = min(PREFILL_CHUNK, _SCORED_CHUNK) if self.decoder.scoring else PREFILL_CHUNK
-        return min(most, self.decoder.chunk or most)
-
-    def _source(self, prompt: Any) -> Array:
-        if self._features is not None:
-            return self._features.of(prompt)
-        return np.array(check_prompt(prompt, self.context, self.vocabulary), np.int64)
+    def _slot(self, slot: object) -> int:
+        return whole_number("a slot", slot, 0, self.slots - 1)
 
     def _encoded(self, prompt: Any, chat: bool) -> Any:
         if self._features is not None:
@@ -259,185 +212,74 @@ class Generator:
                 return list(prompt)
         return self.tokenizer.encode(prompt, chat=chat)
 
-    def _requests(
-        self,
-        prompts: Sequence[Sequence[int]],
-        count: int | None,
-        sampling: Sampling,
-        seed: object,
-        stop_tokens: Iterable[int] = (),
-    ) -> list[Request]:
-        _check_sampler(self.decoder, sampling)
-        seeds = (
-            as_list("seed", seed)
-            if isinstance(seed, list | tuple | range | np.ndarray)
-            else [seed] * len(prompts)
-        )
-        if any(each is None for each in seeds):
-            fresh = [secrets.randbelow(SEEDS) if each is None else each for each in seeds]
-            seeds = self.step.session.from_first(fresh) if sampling.temperature else fresh
+    def _jobs(self, prompts: Sequence[Any], settings: Request, seed: object) -> list[Job]:
+        if settings.sampling.temperature and not self.decoder.sampling:
+            raise ExecutionError(
+                "the model was compiled without sampling, so it takes no temperature"
+            )
+        is_listed = isinstance(seed, list | tuple | range | np.ndarray)
+        seeds = as_list("seed", seed) if is_listed else [seed] * len(prompts)
         if len(seeds) != len(prompts):
             raise ExecutionError(f"there are {len(seeds)} seeds for {len(prompts)} prompts")
-        count = None if count is None else whole_number("max_new_tokens", count, 0)
-        requests, ends = [], self.stop_tokens.union(stop_tokens)
-        for number, (prompt, given) in enumerate(zip(prompts, seeds, strict=True)):
-            source = None if self.decoder.source is None else self._source(prompt)
-            if source is None:
-                tokens = check_prompt(prompt, self.context, self.vocabulary)
-            elif len(tokens := opening(self._generation)) > self.context:
-                raise ExecutionError(f"an answer needs a context of at least {len(tokens)}")
-            # The last token is never fed back, and so needs no place in the cache.
-            wanted = min(NEW_TOKENS, self.context - len(tokens) + 1) if count is None else count
-            own = whole_number("the seed", given, 0)
-            requests.append(Request(number, tokens, wanted, self.context, own, ends, None, source))
-        return requests
+        pairs = zip(prompts, seeds, strict=True)
+        jobs = [self.engine.prepare(replace(settings, prompt=p, seed=own)) for p, own in pairs]
+        for job in jobs if settings.max_new_tokens is None else ():
+            job.wanted = min(job.wanted, NEW_TOKENS)
+        return jobs
 
-    def _continued(self, requests: Sequence[Request], choice: _Choice) -> Iterator[Piece]:
-        """Steps go on until a prompt ends. Then the next one takes its slot."""
-        waiting, running = deque(r for r in requests if r.wanted), dict[int, Request]()
-        cut: list[int] = []
-        on_host = choice.needs_logits or self.decoder.growing
-        # A GPU runs steps ahead. They can be repeated, unless they have moved a recurrent state.
-        leaves_early = any if self.decoder.chunk != 1 or on_host else all
+    def _continuation(self, job: Job, stops: Sequence[str]) -> Continuation:
+        return self.tokenizer.continuation([t for t in job.prompt if t != DETECTED], stops)
+
+    def _pieces(self, jobs: Sequence[Job], texts: Sequence[Continuation | None]) -> Iterator[Piece]:
+        numbers, cut = {job.request: number for number, job in enumerate(jobs)}, []
+        for event in self._events(pending := {job.request: job for job in jobs if job.wanted}):
+            number, finish = numbers[event.request], event.finish
+            assert event.token is not None and finish != "error"
+            text = texts[number]
+            added = text.add(event.token, is_last=finish is not None) if text else ""
+            if text and text.is_stopped:
+                finish = "stop"
+                with self._lock:
+                    self.engine.cancel(event.request)
+                    pending.pop(event.request, None)
+            piece = Piece(number, event.token, added, finish)
+            piece.logprob = event.logprobs.chosen if event.logprobs else None
+            cut += [number] * (finish == "context")
+            yield piece
+        for number in cut:
+            which, job = f"prompt {number} " * (len(jobs) > 1), jobs[number]
+            raise ExecutionError(
+                f"{which}stopped after {len(job.made)} of {job.wanted} new tokens: the context of "
+                f"{self.context} is full; ask for fewer, or compile for a larger context"
+            )
+
+    def _events(self, pending: dict[Request, Job]) -> Iterator[Event]:
+        """Runs the engine until no job is pending, or something else uses the model."""
         with self._lock:
-            self._writer, turns = (this_stream := object()), None
-        while waiting or running:
+            self._end_stream()
+            if not self.engine.is_idle:
+                raise ExecutionError("the engine has requests of its own; finish or cancel them")
+            self._streamed, has_stepped = pending, False
+            for job in pending.values():
+                self.engine.start(job)
+        while pending:
             with self._lock:
-                # A loop notices other uses of the cache, but only while it runs.
-                if self._writer is not this_stream or turns not in (None, self.step.session.turns):
+                was_bypassed = has_stepped and self.engine.runner.was_bypassed
+                if self._streamed is not pending or was_bypassed:
                     raise ExecutionError(
                         "the model was used while this stream was paused, so its cache has "
                         "changed; finish one loop or generation before the next call"
                     )
-                self._admit(waiting, running)
-                steps = (self._on_host if on_host else self._on_workers)(running, choice)
-                turns = self.step.session.turns if on_host else None
-            for chosen in steps:
-                for request, (token, logprob) in zip(running.values(), chosen, strict=True):
-                    if not request.is_done:
-                        piece = request.accept(token)
-                        piece.logprob = logprob
-                        cut += [piece.prompt] * (piece.finish == "context")
-                        yield piece
-                if leaves_early(request.is_done for request in running.values()):
-                    break
-            running = {slot: request for slot, request in running.items() if not request.is_done}
-        check_complete(requests, cut)
+                events, has_stepped = self.engine.step(), True
+                for event in (each for each in events if each.finish):
+                    del pending[event.request]
+            for event in events:
+                if event.error:
+                    raise event.error
+                yield event
 
-    def _admit(self, waiting: deque[Request], running: dict[int, Request]) -> None:
-        """The prompt's last token starts the loop, so that is captured before any result."""
-        for slot, request in running.items():
-            if self._restarts(request.position, request.position + 1):
-                self._fill(Row(slot, 0, request.tokens[:-1], length=request.position + 1))
-        for slot in self._empty_slots() if waiting else ():
-            if waiting and slot not in running:
-                running[slot] = request = waiting.popleft()
-                start = 0 if request.source is None else self._open(slot, request)
-                self._fill(Row(slot, start, request.prompt[start:-1], length=len(request.prompt)))
-
-    def _open(self, slot: int, request: Request) -> int:
-        """Gives a slot its source. Returns how many tokens that has put into the cache."""
-        self._sources[slot] = request.source
-        if DETECTED not in request.prompt:
-            return 0
-        first, _, *rest = request.prompt
-        (logits,) = self._logits([Row(slot, 0, [first])])
-        language = max(self._generation["lang_to_id"].values(), key=logits.__getitem__)
-        request.prompt = [first, language, *rest]
-        return 1
-
-    def _on_workers(self, running: Mapping[int, Request], choice: _Choice) -> Iterable[_Chosen]:
-        """They choose the tokens, and loop by themselves."""
-        rows = [Row(slot, r.position, [r.last], r.seed) for slot, r in running.items()]
-        counts = [request.steps_left for request in running.values()]
-        if self.decoder.restarts and (last := self.decoder.rescaled_after):
-            counts += [last - row.start for row in rows if row.start < last]
-        inputs = self._inputs(rows, choice.sampling)
-        steps = self.step.session.repeat(inputs, min(counts), _FEED, [_TOKEN])
-        return ([(token, None) for token in chosen[:, 0].tolist()] for (chosen,) in steps)
-
-    def _on_host(self, running: Mapping[int, Request], choice: _Choice) -> Iterable[_Chosen]:
-        """One step, whose logits come here."""
-        rows = [Row(slot, request.position, [request.last]) for slot, request in running.items()]
-        chosen: _Chosen = []
-        for r, logits in zip(running.values(), self._logits(rows), strict=True):
-            if not np.isfinite(logits).all():
-                chosen.append((-1, None))
-                continue
-            scores = choice.rules.apply(logits, r.prompt, r.made, r.wanted, r.stop_tokens)
-            token = choose(scores, choice.sampling, r.position + 1, r.seed)
-            chosen.append((token, float(log_softmax(logits)[token]) if choice.logprobs else None))
-        return [chosen]
-
-    def _slot(self, slot: object) -> int:
-        return whole_number("a slot", slot, 0, self.slots - 1)
-
-    def _recover(self) -> None:
-        """After a step that failed, the cache can be cleared as soon as no slot needs it."""
-        if self.step.session.needs_reset and not any(self._held):
-            self.step.session.reset()
-
-    def _empty_slots(self) -> list[int]:
-        self._recover()
-        if not (empty := [slot for slot, held in enumerate(self._held) if not held]):
-            raise ExecutionError("no slot is empty; reset one, or compile with more slots")
-        return empty
-
-    def _restarts(self, held: int, length: int) -> bool:
-        """Whether the keys of the tokens that are held are not those of so long a sequence."""
-        return self.decoder.restarts and held <= (self.decoder.rescaled_after or 0) < length
-
-    def _append(self, added: Mapping[int, list[int]]) -> Array:
-        """The logits after equally many tokens in each of these slots."""
-        self._recover()
-        for slot, tokens in added.items():
-            if (held := len(self._held[slot])) + len(tokens) > self.context:
-                raise ExecutionError(
-                    f"slot {slot} holds {held} tokens, and its context of {self.context} has no "
-                    f"room for {len(tokens)} more; reset it, or compile for a larger context"
-                )
-        self._writer, rows = None, []
-        for slot, tokens in added.items():
-            held = len(self._held[slot])
-            *first, last = Row(slot, held, tokens).chunks(self._chunk)
-            if self._restarts(held, last.length):
-                self._fill(Row(slot, 0, self._held[slot], length=last.length))
-            for row in first:
-                self._fill(row)
-                # A recurrent state has taken these, even if the rest is interrupted.
-                self._held[slot] += row.tokens
-            rows.append(last)
-        logits = self._logits(rows)
-        for row in rows:
-            self._held[row.slot] += row.tokens
-        return logits
-
-    def _inputs(self, rows: Sequence[Row], sampling: Sampling = GREEDY) -> list[Array]:
-        source = self._sources.get(rows[0].slot)
-        if source is None and self.decoder.source is not None:
-            raise ExecutionError("an encoder-decoder's first prefill needs its prompt as `source`")
-        return list(step_inputs(self.decoder, rows, sampling, source).values())
-
-    def _fill(self, row: Row) -> None:
-        """Writes the cache, and fetches nothing."""
-        for chunk in row.chunks(self._chunk):
-            next(self.step.session.repeat(self._inputs([chunk]), 1, {}, []))
-
-    def _logits(self, rows: Sequence[Row]) -> Array:
-        groups = [[row] for row in rows] if self.decoder.growing else [rows]
-        return np.concatenate([self.step.session.call(self._inputs(each))[0] for each in groups])
-
-
-def _known(prompt: Sequence[int]) -> list[int]:
-    return [token for token in prompt if token != DETECTED]
-
-
-def _texts(given: object) -> list[str]:
-    return [given] if isinstance(given, str) else as_list("stop", given)
-
-
-def _check_sampler(decoder: Decoder, sampling: Sampling) -> None:
-    if sampling.temperature and not decoder.sampling:
-        raise ExecutionError("the model was compiled without sampling, so it takes no temperature")
-    if (sampling.top_k or sampling.top_p) and not decoder.truncating:
-        raise ExecutionError("the model was saved without top-k and top-p; compile it again")
+    def _end_stream(self) -> None:
+        """A stream that is paused, abandoned or has failed still holds slots."""
+        for request in self._streamed:
+            self.engine.cancel(request)
+        self._streamed = {}

@@ -21,13 +21,15 @@ from meshloom.driver.cache import cached
 from meshloom.driver.compilation import Compilation
 from meshloom.driver.options import CompileOptions, Progress, silent
 from meshloom.frontends import huggingface
+from meshloom.frontends.huggingface.form import PAGE_SIZE
 from meshloom.inspection.program import compile_and_start
+from meshloom.llm.cache_size import tokens_at_hand
 from meshloom.llm.generator import Generator
 from meshloom.llm.placements import place_step, placement_key
 from meshloom.llm.pretrained import Pretrained
 from meshloom.llm.prompts import check_prompt
-from meshloom.llm.sampling import whole_number
 from meshloom.llm.step_inputs import Row, step_inputs, usual_steps
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.arrays import Array, to_numpy
 from meshloom.runtime.saved.compiled import Compiled, Decoder
 from meshloom.runtime.weights.checkpoint import ArrayWeights, Weights, combine
@@ -37,7 +39,6 @@ if TYPE_CHECKING:
     from meshloom.frontends.imported import Imported
 
 SAVED_CONTEXT = 4096
-MAX_SLOTS = 4096
 
 
 class LanguageModel:
@@ -60,43 +61,48 @@ class LanguageModel:
         """For when the prompts are not known yet."""
         return min(SAVED_CONTEXT, self._outline.max_tokens or SAVED_CONTEXT)
 
-    def context_for(
-        self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None, slots: int = 1
-    ) -> int:
-        """`wanted`, or else room for all the tokens as far as the model's limit allows. That is a
-        power of two, and at least the slot's share of the usual context, so that one compilation
-        serves most prompts.
+    def longest_context(self, options: CompileOptions) -> int:
+        """The model's limit, as far as the memory at hand holds one sequence of it. That is only
+        for a model whose steps cost no more in a larger context.
+        """
+        limit, usual = self._outline.max_tokens, self.usual_context
+        if not limit or limit == usual or self._outline.form.reads_all or options.memory_limit:
+            return usual
+        room = tokens_at_hand(self.pretrained, options, limit, 1)
+        return limit if limit <= room else max(usual, 1 << room.bit_length() >> 1)
+
+    def context_for(self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None) -> int:
+        """`wanted`, or else a power of two with room for all the tokens, up to the model's limit.
 
         Refuses a prompt that would not fit, so that no time goes into compiling for it.
         """
-        least = max(len(prompt) + new_tokens, SAVED_CONTEXT // slots, 2)
-        enough = 1 << (least - 1).bit_length()
+        enough = 1 << (max(len(prompt) + new_tokens, 2) - 1).bit_length()
         context = wanted or min(enough, self._outline.max_tokens or enough)
         check_prompt(prompt, context, self._outline.vocabulary)
         return context
 
-    def compilation(
-        self,
-        context: int,
-        options: CompileOptions,
-        sampling: bool = False,
-        slots: int | None = None,
-        scoring: bool = False,
-    ) -> StepCompilation:
-        """For all prompts that fit `context`, by default in the stored precision."""
-        return StepCompilation(self, context, options, sampling, slots, scoring)
+    def as_usual(self, step: StepOptions) -> StepOptions:
+        """With defaults that ignore the memory: the usual context, and room for it in each slot."""
+        context = step.context or min(self.usual_context, step.cache_tokens or SAVED_CONTEXT)
+        whole = (step.slots or 1) * -(-context // PAGE_SIZE) * PAGE_SIZE
+        return replace(step, context=context, cache_tokens=step.cache_tokens or whole)
 
-    def compile(
-        self,
-        context: int,
-        options: CompileOptions,
-        sampling: bool = False,
-        slots: int | None = None,
-        scoring: bool = False,
-    ) -> Generator:
-        compilation = self.compilation(context, options, sampling, slots, scoring)
-        step = compile_and_start(compilation)
-        return Generator(step, compilation.decoder, self.tokenizer, self.features)
+    def compilation(self, step: StepOptions, options: CompileOptions) -> StepCompilation:
+        """It may be for any machine, so the defaults are those of `as_usual`."""
+        return StepCompilation(self, self.as_usual(step), options)
+
+    def compile(self, step: StepOptions, options: CompileOptions) -> Generator:
+        """For this machine, so the defaults follow its memory."""
+        context, slots = step.context or self.longest_context(options), step.slots or 1
+        step = replace(step, context=min(context, step.cache_tokens or context))
+        if step.cache_tokens is None and slots > 1:
+            room = tokens_at_hand(self.pretrained, options, context, slots)
+            step = replace(
+                step, cache_tokens=max(room, context) if room < slots * context else None
+            )
+        compilation = self.compilation(step, options)
+        program = compile_and_start(compilation)
+        return Generator(program, compilation.decoder, self.tokenizer, self.features)
 
     @cached_property
     def features(self) -> huggingface.Features | None:
@@ -107,39 +113,52 @@ class LanguageModel:
     def vocabulary(self) -> int:
         return self._outline.vocabulary
 
-    def _form(
-        self, context: int, precision: Precision, sampling: bool, slots: int | None, scoring: bool
-    ) -> Decoder:
+    def _form(self, step: StepOptions, precision: Precision) -> Decoder:
         """The step to compile, provided that the model can have this context."""
-        outline, form = self._outline, self._outline.form
-        check_context(context := whole_number("the context", context, 2), outline.max_tokens)
-        assert precision.dtype is not None
+        outline, form, slots = self._outline, self._outline.form, step.slots or 1
+        assert step.context and step.cache_tokens and precision.dtype
+        check_context(context := step.context, outline.max_tokens)
+        pages = self._pages(context, slots, step.cache_tokens)
         return Decoder(
             context,
             outline.vocabulary,
             _stop_tokens(outline.generation.get("eos_token_id")),
             precision.dtype,
-            bool(sampling),
+            bool(step.sampling),
             precision.weights,
             precision.group_size,
-            slots=1 if slots is None else whole_number("slots", slots, 1, MAX_SLOTS),
-            truncating=bool(sampling),
-            scoring=bool(scoring),
+            slots=slots,
+            truncating=bool(step.sampling),
+            scoring=bool(step.scoring),
             generation=json.dumps(outline.generation, default=str, sort_keys=True),
             chunk=form.chunk(context),
             growing=form.growing,
             rescaled_after=form.rescaled_after if form.rescales(context) else None,
             restarts=form.restarts and form.rescales(context),
             source=form.source,
+            recurrent=self._outline.state_elements > 0,
+            pages=pages,
+            page_size=PAGE_SIZE,
+            samples_by_row=slots > 1 or pages > 0,
         )
 
+    def _pages(self, context: int, slots: int, cache_tokens: int) -> int:
+        """Zero if all layers have rings or states, or if the cache is one sequence's alone. That
+        needs no page table, and a GPU then writes it in the launch that attends.
+        """
+        form, windows = self._outline.form, (window for *_, window in self._outline.sequences)
+        pages = -(-cache_tokens // PAGE_SIZE)
+        is_alone = slots == 1 and (pages - 1) * PAGE_SIZE < context
+        has_none = all(form.capacity(window, context) < context for window in windows)
+        return 0 if is_alone or has_none else pages
+
     def _import(
-        self, context: int, dtype: DType, sampling: bool, slots: int, scoring: bool
+        self, context: int, dtype: DType, sampling: bool, slots: int, scoring: bool, pages: int
     ) -> Imported:
         from meshloom.passes.precision.convert import watch_casts
 
         model = self.pretrained.model
-        step = huggingface.import_decoder(model, context, dtype, sampling, slots, scoring)
+        step = huggingface.import_decoder(model, context, dtype, sampling, slots, scoring, pages)
         if self.pretrained.dtype is not DType.F16:
             watch_casts(step.module, "a value for the cache")
         return step
@@ -150,20 +169,12 @@ class StepCompilation(Compilation):
 
     judged_results = 1
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        context: int,
-        options: CompileOptions,
-        sampling: bool,
-        slots: int | None,
-        scoring: bool,
-    ) -> None:
+    def __init__(self, model: LanguageModel, step: StepOptions, options: CompileOptions) -> None:
         super().__init__(options, model._progress)
         asked = self.code.precision
         precision = asked.changed(dtype=asked.dtype or model.pretrained.dtype)
         self._model, self._pretrained = model, model.pretrained
-        self.decoder = model._form(context, precision, sampling, slots, scoring)
+        self.decoder = model._form(step, precision)
         if asked.calibrate:
             calls = (call for text in asked.calibrate for call in self._prefill(text))
             precision = precision.changed(calibrate=tuple(calls))
@@ -208,6 +219,9 @@ class StepCompilation(Compilation):
         return "decoder", self._pretrained.identity, self.decoder, placement_key(options)
 
     def complete(self, compiled: Compiled) -> Compiled:
+        executable = compiled.description.executable
+        states = tuple(replace(port, sparse=True) for port in executable.states)
+        compiled = compiled.changed(executable=replace(executable, states=states))
         return replace(compiled.changed(decoder=self.decoder), tokenizer=self._model.tokenizer.data)
 
     def save(self, folder: Path, sharded: bool = False) -> None:
@@ -221,7 +235,7 @@ class StepCompilation(Compilation):
     def _step(self) -> Imported:
         form = self.decoder
         self.progress("importing", 0, 1)
-        options = form.sampling, form.slots, form.scoring
+        options = form.sampling, form.slots, form.scoring, form.pages
         step = self._model._decoder(form.context, form.precision, *options)
         self.progress("importing", 1, 1)
         return step

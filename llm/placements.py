@@ -44,5 +44,6 @@ def place_step(
     distribute(imported, replace(options, mesh=mesh, shard=shard, stages=options.stages or None))
     # Most steps decode, so that is what a plan must make fast.
     usual = {"tokens": (slots, 1), "past": (_USUAL_LENGTH,), "source": (0, _USUAL_LENGTH)}
+    usual["scored"] = (1,)
     note_examples(imported.module, [usual.get(name, ()) for name in step.convention.inputs])
     return replace(imported, aliases=step.aliases)

@@ -52,6 +52,9 @@ class Outline:
     max_tokens: int | None
     generation: dict[str, Any]
     form: Form
+    sequences: Sequence[tuple[int, int, int | None]]
+    """The heads, the width and the window of each tensor that grows with the tokens."""
+    state_elements: int
     names: dict[str, str]
     aliases: dict[str, str]
     conversions: dict[str, Any]
@@ -62,7 +65,9 @@ class Outline:
     @staticmethod
     def of(model: CausalModel) -> Outline:
         found, weights = model.survey, (*model.stored, model.stored_shapes, model.transposed)
-        return Outline(found.vocabulary, model.max_tokens, model.generation, found.form, *weights)
+        held = list(found.sequences.values()), sum(each.numel() for each in found.states.values())
+        facts = found.vocabulary, model.max_tokens, model.generation, found.form
+        return Outline(*facts, *held, *weights)
 
     def parts(self) -> dict[Part, Chunks]:
         return {"model.json": [json.dumps(asdict(self), default=str).encode()]}
@@ -115,6 +120,13 @@ class Pretrained:
             counts[stored.dtype] += 0 if isinstance(stored, Encoded) else math.prod(shape)
         ((dtype, _),) = counts.most_common(1)
         return dtype if dtype.is_narrow else DType.F32
+
+    def nbytes(self, itemsize: int) -> int:
+        """About those of the weights, if the ones that are not stored quantised have this size."""
+        return sum(
+            math.prod(shape) * (1 if isinstance(self._plain[name], Encoded) else itemsize)
+            for name, shape in self.outline.shapes.items()
+        )
 
     def _outlined(self) -> Outline:
         subject = "outline", self.identity

@@ -14,6 +14,7 @@ from meshloom.inspection.program import start
 from meshloom.llm.generator import Generator
 from meshloom.llm.language_model import LanguageModel
 from meshloom.llm.prompts import check_prompt
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.saved.compiled import read_program
 from meshloom.runtime.saved.folder import is_saved
 from meshloom.runtime.session.program import folder_at
@@ -31,25 +32,28 @@ class SavedModel:
         self._decoder, self.usual_context = decoder, decoder.context
         self.tokenizer, self.features = Tokenizer(tokenizer), None
 
-    def context_for(
-        self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None, slots: int = 1
-    ) -> int:
+    def longest_context(self, options: CompileOptions) -> int:
+        return self._decoder.context
+
+    def as_usual(self, step: StepOptions) -> StepOptions:
+        return step
+
+    def context_for(self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None) -> int:
         self._expect("--context", wanted, self._decoder.context)
         check_prompt(prompt, self._decoder.context, self._decoder.vocabulary)
         return self._decoder.context
 
-    def compile(
-        self,
-        context: int,
-        options: CompileOptions,
-        sampling: bool = False,
-        slots: int | None = None,
-        scoring: bool = False,
-    ) -> Generator:
+    def compile(self, step: StepOptions, options: CompileOptions) -> Generator:
         """Only loads it. It scores a text with or without `scoring`."""
         executable = self._compiled.description.executable
-        self._expect("--context", context, self._decoder.context)
-        self._expect("--slots", slots, self._decoder.slots)
+        self._expect("--context", step.context, self._decoder.context)
+        self._expect("--slots", step.slots, self._decoder.slots)
+        if (tokens := step.cache_tokens) is not None and self._decoder.pages:
+            size = self._decoder.page_size
+            given, saved = self._decoder.pages_for(tokens) * size, self._decoder.pages * size
+            self._expect("--cache-tokens", given, saved)
+        else:
+            self._expect("--cache-tokens", tokens, self._decoder.slots * self._decoder.context)
         self._expect("--mesh", options.mesh and _flag(options.mesh), _flag(executable.mesh))
         wanted = Precision.of(options.precision)
         self._expect("--precision", wanted.dtype, self._decoder.precision)
@@ -68,12 +72,12 @@ class SavedModel:
             raise ModelError(
                 f"{self._folder} is compiled already; tune the model, then compile it again"
             )
-        if sampling and not self._decoder.sampling:
+        if step.sampling and not self._decoder.sampling:
             raise ModelError(
                 f"{self._folder} takes no temperature; compile the model again with --sampling"
             )
-        step = start(self._compiled, self._weights, options.session, self._progress)
-        return Generator(step, self._decoder, self.tokenizer)
+        program = start(self._compiled, self._weights, options.session, self._progress)
+        return Generator(program, self._decoder, self.tokenizer)
 
     def _expect(self, flag: str, given: object, saved: object) -> None:
         if given not in (None, saved):

@@ -13,8 +13,9 @@ from meshloom.driver.options import CompileOptions, Progress
 from meshloom.frontends.huggingface.eager import Transformers
 from meshloom.inspection.verify.verdict import Verdict
 from meshloom.inspection.verify.verification import Verification
-from meshloom.llm.language_model import MAX_SLOTS, LanguageModel
+from meshloom.llm.language_model import LanguageModel
 from meshloom.llm.step_inputs import Row, step_inputs
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.saved.compiled import Decoder
 from meshloom.runtime.saved.folder import is_saved
@@ -38,7 +39,7 @@ def verify_language_model(
         )
     model = LanguageModel(name, progress)
     tokens = _tokens(model, _TOKENS if prompt is None else prompt, verification.seed)
-    compilation = model.compilation(model.context_for(tokens, 0, context, MAX_SLOTS), options)
+    compilation = model.compilation(StepOptions(model.context_for(tokens, 0, context)), options)
     decoder = compilation.decoder
     first, again = (_rows(decoder, tokens, count) for count in (_DECODED, _SCORED))
     given = _source(decoder, tokens, verification.seed)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from meshloom.core.errors import CompileError
+from meshloom.llm.step_options import StepOptions
 from meshloom.tools.flags import add_weights_flags, at_least, weights_in
 from meshloom.tools.generate import add_checkpoint_flags
 from meshloom.tools.model_flags import add_model_flags, model_in
@@ -23,6 +24,12 @@ def add_flags(parser: argparse.ArgumentParser, models: str = _MODELS) -> None:
     )
     language.add_argument(
         "--slots", type=at_least(1), metavar="N", help="prompts that can run at once (default: 1)"
+    )
+    language.add_argument(
+        "--cache-tokens",
+        type=at_least(2),
+        metavar="N",
+        help="tokens in the KV cache, which the slots share (default: a context for each)",
     )
     add_checkpoint_flags(language)
     add_weights_flags(file, "the model's own")
@@ -47,9 +54,9 @@ def run(flags: argparse.Namespace, sharded: bool = False) -> None:
             from meshloom.llm.language_model import LanguageModel
 
             language_model = LanguageModel(flags.model, progress, flags.revision, flags.adapter)
-            context = flags.context or language_model.usual_context
-            compilation = language_model.compilation(
-                context, model.options, flags.sampling, flags.slots
+            step = StepOptions(
+                flags.context, flags.slots, flags.sampling, cache_tokens=flags.cache_tokens
             )
+            compilation = language_model.compilation(step, model.options)
         compilation.save(folder, sharded)
     print(f"saved {folder}, for the target {compilation.code.target}", file=sys.stderr)

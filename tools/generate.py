@@ -12,6 +12,7 @@ from meshloom.core.mesh import Mesh
 from meshloom.frontends.tensor_parallel import parallel_axis
 from meshloom.llm.prompts import NEW_TOKENS, Piece
 from meshloom.llm.sampling import Sampling, whole_number
+from meshloom.llm.step_options import StepOptions
 from meshloom.tools.flags import (
     add_auto_flag,
     add_compiler_flags,
@@ -61,7 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=at_least(2),
         metavar="N",
-        help="tokens in the KV cache for each prompt (default: 4096 for all, or enough)",
+        help="the most tokens of a prompt with its answer (default: the model's limit, if it fits)",
     )
     add(
         "--slots",
@@ -189,10 +190,12 @@ def run(flags: argparse.Namespace) -> None:
         wanted, usual = flags.max_new_tokens or NEW_TOKENS, min(len(prompts), _USUAL_SLOTS)
         slots = flags.slots or (None if isinstance(model, SavedModel) else usual)
         sized = [[0]] if flags.audio else prompts
-        context = max(model.context_for(p, wanted, flags.context, slots or 1) for p in sized)
+        context = max(model.context_for(p, wanted, flags.context) for p in sized)
         start = time.perf_counter()
-        options, samples = options_in(flags, flags.shard), sampling.temperature > 0
-        generator = model.compile(context, options, samples, slots, flags.logprobs)
+        options = options_in(flags, flags.shard)
+        context = flags.context or max(context, model.longest_context(options))
+        step = StepOptions(context, slots, sampling.temperature > 0, flags.logprobs)
+        generator = model.compile(step, options)
     compile_seconds, record = time.perf_counter() - start, _Record(len(prompts))
     with generator:
         scores: list[list[float]] | None = None

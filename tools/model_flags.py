@@ -18,7 +18,16 @@ if TYPE_CHECKING:
     from meshloom.driver.graph_compilation import GraphCompilation
     from meshloom.driver.options import CompileOptions, Progress
 
-_FOR_LANGUAGE = "context", "sampling", "slots", "tokens", "prompt", "revision", "adapter"
+_FOR_LANGUAGE = (
+    "context",
+    "sampling",
+    "slots",
+    "cache_tokens",
+    "tokens",
+    "prompt",
+    "revision",
+    "adapter",
+)
 _FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference", "logits"
 
 
@@ -64,7 +73,7 @@ def add_model_flags(
         "--context",
         type=at_least(2),
         metavar="N",
-        help="tokens in the KV cache (default: 4096, up to the model's limit)",
+        help="the most tokens of a prompt with its answer (default: 4096, up to the model's limit)",
     )
     file.add_argument(
         "--microbatches",
@@ -91,7 +100,7 @@ def model_in(flags: argparse.Namespace) -> ModelFlags:
     for flag in _FOR_LANGUAGE if is_file else _FOR_FILE:
         if getattr(flags, flag, None):
             kind = "a language model" if is_file else FILE_KINDS
-            raise CompileError(f"--{flag} is only for {kind}")
+            raise CompileError(f"--{flag.replace('_', '-')} is only for {kind}")
     shard, examples = distinct("--shard", flags.shard), distinct("--example", flags.example)
     if examples and not is_onnx(path):
         raise CompileError("--example is only for an .onnx file")

@@ -5,6 +5,7 @@ import json
 import math
 
 from meshloom.core.errors import ExecutionError
+from meshloom.llm.step_options import StepOptions
 from meshloom.tools.flags import (
     add_auto_flag,
     add_compiler_flags,
@@ -48,13 +49,13 @@ def run(flags: argparse.Namespace) -> None:
         body, size = tokens[len(start) :], context - len(start)
         # A part begins with the last token of the one before, so each token is scored once.
         starts, total = range(0, max(len(body) - 1, 1), size - 1), 0.0
-        with model.compile(context, options_in(flags, flags.shard), scoring=True) as generator:
+        with model.compile(
+            StepOptions(context, scoring=True), options_in(flags, flags.shard)
+        ) as generator:
             for number, at in enumerate(starts):
                 scores = generator.logprobs([*start, *body[at : at + size]])
                 total += scores[len(start) if at else 0 :].sum()
                 progress("scoring", number + 1, len(starts))
-    if not math.isfinite(total):
-        raise ExecutionError("the logits are not finite: the model overflows this precision")
     count = len(tokens) - 1
     loss = float(-total / count)
     perplexity = math.exp(min(loss, 700))

@@ -52,19 +52,19 @@ def run(flags: argparse.Namespace) -> None:
     parallel_axis(mesh_in(flags) or Mesh())
     from rich.console import Console
 
-    from meshloom.llm.language_model import MAX_SLOTS
     from meshloom.llm.saved_model import open_model
-    from meshloom.llm.step_inputs import at_the_end
+    from meshloom.llm.step_inputs import ending_at
+    from meshloom.llm.step_options import StepOptions
 
     with progress_bars() as progress:
         model = open_model(flags.model, progress)
-        context = model.context_for([0], max(_CONTEXT, flags.tokens) - 1, flags.context, MAX_SLOTS)
+        context = model.context_for([0], max(_CONTEXT, flags.tokens) - 1, flags.context)
         if flags.tokens > context:
             raise ExecutionError(f"--tokens is {flags.tokens}, but the context holds {context}")
-        generator = model.compile(context, options_in(flags, flags.shard))
+        generator = model.compile(StepOptions(context), options_in(flags, flags.shard))
     with generator:
         # Attention's bytes count the whole cache, so the step must attend to all of it.
-        profile = generator.step.profile(*at_the_end(generator.decoder, flags.tokens))
+        profile = generator.step.profile(*ending_at(generator.decoder, context, flags.tokens))
     if flags.json:
         print(json.dumps(profile.as_dict()), flush=True)
     else:

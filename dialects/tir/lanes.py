@@ -84,14 +84,24 @@ def stride_along(access: Load, axis: Expr, lanes: int, ranges: Ranges = ()) -> S
     """The distance between the elements of a vector along an axis, or None if it is a gather."""
     if axis not in access.leaves:
         return 0
-    if any(axis in entry.leaves for entry in access.operands):
+    if not all(is_uniform(entry, axis, lanes) for entry in access.operands):
         return None
     found = strided(substitute(flat_offset(access, ranges), {axis: lanes * axis + LANE}), lanes)
     return found and found.stride
+
+
+def is_uniform(term: Term, axis: Expr, lanes: int) -> bool:
+    """Whether the lanes of a vector along the axis all have one value, as a page's number does."""
+    if isinstance(term, Load):
+        return stride_along(term, axis, lanes) == 0
+    return axis not in term.leaves
 
 
 def is_transposed(access: Load, along: Expr, across: Expr, lanes: int, ranges: Ranges) -> bool:
     """Whether a vector `along` one axis would gather, where one `across` it is contiguous."""
     stride = stride_along(access, along, lanes, ranges)
     is_near = isinstance(stride, int) and abs(stride) <= 1
-    return not (is_near or access.operands) and stride_along(access, across, lanes, ranges) == 1
+    if is_near or (stride is None and access.operands):
+        return False
+    is_fixed = all(across not in entry.leaves for entry in access.operands)
+    return is_fixed and stride_along(access, across, lanes, ranges) == 1

@@ -39,9 +39,10 @@ class _Mask(Unknown):
     window: int | None
     made: dict[int, Tensor] = field(default_factory=dict)
 
-    def over(self, count: int) -> Tensor:
-        """For a layer that holds `count` keys. Fewer than the context are a ring."""
-        self.queries.note_keys(count, self.window)
+    def over(self, keys: Tensor, values: Tensor) -> Tensor:
+        """For a layer that holds these. Fewer than the context are a ring."""
+        self.queries.note_keys(keys, values, self.window)
+        count = keys.shape[2]
         if count not in self.made:
             self.made[count] = self._evaluate(count)
         return self.made[count]
@@ -96,7 +97,7 @@ def _attend(
             raise ModelError(f'attention with "{name}" has no form with fixed shapes')
     if not isinstance(attention_mask, _Mask):
         raise ModelError(f"{type(layer).__name__} has no causal mask")
-    mask = attention_mask.over(key.shape[2])
+    mask = attention_mask.over(key, value)
     if softcap is None and s_aux is None:
         mixed = nn.functional.scaled_dot_product_attention(
             query, key, value, mask, dropout, scale=scaling, enable_gqa=True

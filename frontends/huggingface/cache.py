@@ -30,7 +30,7 @@ class Queries(Unknown):
 
     positions: Tensor
     context: int
-    note_keys: Callable[[int, int | None], None]
+    note_keys: Callable[[Tensor, Tensor, int | None], None]
 
 
 def is_index(name: str) -> bool:
@@ -68,8 +68,8 @@ class StepCache(transformers.Cache, ABC):
     def recall(self, name: str) -> Tensor | None:
         """A copy of a recurrent state from before this step."""
 
-    def note_keys(self, count: int, window: int | None) -> None:
-        """Attention has read so many keys through this window."""
+    def note_keys(self, keys: Tensor, values: Tensor, window: int | None) -> None:
+        """Attention has read these through this window."""
 
     def __bool__(self) -> bool:
         return True

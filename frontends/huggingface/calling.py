@@ -1,11 +1,12 @@
 """Calling a model for one step, in the same way whether it is being surveyed or exported."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import transformers
 from torch import Tensor, nn
 
@@ -21,18 +22,19 @@ def logits_of(
     tokens: Tensor,
     cache: StepCache,
     length: Tensor | None = None,
-    keep: int = 1,
+    keep: int | None = None,
     gives_positions: bool = True,
     crossed: Crossed | None = None,
 ) -> Tensor:
-    """`[rows, tokens, vocabulary]`, for at least the last `keep` tokens, or with 0 for all."""
+    """`[rows, tokens, vocabulary]`, for at least the last token, or for the last `keep`."""
     takes, name = inspect.signature(model.forward).parameters, _cache_argument(model)
     arguments: dict[str, Any] = {"input_ids": tokens, name: cache}
     if crossed is not None:
         arguments = decoder_arguments(tokens, cache, crossed, name)
     if "logits_to_keep" in takes:
-        arguments["logits_to_keep"] = keep
+        arguments["logits_to_keep"] = int(keep is None)
     with ExitStack() as undo:
+        last = undo.enter_context(_keeping(model, keep))
         undo.enter_context(substituted(model))
         undo.enter_context(rotary.for_length(model, length))
         if cache.past is None:
@@ -41,7 +43,26 @@ def logits_of(
                 positions = cache.positions
                 arguments["position_ids"] = positions[None] if positions.dim() == 1 else positions
         logits: Tensor = model(**arguments, use_cache=True, return_dict=True).logits
-    return logits
+    return last(logits)
+
+
+@contextmanager
+def _keeping(model: Any, count: int | None) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Drops all but the last tokens before the output layer, or else through what it gives."""
+    is_done = count is None
+
+    def last(x: Tensor) -> Tensor:
+        nonlocal is_done
+        if is_done or count is None or x.dim() != 3:
+            return x
+        is_done = True
+        # A slice would be traced for the examples' lengths, which are equal.
+        return x.index_select(1, torch.arange(count, device=x.device) + (x.shape[1] - count))
+
+    with ExitStack() as undo:
+        if not is_done and (head := model.get_output_embeddings()) is not None:
+            undo.enter_context(head.register_forward_pre_hook(lambda _, x: (last(x[0]), *x[1:])))
+        yield last
 
 
 def crossed_with(model: nn.Module, source: Tensor) -> Crossed:

@@ -1,5 +1,6 @@
 """One step of a causal model over its cache, which serves both prefill and decode."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain, product
 from typing import Any
@@ -16,6 +17,7 @@ from meshloom.dialects.relax.types import SizesAttr
 from meshloom.frontends.huggingface.cache import StepCache, is_index
 from meshloom.frontends.huggingface.calling import crossed_with, logits_of
 from meshloom.frontends.huggingface.crossing import Crossed
+from meshloom.frontends.huggingface.form import PAGE_SIZE
 from meshloom.frontends.huggingface.model import CausalModel
 from meshloom.frontends.huggingface.repeats import fill_in, skipping
 from meshloom.frontends.huggingface.selection import add_selection
@@ -32,16 +34,19 @@ def import_decoder(
     sampling: bool = False,
     slots: int = 1,
     scoring: bool = False,
+    pages: int = 0,
 ) -> Imported:
     """A module from `tokens` [1, seq] and `positions` [seq] to the last token's logits [1, vocab],
     the next token [1, 1] and its position [1]. `add_selection` says what `sampling` adds. With
-    `scoring`, a fourth result has the logits of every token.
+    `scoring`, a fourth result has the logits of as many last tokens as the input `scored` is long.
 
     It writes each token's keys and values at its position, in a cache of `context` tokens, and
     attends to the positions up to that one. Weights have the checkpoint's names.
 
     With several `slots`, each is such a cache. Tokens and positions are then [batch, seq], and a
-    third input, `slots` [batch], has each row's slot.
+    third input, `slots` [batch], has each row's slot. With `pages`, only rings and recurrent
+    states are a slot's own. Other keys and values lie in so many pages, and a fourth input, `pages`
+    [batch, pages of a context], is the page table: it has the page of each `PAGE_SIZE` positions.
 
     The model's `Form` may fix `batch` or `seq` at 1, and add two inputs: `past`, whose size is the
     number of earlier tokens, and `length` [batch], that of the prompt which the tokens belong to.
@@ -58,16 +63,21 @@ def import_decoder(
     rescales = form.rescales(context)
     # A trace whose example filled the cache would hold only for a full one.
     context = max(context, _LEAST_GROWING) if form.growing else context
-    batch, seq = "batch" if slots > 1 and not form.growing else 1, 1 if form.stepwise else "seq"
+    is_batched = slots > 1 or pages > 0
+    batch, seq = "batch" if is_batched and not form.growing else 1, 1 if form.stepwise else "seq"
     shapes: dict[str, tuple[int | str, ...]] = {"tokens": (batch, seq), "positions": (seq,)}
-    if slots > 1:
+    if is_batched:
         shapes |= {"positions": (batch, seq), "slots": (batch,)}
+    if pages:
+        shapes["pages"] = (batch, -(-context // PAGE_SIZE))
     if form.growing:
         shapes["past"] = ("past",)
     if rescales:
         shapes["length"] = (batch,)
     if form.source is not None:
         shapes["source"] = ("sources", *(form.source or ("source_seq",)))
+    if scoring:
+        shapes["scored"] = (1 if form.stepwise else "scored",)
     examples = {
         name: torch.zeros([2 if isinstance(n, str) else n for n in shape], dtype=torch.int64)
         for name, shape in shapes.items()
@@ -78,7 +88,7 @@ def import_decoder(
         name: {axis: n for axis, n in enumerate(shape) if isinstance(n, str)}
         for name, shape in shapes.items()
     }
-    step = _Step(model, slots, context, getattr(torch, cache_dtype.library_name), scoring)
+    step = _Step(model, slots, pages, context, getattr(torch, cache_dtype.library_name))
     imported = import_torch(step, examples, dynamic, rename=rename)
     function, repeats = entry_function(imported.module), model.survey.repeats
     _check_sizes(function, model, context)
@@ -96,7 +106,7 @@ def _check_sizes(function: func.FuncOp, model: CausalModel, context: int) -> Non
     for seq, batch in product({1, most}, (1, 2)):
         for past in {0, context - seq}:
             sizes = {symbol("seq"): seq, symbol("batch"): batch, symbol("past"): past}
-            sizes[symbol("sources")] = int(not past)
+            sizes |= {symbol("sources"): int(not past), symbol("scored"): 1}
             for size in required.data if isinstance(required, SizesAttr) else ():
                 if isinstance(value := substitute(size, sizes), int) and value < 0:
                     raise ModelError(
@@ -132,31 +142,50 @@ def _drop_weights(function: func.FuncOp, keep: set[str]) -> None:
     update_signature(function, kept)
 
 
+def _put(state: Tensor, rows: Tensor, places: Tensor, new: Tensor) -> Tensor:
+    """Writes each token of `new` into a row of `state`, at its place along the third dimension."""
+    index: Any = rows, None, places
+    updated: Tensor = torch.ops.aten.index_put_(state, index, new.transpose(1, 2))
+    return updated
+
+
+class _Paging:
+    """The page table is an ordinary index. Fusion moves the lookup into the loads of attention, so
+    what `updated` gives is never stored.
+    """
+
+    def __init__(self, names: Collection[str], table: Tensor, positions: Tensor) -> None:
+        self.names, self._table = names, table
+        self._pages, self._places = table.gather(1, positions // PAGE_SIZE), positions % PAGE_SIZE
+
+    def updated(self, state: Tensor, new: Tensor) -> Tensor:
+        """From `[pages, heads, PAGE_SIZE, width]` to each row's `[heads, positions, width]`."""
+        held = _put(state, self._pages, self._places, new).index_select(0, self._table.flatten())
+        return held.unflatten(0, self._table.shape).transpose(1, 2).flatten(2, 3)
+
+
 class _Cache(StepCache):
-    """Its tensors are the buffers of `held`, each with a row for every slot."""
+    """Its tensors are the buffers of `held`, each with a row for every slot, or every page."""
 
     def __init__(
         self,
         held: nn.Module,
         positions: Tensor,
         slots: Tensor | None,
+        paging: _Paging | None,
         context: int,
         past: int | None,
     ) -> None:
         super().__init__(positions, context, past)
-        self._held, self._slots = held, slots
+        self._held, self._slots, self._paging = held, slots, paging
 
     def append(self, name: str, new: Tensor) -> Tensor:
         state = self._buffer(name)
-        capacity = state.shape[2]
-        places = self.positions if capacity == self.context else self.positions % capacity
         stored = new if state.dtype == new.dtype else new.to(state.dtype)
-        if self._slots is None:
-            held = state.index_copy_(2, places, stored)
+        if self._paging is not None and name in self._paging.names:
+            held = self._paging.updated(state, stored)
         else:
-            index: Any = self._slots[:, None], None, places
-            held = torch.ops.aten.index_put_(state, index, stored.transpose(1, 2))
-            held = held.index_select(0, self._slots)
+            held = self._updated_in_slots(state, stored)
         held = held if state.dtype == new.dtype else held.to(new.dtype)
         # An indexer hides what lies beyond the end itself, and then chooses among a fixed number.
         if self.past is not None and not is_index(name):
@@ -164,15 +193,15 @@ class _Cache(StepCache):
         if self._slots is None or not name.endswith(".values"):
             return held
         # Beside a longer row, a row weights what lies beyond its end by zero. That is not enough
-        # if an earlier sequence in its slot has left values there that are not finite.
-        is_own = torch.arange(capacity, device=held.device) <= self.positions[:, -1, None]
+        # if an earlier sequence in its place has left values there that are not finite.
+        is_own = torch.arange(held.shape[2], device=held.device) <= self.positions[:, -1, None]
         return torch.where(is_own[:, None, :, None], held, 0)
 
     def recall(self, name: str) -> Tensor:
         """A sequence starts from zeros, whatever was in its slot."""
         state = self._buffer(name)
         rows = state if self._slots is None else state.index_select(0, self._slots)
-        return torch.where(self.positions.reshape(-1, *[1] * (rows.dim() - 1)) > 0, rows, 0)
+        return torch.where(self.positions[..., 0].reshape(-1, *[1] * (rows.dim() - 1)) > 0, rows, 0)
 
     def cross(self, new: Crossed) -> Crossed:
         """Writes the one new row, if there is one. Gives what the slot then holds."""
@@ -183,8 +212,8 @@ class _Cache(StepCache):
             _require(count <= state.shape[2])
             rows = torch.arange(sources, device=given.device)[:, None]
             rows = rows if self._slots is None else rows + self._slots
-            index: Any = rows, None, torch.arange(count, device=rows.device).expand(sources, count)
-            state = torch.ops.aten.index_put_(state, index, given.to(state.dtype).transpose(1, 2))
+            places = torch.arange(count, device=rows.device).expand(sources, count)
+            state = _put(state, rows, places, given.to(state.dtype))
             state = state if self._slots is None else state.index_select(0, self._slots)
             held[name] = state.narrow(2, 0, count).to(given.dtype)
         return Crossed(held, new.width)
@@ -194,6 +223,13 @@ class _Cache(StepCache):
             state = self._buffer(name)
             slots = torch.arange(1, device=state.device) if self._slots is None else self._slots
             state.index_copy_(0, slots, value.to(state))
+
+    def _updated_in_slots(self, state: Tensor, new: Tensor) -> Tensor:
+        capacity = state.shape[2]
+        places = self.positions if capacity == self.context else self.positions % capacity
+        if self._slots is None:
+            return state.index_copy_(2, places, new)
+        return _put(state, self._slots[:, None], places, new).index_select(0, self._slots)
 
     def _buffer(self, name: str) -> Tensor:
         layer, _, own = name.partition(".")
@@ -205,15 +241,19 @@ class _Step(nn.Module):
     """With a single cache, its update and attention are one launch."""
 
     def __init__(
-        self, model: CausalModel, slots: int, context: int, dtype: torch.dtype, scoring: bool
+        self, model: CausalModel, slots: int, pages: int, context: int, dtype: torch.dtype
     ) -> None:
         super().__init__()
         self.model, self.cache = model.module, nn.ModuleDict()
-        self._context, self._scoring = context, scoring
+        self._context, self._paged = context, set[str]()
         found, self._repeats = model.survey, model.survey.repeats
         self._chunk = found.form.chunk(context) or context
         for name, (heads, width, window) in found.sequences.items():
-            self._hold(name, (slots, heads, found.form.capacity(window, context), width), dtype)
+            rows, count = slots, found.form.capacity(window, context)
+            if pages and count == context:
+                rows, count = pages, PAGE_SIZE
+                self._paged.add(name)
+            self._hold(name, (rows, heads, count, width), dtype)
         for name, state in found.states.items():
             self._hold(name, (slots, *state.shape[1:]), state.dtype)
         for name, given in found.crossed.tensors.items() if found.crossed else ():
@@ -232,14 +272,20 @@ class _Step(nn.Module):
         tokens: Tensor,
         positions: Tensor,
         slots: Tensor | None = None,
+        pages: Tensor | None = None,
         past: Tensor | None = None,
         length: Tensor | None = None,
         source: Tensor | None = None,
+        scored: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         batch, count = tokens.shape
         _require(count == positions.shape[-1], count >= 1, count <= self._chunk)
         if slots is not None:
             _require(batch == positions.shape[0], batch == slots.shape[0], batch >= 1)
+        if pages is not None:
+            _require(batch == pages.shape[0])
+        if (keep := None if scored is None else scored.shape[0]) is not None:
+            _require(keep >= 1, keep <= count)
         if past is not None:
             _require(past.shape[0] + count <= self._context)
         if length is not None:
@@ -247,13 +293,13 @@ class _Step(nn.Module):
             length = torch.maximum(length, positions[..., -1] + 1)
             length = length[0] if slots is None else length[:, None, None]
         earlier = None if past is None else past.shape[0]
-        cache = _Cache(self.cache, positions, slots, self._context, earlier)
+        paging = None if pages is None else _Paging(self._paged, pages, positions)
+        cache = _Cache(self.cache, positions, slots, paging, self._context, earlier)
         with skipping(self.model, self._repeats):
             crossed = None if source is None else cache.cross(crossed_with(self.model, source))
-            keep = 0 if self._scoring else 1
             logits = logits_of(self.model, tokens, cache, length, keep, crossed=crossed)
         cache.keep_states()
-        return (logits[:, -1], logits) if self._scoring else logits[:, -1]
+        return logits[:, -1] if scored is None else (logits[:, -1], logits)
 
 
 def _require(*conditions: bool) -> None:

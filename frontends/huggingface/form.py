@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+PAGE_SIZE = 16
+"""The tokens in a page of the KV cache."""
+
 _TILE = 16
 _WIDEST_CHUNK = 512
 
@@ -29,6 +32,9 @@ class Form:
 
     source: tuple[int, ...] | None = None
     """The shape of what an encoder takes: that of a recording's features, or empty for tokens."""
+
+    reads_all: bool = False
+    """A step computes on the whole cache before it attends, so a larger context costs time."""
 
     def chunk(self, context: int) -> int | None:
         """The most tokens that a step may have in a row, if fewer than the context."""

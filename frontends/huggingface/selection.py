@@ -31,10 +31,10 @@ def add_selection(module: ModuleOp, sampling: bool, truncating: bool = False) ->
     """Makes a step from `tokens` and `positions` to logits also give the inputs of the next step.
 
     The token is -1 if a logit is not finite. With `sampling`, the step also takes a `temperature`
-    and a `seed`, which each row has if it has positions of its own. The token is then the greatest
-    of `logits + temperature * noise`: with Gumbel noise, a draw from `softmax(logits /
-    temperature)`. With `truncating`, it takes `top_k` and `top_p` too, and the last three are
-    optional.
+    and a `seed`. The token is then the greatest of `logits + temperature * noise`: with Gumbel
+    noise, a draw from `softmax(logits / temperature)`. With `truncating`, it takes `top_k` and
+    `top_p` too, and the last three are optional. Each row has its own of all four, if it has
+    positions of its own.
     """
     function = entry_function(module)
     graph, returned = _Ending(function), return_op(function)
@@ -46,11 +46,10 @@ def add_selection(module: ModuleOp, sampling: bool, truncating: bool = False) ->
     position = graph.emit("add", last, 1)
     scores = logits
     if sampling:
-        temperature = graph.input("temperature", (), DType.F64)
+        each = (*rows, 1) if rows else ()
+        temperature = graph.input("temperature", each, DType.F64)
         declare = graph.optional if truncating else graph.input
-        noise = _gumbel(
-            graph, logits, position, declare("seed", (*rows, 1) if rows else (), DType.I64)
-        )
+        noise = _gumbel(graph, logits, position, declare("seed", each, DType.I64))
         noise = graph.emit("sum", noise, axes=(0,)) if truncating else noise
         noise = graph.emit("multiply", noise, temperature)
         wide = graph.emit("cast", logits, dtype=DType.F64)
@@ -114,17 +113,20 @@ def _gumbel(graph: _Ending, logits: SSAValue, position: SSAValue, seed: SSAValue
 
 
 def _likely(graph: _Ending, logits: SSAValue, temperature: SSAValue) -> SSAValue:
-    """Whether a token is among the `top_k`, and then among the fewest that make up `top_p`."""
-    emit = graph.emit
+    """Whether a token is among the `top_k`, and then among the fewest that make up `top_p`.
+
+    At a temperature of 0 the odds are NaN, which leaves the most likely token.
+    """
+    emit, each = graph.emit, spec_of(temperature).shape
     distance = emit("subtract", emit("max", logits, axes=(1,), keepdims=True), logits)
     steps = emit("multiply", emit("log", emit("add", distance, 1)), _KEY_STEPS)
     keys = emit("cast", steps, dtype=DType.I64)
     one = emit("constant", shape=(), dtype=DType.I64, values=(1,))
-    in_top_k = _within(graph, keys, one, graph.optional("top_k", (), DType.I64))
+    in_top_k = _within(graph, keys, one, graph.optional("top_k", each, DType.I64))
     odds = emit("exp", emit("negative", emit("divide", distance, temperature)))
     odds = emit("where", in_top_k, odds, 0)
     total = emit("sum", odds, axes=(1,), keepdims=True)
-    mass = emit("multiply", total, graph.optional("top_p", (), DType.F64))
+    mass = emit("multiply", total, graph.optional("top_p", each, DType.F64))
     return emit("and", in_top_k, _within(graph, keys, odds, mass))
 
 

@@ -120,7 +120,9 @@ def _survey(model: nn.Module, past: int | None, source: tuple[int, ...] | None =
     narrowest = min(filter(None, (each.window for each in found.sequences.values())), default=None)
     # An indexer's choice among the keys has sizes that are only simple for one token.
     stepwise = bool(found.states) or any(map(is_index, found.sequences))
-    found.form = Form(past is not None, stepwise, narrowest, *rotary.rescaling(model), source)
+    reads_all = cache.reads_all or any(map(is_index, found.sequences))
+    rescaling = rotary.rescaling(model)
+    found.form = Form(past is not None, stepwise, narrowest, *rescaling, source, reads_all)
     for trace, earlier in cache.tracer.repeats():
         kinds = ([found.sequences[name] for name in each.sequences] for each in (trace, earlier))
         if operator.eq(*kinds):
@@ -140,6 +142,7 @@ class _Recorder(StepCache):
         self.tracer = Tracer()
         self.lengths: dict[str, int] = {}
         self.windows: dict[int, set[int | None]] = {}
+        self._given, self.reads_all = set[Tensor](), False
 
     def append(self, name: str, new: Tensor) -> Tensor:
         rows, heads, tokens, width = new.shape
@@ -151,7 +154,8 @@ class _Recorder(StepCache):
         if (trace := self.tracer.current) is not None:
             trace.sequences.append(name)
             trace.keys = own
-        return new.new_empty((1, heads, self.lengths[name], width))
+        self._given.add(held := new.new_empty((1, heads, self.lengths[name], width)))
+        return held
 
     def recall(self, name: str) -> Tensor | None:
         if (trace := self.tracer.current) is not None:
@@ -159,8 +163,9 @@ class _Recorder(StepCache):
         known = self._found.states.get(name)
         return None if known is None else known.clone()
 
-    def note_keys(self, count: int, window: int | None) -> None:
-        if count not in self.lengths.values():
+    def note_keys(self, keys: Tensor, values: Tensor, window: int | None) -> None:
+        self.reads_all |= not {keys, values} <= self._given
+        if (count := keys.shape[2]) not in self.lengths.values():
             raise ModelError("it attends to other keys than those of its cache")
         self.windows.setdefault(count, set()).add(window)
 

@@ -55,8 +55,10 @@ class TileValues:
             case Index(_, size):
                 return indices.vector(point[size], point.lanes)
             case Load():
-                turned = self._by_transposing(term, point)
-                return turned or self._memory.load(term, point, self._as_indices(args))
+                data = self._as_indices(args)
+                return self._by_transposing(term, point, data) or self._memory.load(
+                    term, point, data
+                )
             case Apply(dtype, "cast", (operand,)):
                 return scalars.convert(b, args[0], operand.dtype, dtype)
             case Apply(dtype, "bitcast", (operand,)):
@@ -79,12 +81,12 @@ class TileValues:
         assert isinstance(term, Apply), term
         return scalars.rounded(b, scalars.operate(b, term.op, *args), term.dtype)
 
-    def _by_transposing(self, read: Load, point: Point) -> Value | None:
+    def _by_transposing(self, read: Load, point: Point, data: Sequence[Value]) -> Value | None:
         """If the tile is square and the load is contiguous along its other side, it reads the
         vectors of that side and transposes them in registers.
         """
         block, lanes = self._block, point.lanes
-        if lanes == 1 or block.reduce or block.target.operands:
+        if lanes == 1 or block.reduce or block.target.operands or any(v.lanes > 1 for v in data):
             return None
         ((along, _),) = block.vectorize
         for across in (name for name, count in block.unroll if count == lanes and name != along):
@@ -93,7 +95,7 @@ class TileValues:
                 key = (read, *(at for name, at in point.at.items() if name != across))
                 if key not in self._squares:
                     sides = ({**point.lane(n).at, across: start + LANE} for n in range(lanes))
-                    rows = [self._memory.load(read, Point(at, lanes, left), ()) for at in sides]
+                    rows = [self._memory.load(read, Point(at, lanes, left), data) for at in sides]
                     self._squares[key] = _transposed(self._b, rows)
                 places = list(dict.fromkeys(each.at[across] for each in self._tile.points))
                 return self._squares[key][places.index(point.at[across])]

@@ -10,10 +10,10 @@ import numpy as np
 
 from meshloom.core.executable import ALIGNMENT, Executable, Weight
 from meshloom.core.sizes import Expr, evaluate, evaluate_shape
-from meshloom.runtime.arrays import Array, numpy_dtype
+from meshloom.runtime.arrays import Array
 from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.execute.port_memory import PortMemory
-from meshloom.runtime.targets.device import Device
+from meshloom.runtime.targets.device import Action, Device
 from meshloom.runtime.weights.loader import Parcel, follow
 
 
@@ -25,8 +25,17 @@ class Worker:
         self._ranks = executable.mesh.rank_values(number)
         self._arena = device.allocate(0)
         self._ports = PortMemory(device)
-        self._states = [p.tensor for p in executable.states if executable.holds(number, p.tensor)]
-        self._resident = {n: self._view(n, self._allocate(self._nbytes(n))) for n in self._states}
+        self._resident: dict[int, Any] = {}
+        self._states: dict[int, Action] = {}
+        """What makes each zero."""
+        for port in (each for each in executable.states if executable.holds(number, each.tensor)):
+            if port.sparse:
+                memory, clear = device.allocate_sparse(self._nbytes(port.tensor))
+            else:
+                memory = self._allocate(self._nbytes(port.tensor))
+                clear = partial(device.fill, memory, 0)
+            self._resident[port.tensor] = self._view(port.tensor, memory)
+            self._states[port.tensor] = clear
         self._rooms: dict[int, Any] = {}
 
     def load(self, weight: Weight, parcel: Parcel) -> int:
@@ -50,9 +59,8 @@ class Worker:
         return self.device.read(self._resident[weight.tensor])
 
     def reset(self) -> None:
-        for tensor in self._states:
-            dtype = numpy_dtype(self._executable.tensors[tensor].dtype)
-            self.device.write(self._resident[tensor], np.zeros((), dtype))
+        for clear in self._states.values():
+            clear()
 
     @contextmanager
     def state_kept(self) -> Iterator[None]:

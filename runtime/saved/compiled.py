@@ -35,11 +35,13 @@ _SOURCES: dict[str, Part] = {"python": "kernels.py", "llvm": "kernels.ll"}
 
 @dataclass(frozen=True)
 class Decoder:
-    """What generating text needs besides the program, whose cache has `slots` of `context` tokens.
+    """What generating text needs besides the program: `slots` sequences of `context` tokens.
 
-    With `sampling` it takes a temperature and a seed, and with `truncating` also top-k and top-p.
-    With `scoring` it gives every token's logits too. A step has at most `chunk` tokens in a row.
-    `generation` is the model's generation config, as JSON. The rest are those of its `Form`.
+    They share `pages` pages of the cache, or without any, each slot has room for its own. With
+    `sampling` it takes a temperature and a seed, and with `truncating` also top-k and top-p. Those
+    are the same for all rows, unless it `samples_by_row`. With `scoring` it can give every token's
+    logits too. A step has at most `chunk` tokens in a row. `generation` is the model's generation
+    config, as JSON. The rest are those of its `Form`.
     """
 
     context: int
@@ -58,6 +60,32 @@ class Decoder:
     rescaled_after: int | None = None
     restarts: bool = False
     source: tuple[int, ...] | None = None
+    recurrent: bool = False
+    pages: int = 0
+    page_size: int = 16
+    samples_by_row: bool = False
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return dict(json.loads(self.generation))
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether the step has a dimension for rows."""
+        return self.slots > 1 or self.pages > 0
+
+    @property
+    def has_states(self) -> bool:
+        """Whether a step may replace a state. Older programs say so only by their chunk."""
+        return self.recurrent or self.chunk == 1
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether the cache has an entry for each token, which depends only on those up to it."""
+        return not self.has_states and self.chunk is None and self.source is None
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
 
 
 @dataclass(frozen=True)

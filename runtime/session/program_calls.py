@@ -46,6 +46,8 @@ class ProgramCalls:
         self.executable = executable
         self.weight_bytes = [0] * executable.mesh.size
         self.gpu = next(iter(controller.gpus.values()))
+        self.runs = 0
+        """It rises with each use of this program that may change its state."""
         self._is_owner = is_owner
         check = partial(checked_signature, executable, controller.gpus)
         self._signature = lru_cache(KEPT_PLANS)(check)
@@ -166,6 +168,7 @@ class ProgramCalls:
     def reset(self) -> None:
         """Zeroes the states."""
         with self._turn():
+            self.runs += 1
             self._ask(LoadedExecutable.reset)
             self._spoiled_by = None
 
@@ -181,6 +184,7 @@ class ProgramCalls:
 
     def _updating(self, run: Callable[[Any], T], given: Any) -> T:
         self._check_state()
+        self.runs += 1
         try:
             return run(given)
         except _SPOILING as error:
@@ -215,6 +219,7 @@ class ProgramCalls:
 
     def _cut(self, inputs: Sequence[Array]) -> tuple[Signature, ByWorker[list[Array]]]:
         self._check_state()
+        self.runs += 1
         arrays = list(map(np.asarray, inputs))
         if list(map(_DTYPE, arrays)) != self._dtypes:
             check_types(self.executable, arrays)

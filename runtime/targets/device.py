@@ -61,6 +61,11 @@ class Device(Protocol[Buffer]):
     def allocate(self, nbytes: int) -> Buffer:
         """Aligned bytes, all zero."""
 
+    def allocate_sparse(self, nbytes: int) -> tuple[Buffer, Action]:
+        """The same, for bytes of which few may ever be written, and what makes them zero again."""
+        memory = self.allocate(nbytes)
+        return memory, lambda: self.fill(memory, 0)
+
     def view(self, memory: Buffer, offset: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
         """A tensor in the bytes of `memory`."""
 

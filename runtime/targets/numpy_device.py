@@ -1,6 +1,9 @@
 """The `numpy` target: NumPy kernels on NumPy arrays."""
 
+import mmap
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 import numpy as np
@@ -20,6 +23,15 @@ class CpuDevice(Device[Array]):
 
     def allocate(self, nbytes: int) -> Array:
         return aligned(nbytes)
+
+    def allocate_sparse(self, nbytes: int) -> tuple[Array, Action]:
+        """Only the pages that are written become resident, so they must not be huge."""
+        if sys.platform != "linux":
+            return super().allocate_sparse(nbytes)
+        pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE)
+        with suppress(OSError):  # The kernel may have no huge pages.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+        return np.frombuffer(pages, np.uint8, nbytes), partial(pages.madvise, mmap.MADV_DONTNEED)
 
     def view(self, memory: Array, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.ndarray(shape, numpy_dtype(dtype), memory, offset)

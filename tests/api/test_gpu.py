@@ -8,6 +8,7 @@ import torch
 import meshloom as ml
 from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.step_options import StepOptions
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.gpu
 def logits(model, **options):
     """Of a prompt, of single tokens, and of the prompt again."""
     steps = [range(20), *(range(n, n + 1) for n in range(20, 26)), range(20), range(20)]
-    with model.compile(128, CompileOptions(mesh=ml.Mesh(tp=2), **options)) as generator:
+    with model.compile(
+        StepOptions(128), CompileOptions(mesh=ml.Mesh(tp=2), **options)
+    ) as generator:
         positions = [np.array(step, np.int64) for step in steps]
         return np.stack([generator.program(7 * at[None] + 3, at) for at in positions])
 

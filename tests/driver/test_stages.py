@@ -13,6 +13,7 @@ import meshloom as ml
 from meshloom.dialects.text.module import parse
 from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.step_options import StepOptions
 from meshloom.tools.meshloom import main
 
 X = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
@@ -186,7 +187,9 @@ def test_generate_in_processes(llama, capsys):
 
 def test_each_stage_of_a_language_model_has_its_layers_cache_and_positions(llama):
     model, prompt = LanguageModel(str(llama)), tiny_llama.tokenizer().encode("Hello")
-    with model.compile(16, CompileOptions(mesh=ml.Mesh(tp=2, pp=2), target="cpu")) as generator:
+    with model.compile(
+        StepOptions(16), CompileOptions(mesh=ml.Mesh(tp=2, pp=2), target="cpu")
+    ) as generator:
         report = generator.step.report
         for _ in range(2):
             assert list(generator.generate(prompt, 6)) == wanted_tokens(llama)

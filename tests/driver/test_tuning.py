@@ -8,6 +8,7 @@ import meshloom as ml
 from meshloom.core.errors import ExecutionError
 from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.session.session import ProgramSession
 
 
@@ -96,6 +97,6 @@ def test_a_model_that_is_tuned_by_the_clock_gives_the_same_tokens(tmp_path, targ
     folder, prompt = tiny_llama.save(tmp_path / "model"), [40, 69, 76, 76, 79]
     stages = set()
     model = LanguageModel(str(folder), lambda stage, *_: stages.add(stage))
-    with model.compile(64, CompileOptions(target=target, tune=True)) as generator:
+    with model.compile(StepOptions(64), CompileOptions(target=target, tune=True)) as generator:
         assert list(generator.generate(prompt, 6)) == tiny_llama.reference(folder, prompt, 6)[0]
     assert "tuning" in stages

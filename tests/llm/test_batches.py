@@ -73,7 +73,7 @@ def tokens_of(pieces):
 
 
 def test_slots_are_filled_stepped_and_reset_one_by_one(folder, model, monkeypatch):
-    monkeypatch.setattr("meshloom.llm.generator.PREFILL_CHUNK", 4)
+    monkeypatch.setattr("meshloom.llm.engine.runner.PREFILL_CHUNK", 4)
     held = {slot: [] for slot in range(3)}
 
     def check(slot, tokens, logits):

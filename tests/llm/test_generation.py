@@ -12,6 +12,7 @@ import meshloom as ml
 from meshloom.driver.options import CompileOptions
 from meshloom.inspection.report import describe
 from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.execute.loop import STEPS_AHEAD
 from meshloom.runtime.execute.worker import Worker
 from meshloom.runtime.targets.numpy_device import CpuDevice
@@ -28,13 +29,15 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def generator(llama):
-    with LanguageModel(str(llama)).compile(16, CompileOptions(target="cpu")) as compiled:
+    with LanguageModel(str(llama)).compile(
+        StepOptions(16), CompileOptions(target="cpu")
+    ) as compiled:
         yield compiled
 
 
 def generate(folder, count, **options):
     with LanguageModel(str(folder)).compile(
-        32, CompileOptions(**{"target": "cpu"} | options)
+        StepOptions(32), CompileOptions(**{"target": "cpu"} | options)
     ) as compiled:
         return list(compiled.generate(PROMPT, count))
 
@@ -50,7 +53,7 @@ def test_a_layer_is_six_launches_for_one_token(llama, tmp_path, workers):
     def launches(folder):
         model = LanguageModel(str(folder))
         with model.compile(
-            128, CompileOptions(mesh=ml.Mesh(tp=workers), target="interpret")
+            StepOptions(128), CompileOptions(mesh=ml.Mesh(tp=workers), target="interpret")
         ) as compiled:
             return describe(compiled.step.session.executable, (), {}).launches
 
@@ -109,7 +112,7 @@ def test_the_compiler_plans_when_asked_or_when_transformers_has_no_plan(
 ):
     folder = tiny_llama.save(tmp_path, model_type, **changes)
     options = {"mesh": ml.Mesh(tp=2), "target": "cpu", "shard": shard}
-    with LanguageModel(str(folder)).compile(32, CompileOptions(**options)) as compiled:
+    with LanguageModel(str(folder)).compile(StepOptions(32), CompileOptions(**options)) as compiled:
         assert list(compiled.generate(PROMPT, 8)) == tiny_llama.reference(folder, PROMPT, 8)[0]
         report = compiled.program.report
     assert len(report.collectives) <= 2 * tiny_llama.CONFIG["num_hidden_layers"] + 2
@@ -117,7 +120,7 @@ def test_the_compiler_plans_when_asked_or_when_transformers_has_no_plan(
 
 
 def test_one_compilation_serves_prompts_of_any_length(llama, generator, monkeypatch):
-    monkeypatch.setattr("meshloom.llm.generator.PREFILL_CHUNK", 4)
+    monkeypatch.setattr("meshloom.llm.engine.runner.PREFILL_CHUNK", 4)
     for prompt in (PROMPT * 2, PROMPT[:1], PROMPT):
         assert list(generator.generate(prompt, 4)) == tiny_llama.reference(llama, prompt, 4)[0]
 
@@ -137,8 +140,8 @@ def test_steps_in_flight_neither_leak_tokens_nor_pass_the_context(
     assert list(generator.generate(PROMPT, 12)) == expected
     abandoned = generator.generate(PROMPT[::-1], 12)
     next(abandoned)
-    monkeypatch.setattr(generator, "stop_tokens", frozenset(expected[2:3]))
-    assert list(generator.generate(PROMPT, 12)) == expected[:3]
+    stopped = generator.stream(PROMPT, 12, stop_tokens=expected[2:3])
+    assert [piece.token for piece in stopped] == expected[:3]
     with pytest.raises(ml.Error, match="finish one loop or generation"):
         next(abandoned)
 
@@ -152,7 +155,9 @@ def test_the_logits_stay_on_the_workers(generator, monkeypatch):
 
 def test_a_seed_fixes_the_samples(llama):
     options = {"target": "cpu", "mesh": ml.Mesh(tp=2)}
-    with LanguageModel(str(llama)).compile(16, CompileOptions(**options), sampling=True) as sampler:
+    with LanguageModel(str(llama)).compile(
+        StepOptions(16, sampling=True), CompileOptions(**options)
+    ) as sampler:
         first, again, other, fresh, fresher = (
             list(sampler.generate(PROMPT, 12, temperature=5, seed=seed))
             for seed in (1, 1, 2, None, None)
@@ -189,14 +194,14 @@ def test_running_past_the_context_is_an_error_after_the_tokens_that_fit(llama, g
 
 
 def test_a_long_prompt_needs_only_the_arena_of_a_chunk(llama, monkeypatch):
-    monkeypatch.setattr("meshloom.llm.generator.PREFILL_CHUNK", 4)
+    monkeypatch.setattr("meshloom.llm.engine.runner.PREFILL_CHUNK", 4)
     monkeypatch.setenv("MESHLOOM_CHECK_MEMORY", "1")
     arenas, replace_arena = [], Worker.replace_arena
     monkeypatch.setattr(
         Worker, "replace_arena", lambda w, n: (arenas.append(n), replace_arena(w, n))
     )
     with LanguageModel(str(llama)).compile(
-        32, CompileOptions(mesh=ml.Mesh(tp=2), target="cpu")
+        StepOptions(32), CompileOptions(mesh=ml.Mesh(tp=2), target="cpu")
     ) as compiled:
         assert (
             list(compiled.generate(PROMPT * 5, 3)) == tiny_llama.reference(llama, PROMPT * 5, 3)[0]
@@ -208,14 +213,16 @@ def test_a_long_prompt_needs_only_the_arena_of_a_chunk(llama, monkeypatch):
 
 def test_a_model_that_does_not_fit_is_told_a_mesh(llama, monkeypatch):
     model = LanguageModel(str(llama))
-    with model.compile(16, CompileOptions(mesh=ml.Mesh(tp=2), target="cpu")) as compiled:
+    with model.compile(
+        StepOptions(16), CompileOptions(mesh=ml.Mesh(tp=2), target="cpu")
+    ) as compiled:
         report = describe(compiled.step.session.executable, [(1, 16), (16,)], {})
     most = max(
         map(sum, zip(report.weight_bytes, report.state_bytes, report.arena_bytes, strict=True))
     )
     monkeypatch.setenv("MESHLOOM_DEVICE_MEMORY", str(most))
     with pytest.raises(ml.Error, match="smallest mesh that would fit is tp=2: "):
-        model.compile(16, CompileOptions(target="cpu"))
+        model.compile(StepOptions(16), CompileOptions(target="cpu"))
 
 
 @pytest.mark.parametrize(
@@ -234,15 +241,17 @@ def test_bad_prompts(generator, prompt, message):
 
 def test_the_default_context_fits_the_tokens_within_the_models_limit(llama):
     model = LanguageModel(str(llama))
-    assert {model.context_for(PROMPT, count) for count in (1, 60, 1000)} == {128}
-    assert [model.context_for(PROMPT, count, slots=100) for count in (1, 60)] == [64, 128]
+    assert model.longest_context(CompileOptions(target="cpu")) == 128
+    assert [model.context_for(PROMPT, count) for count in (1, 60, 1000)] == [8, 128, 128]
     with pytest.raises(ml.Error, match="exceeds the model's 128 tokens"):
-        model.compile(129, CompileOptions())
+        model.compile(StepOptions(129), CompileOptions())
 
 
 def test_the_default_precision_is_the_checkpoints(llama, generator, tmp_path):
     folder = rewritten(llama, tmp_path, lambda old: {n: t.bfloat16() for n, t in old.items()})
-    with LanguageModel(str(folder)).compile(16, CompileOptions(target="cpu")) as narrow:
+    with LanguageModel(str(folder)).compile(
+        StepOptions(16), CompileOptions(target="cpu")
+    ) as narrow:
         ratio = narrow.program.report.weight_bytes[0] / generator.program.report.weight_bytes[0]
     assert ratio == pytest.approx(0.5, abs=0.01)
 

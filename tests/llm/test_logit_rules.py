@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import meshloom as ml
-from meshloom.llm.choosing import choose
+from meshloom.llm.engine.choosing import choose
 from meshloom.llm.generator import Generator
 from meshloom.llm.logit_rules import LogitRules
 from meshloom.llm.sampling import Sampling

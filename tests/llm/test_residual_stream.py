@@ -7,6 +7,7 @@ import tiny_llama
 
 from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.step_options import StepOptions
 
 
 def test_a_bf16_residual_stream_halves_the_gains_and_keeps_the_logits(tmp_path):
@@ -14,7 +15,9 @@ def test_a_bf16_residual_stream_halves_the_gains_and_keeps_the_logits(tmp_path):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"dtype": "bfloat16"}))
     model, found = LanguageModel(str(tmp_path)), {}
     for target in ("numpy", "interpret"):
-        with model.compile(16, CompileOptions(target=target, precision="bf16")) as generator:
+        with model.compile(
+            StepOptions(16), CompileOptions(target=target, precision="bf16")
+        ) as generator:
             steps = np.arange(3), np.array([3])
             logits = np.stack([generator.program(7 * at[None] + 3, at)[0] for at in steps])
             found[target] = logits, generator.program.report.weight_bytes[0]

@@ -10,6 +10,7 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.step_options import StepOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("smollm2")]
 
@@ -47,7 +48,9 @@ def test_f32_gives_transformers_tokens(
     model, reference, prompt, expected, workers, session, target
 ):
     options = {"precision": "f32", "target": target, "session": session}
-    with model.compile(CONTEXT, CompileOptions(mesh=ml.Mesh(tp=workers), **options)) as generator:
+    with model.compile(
+        StepOptions(CONTEXT), CompileOptions(mesh=ml.Mesh(tp=workers), **options)
+    ) as generator:
         assert list(generator.generate(prompt, COUNT)) == expected
         report = generator.program.report
         assert report.weight_bytes == generator.program._session.weight_bytes
@@ -65,7 +68,7 @@ def test_bf16_halves_the_weights_and_errs_like_autocast(model, reference, prompt
         with torch.autocast("cpu", torch.bfloat16):
             autocast = reference(tokens).logits[0].float().numpy()
     with model.compile(
-        CONTEXT, CompileOptions(mesh=ml.Mesh(tp=2), precision="bf16", target=target)
+        StepOptions(CONTEXT), CompileOptions(mesh=ml.Mesh(tp=2), precision="bf16", target=target)
     ) as generator:
         steps = [generator.program(tokens[:, [n]], torch.tensor([n])) for n in range(len(exact))]
         report = generator.program.report
@@ -82,7 +85,7 @@ def test_bf16_halves_the_weights_and_errs_like_autocast(model, reference, prompt
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F32], ids=str)
 def test_every_kernel_compiles_for_sm90(model, dtype):
     options = CompileOptions(mesh=ml.Mesh(tp=2), precision=dtype.text, target="cuda")
-    executable = model.compilation(CONTEXT, options).compile().description.executable
+    executable = model.compilation(StepOptions(CONTEXT), options).compile().description.executable
     compiled = compile_all(executable, worker=1)
     assert len(compiled) > 20
     assert max(kernel.metadata.shared for kernel in compiled.values()) <= SM90_SHARED_MEMORY

@@ -17,6 +17,7 @@ import meshloom as ml
 from meshloom.core.gpus import GPUS
 from meshloom.driver.options import CompileOptions
 from meshloom.llm.language_model import LanguageModel
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.saved.compiled import read_program
 from meshloom.tools.meshloom import main
 
@@ -185,7 +186,7 @@ def test_a_language_models_key(llama, tmp_path, monkeypatch):
 
     monkeypatch.setenv("MESHLOOM_CACHE_DIR", str(tmp_path / "cache"))
     folder = shutil.copytree(llama, tmp_path / "model")
-    LanguageModel(str(folder)).compile(16, CompileOptions(target="cpu")).step.close()
+    LanguageModel(str(folder)).compile(StepOptions(16), CompileOptions(target="cpu")).step.close()
     assert is_cached() and is_cached(precision="f32")
     assert not any([is_cached(17), is_cached(precision="f16"), is_cached(sampling=True)])
     config = (folder / "config.json").read_text()
@@ -220,7 +221,7 @@ def test_overrides_reach_a_language_model_that_is_cached(llama, monkeypatch, tmp
     def weight_bytes(**overrides):
         precision = ml.Precision("bf16", overrides=overrides)
         with LanguageModel(str(llama)).compile(
-            32, CompileOptions(precision=precision, target="cpu")
+            StepOptions(32), CompileOptions(precision=precision, target="cpu")
         ) as generator:
             return generator.program.report.weight_bytes[0]
 

@@ -107,7 +107,8 @@ def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps():
             for warper in (*map(TopKLogitsWarper, top_k), *map(TopPLogitsWarper, top_p)):
                 scores = warper(None, scores)
             limits = np.array(top_k, np.int64), np.array(top_p, np.float64)
+            limits = [np.tile(each[:, None, None], (1, rows, 1)) for each in limits]
             _, tokens, _ = program(
-                np.zeros((rows, 1), int), logits, np.float64(5), seeds[None], *limits
+                np.zeros((rows, 1), int), logits, np.full((rows, 1), 5.0), seeds[None], *limits
             )
             np.testing.assert_array_equal(tokens[:, 0], (scores.numpy() + noise).argmax(1))

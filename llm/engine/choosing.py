@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from meshloom.llm.engine.requests import Logprobs
 from meshloom.llm.sampling import Sampling
 from meshloom.runtime.arrays import Array
 
@@ -13,14 +14,19 @@ def choose(scores: Array, sampling: Sampling, position: int, seed: int) -> int:
     if not sampling.temperature:
         return int(scores.argmax())
     wide = scores.astype(np.float64)
-    ids = np.flatnonzero(wide >= _least(wide, sampling))
+    ids = np.flatnonzero((wide >= _least(wide, sampling)) & (wide > -np.inf))
     uniform = (_philox(ids, position, seed) + 0.5) / (_LOW + 1)
     return int(ids[(wide[ids] - sampling.temperature * np.log(-np.log(uniform))).argmax()])
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+def logprobs_of(logits: Array, token: int, alternatives: int) -> Logprobs:
+    shifted = logits.astype(np.float64) - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    top: list[int] = []
+    if count := min(alternatives, len(logits)):
+        ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        top = ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()
+    return Logprobs(float(logprobs[token]), tuple((n, float(logprobs[n])) for n in top))
 
 
 def _least(scores: Array, sampling: Sampling) -> float:
