@@ -12,8 +12,9 @@ from meshloom.core.errors import suggestion
 from meshloom.dialects.relax.operator import OPS
 from meshloom.frontends.builder.graphs import Graph
 from meshloom.frontends.builder.operators import built_in, op
+from meshloom.frontends.builder.scans import associative_scan, scan
 
-__all__ = ["Graph", "op"]
+__all__ = ["Graph", "associative_scan", "op", "scan"]
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

@@ -1,10 +1,20 @@
 """What an imported graph assumes about its symbols."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-from meshloom.core.bounds import Axis, is_nonnegative, simplify
+from meshloom.core.bounds import Axis, Ranges, is_nonnegative, simplify
 from meshloom.core.errors import ModelError
-from meshloom.core.sizes import Expr, Size, evaluate, leaves, substitute
+from meshloom.core.sizes import (
+    Expr,
+    Size,
+    evaluate,
+    leaves,
+    linear_in,
+    maximum,
+    minimum,
+    substitute,
+)
 
 
 class Assumptions:
@@ -16,6 +26,7 @@ class Assumptions:
 
     def __init__(self, example: Mapping[Expr, int], facts: Iterable[Size]) -> None:
         self._example = example
+        self.steps: Ranges = ()
         least, most, others = dict.fromkeys(example, 0), dict[Expr, int](), []
         for fact in facts:
             name = next(iter(leaves(fact)), None)
@@ -36,8 +47,19 @@ class Assumptions:
         for fact in others:
             self.require(fact)
 
+    @contextmanager
+    def stepping(self, axes: Ranges) -> Iterator[None]:
+        """Inside, a size may depend on the steps of a loop. The example is the first step."""
+        saved = self.steps, self._ranges
+        self.steps += axes
+        self._ranges += tuple(Axis(a.var, substitute(a.extent, self._shift)) for a in axes)
+        try:
+            yield
+        finally:
+            self.steps, self._ranges = saved
+
     def example(self, size: Size) -> int:
-        return evaluate(size, self._example)
+        return evaluate(substitute(size, {axis.var: 0 for axis in self.steps}), self._example)
 
     def simplify(self, size: Size) -> Size:
         return substitute(simplify(substitute(size, self._shift), self._ranges), self._unshift)
@@ -50,6 +72,10 @@ class Assumptions:
         """Makes every call check that `size` is non-negative, unless that can be proved."""
         size = self.simplify(size)
         if self.proves(size):
+            return
+        for axis in reversed(self.steps):
+            size = self.simplify(_in_each_step(size, axis))
+        if self.steps and self.proves(size):
             return
         if self.example(size) < 0:
             raise ModelError(f"it needs {size} >= 0, which is false for the example inputs")
@@ -66,6 +92,15 @@ class Assumptions:
         negative = self.example(size) < 0
         self.require(-1 - size if negative else size)
         return negative
+
+
+def _in_each_step(size: Size, axis: Axis) -> Size:
+    """A size that is non-negative if this one is in each step, of which there may be none."""
+    parts = linear_in(size, axis.var)
+    if parts is None or axis.var in leaves(*parts):
+        raise ModelError(f"it needs {size} >= 0 in each step, which cannot be checked")
+    least = minimum(parts[1], substitute(size, {axis.var: axis.extent - 1}))
+    return maximum(least, -axis.extent)
 
 
 def _as_bound(size: Size) -> Size:

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr, ModuleOp, StringAttr
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from meshloom.core.bounds import Ranges
 from meshloom.core.dtypes import DType
+from meshloom.core.errors import ModelError
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Expr, Shape, Size, product
 from meshloom.dialects.relax.defined import Definition, Uses
 from meshloom.dialects.relax.function import REQUIRES, Role, update_signature
-from meshloom.dialects.relax.operator import build
+from meshloom.dialects.relax.operator import TensorOp, build
+from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.relax.types import SizesAttr, TensorType, spec_of
+from meshloom.dialects.rewriting import kernel_name
 from meshloom.dialects.syntax import Spec
+from meshloom.dialects.tir.kernel import Kernel
 from meshloom.frontends.assumptions import Assumptions
+
+
+class Written(NamedTuple):
+    """An op that was taken out of the graph again."""
+
+    name: str
+    kernel: Kernel
+    operands: tuple[SSAValue, ...]
+    results: tuple[SSAValue, ...]
+    is_operator: bool
 
 
 class Graph:
@@ -57,6 +73,33 @@ class Graph:
         op.location = self.location
         self._block.add_op(op)
         return [Value(self, result) for result in op.results]
+
+    @contextmanager
+    def stepping(
+        self, axes: Ranges, state: Sequence[Spec]
+    ) -> Iterator[tuple[list[Value], list[Written]]]:
+        """Gives values for the state of a loop over these axes, and a list. On leaving, the new
+        ops that depend on either have moved from the graph to the list.
+        """
+        arguments, before = Block(arg_types=map(TensorType, state)).args, self._block.last_op
+        taken: list[Written] = []
+        with self.assumptions.stepping(axes):
+            yield [Value(self, argument) for argument in arguments], taken
+        moving: set[SSAValue] = set(arguments)
+        following, moved = before.next_op if before else self._block.first_op, []
+        while op := following:
+            following = op.next_op
+            if not isinstance(op, TensorOp | CallTIROp):
+                raise ModelError(f"a step of a loop cannot hold {op.name}")
+            kernel = op.kernel if isinstance(op, TensorOp) else self._uses.kernels[op]
+            if not (moving.isdisjoint(op.operands) and kernel.leaves.isdisjoint(dict(axes))):
+                values = tuple(op.operands), tuple(op.results)
+                taken.append(Written(kernel_name(op), kernel, *values, isinstance(op, TensorOp)))
+                moving.update(op.results)
+                moved.append(op)
+        for op in moved:
+            self._uses.forget(op)
+            self._block.detach_op(op).drop_all_references()
 
     def finish(self, results: Sequence[Value]) -> ModuleOp:
         self._block.add_op(func.ReturnOp(*(result.ssa for result in results)))

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -42,7 +42,7 @@ class Uses:
     """The calls of defined operators in a module that is being written."""
 
     def __init__(self) -> None:
-        self._kernels: dict[CallTIROp, Kernel] = {}
+        self.kernels: dict[CallTIROp, Kernel] = {}
 
     def call(
         self, definition: Definition, inputs: Sequence[SSAValue], options: Mapping[str, Any]
@@ -54,8 +54,13 @@ class Uses:
         op.attributes[OWN_NAME] = StringAttr(definition.name)
         if definition.precision:
             op.attributes[OWN_CLASS] = StringAttr(str(definition.precision))
-        self._kernels[op] = kernel
+        self.kernels[op] = kernel
         return op
+
+    def forget(self, op: Operation) -> None:
+        """For an op that the module will not hold after all."""
+        if isinstance(op, CallTIROp):
+            del self.kernels[op]
 
     def syntax(self, definition: Definition) -> type[CallTIROp]:
         """For the parser: an op that is written like a built-in operator, and reads as a call."""
@@ -78,7 +83,7 @@ class Uses:
         """Writes each distinct kernel into the module, under a name that is free there."""
         namer = Namer(op.sym_name.data for op in module.ops if hasattr(op, "sym_name"))
         names: dict[Kernel, str] = {}
-        for call, kernel in self._kernels.items():
+        for call, kernel in self.kernels.items():
             if kernel.anonymous not in names:
                 name = names[kernel.anonymous] = namer(call.kernel_name)
                 Rewriter.insert_op(

@@ -70,6 +70,16 @@ class Block(metaclass=Interned):
         once = len(spelled) == len(self.spatial) and set(spelled) == set(self.spatial)
         return once and not self.accumulate
 
+    @property
+    def in_memory_order(self) -> Ranges:
+        """Its spatial axes, with the one that is innermost in its target last."""
+
+        def dimension(axis: Axis) -> int:
+            entries = (e.leaves if isinstance(e, Term) else leaves(e) for e in self.target.index)
+            return max((d for d, each in enumerate(entries) if axis.var in each), default=-1)
+
+        return tuple(sorted(self.spatial, key=dimension))
+
     def position(self, index: Subscript) -> dict[Expr, Size]:
         """The values of the spatial axes at which a defining block writes `index`."""
         pairs = zip(self.target.index, index, strict=True)

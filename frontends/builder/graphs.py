@@ -66,7 +66,7 @@ class Graph:
         return self._emit("arange", shape=shape_from([length]), dtype=dtype_from(dtype))
 
     def finish(self, *results: Tensor) -> ModuleOp:
-        module = self._open().finish([self._own(result) for result in results])
+        module = self._open().finish([self.value_of(result) for result in results])
         self._graph = None
         verify(module)
         return module
@@ -86,7 +86,7 @@ class Graph:
         self._names.add(name)
         return Tensor(self, self._open().argument(role, name, spec))
 
-    def _own(self, tensor: object) -> writing.Value:
+    def value_of(self, tensor: object) -> writing.Value:
         if not isinstance(tensor, Tensor):
             raise CompileError(f"expected a tensor of the graph, not a {type(tensor).__name__}")
         if tensor.graph is not self:
@@ -95,7 +95,7 @@ class Graph:
 
     def _value(self, operand: object, dtype: DType) -> writing.Value:
         if isinstance(operand, Tensor):
-            return self._own(operand)
+            return self.value_of(operand)
         given = size_from(operand) if isinstance(operand, Expr) else number_from(operand, dtype)
         return self._open().tensor(given, dtype)
 

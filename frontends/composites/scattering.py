@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from meshloom.core.dtypes import DType
-from meshloom.core.sizes import Size, product
+from meshloom.core.sizes import Size, has_variables, product
 from meshloom.dialects.relax.rules import resized
 from meshloom.frontends.composites.indexing import cropped, merged
+from meshloom.frontends.composites.recurrence import overwritten
 from meshloom.frontends.graph import Value
 
 Combiner: TypeAlias = Literal["sum", "prod", "min", "max"] | None
@@ -18,6 +19,9 @@ def replace_slice(x: Value, values: Value, axis: int, start: Size, step: int = 1
     if length == 0:
         return x
     graph.assumptions.require(size - start)
+    if step == 1 and has_variables(start):
+        graph.assumptions.require(size - start - length)
+        return overwritten(x, values.fit(resized(x.shape, axis, length)), axis, start)
     if step == 1:
         rest = size - start - length
         before = [x.slice(axis, 0, start)] if start != 0 else []

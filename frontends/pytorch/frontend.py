@@ -40,6 +40,7 @@ from meshloom.frontends.pytorch.effects.watching import Around, Effects
 from meshloom.frontends.pytorch.exporting import Example
 from meshloom.frontends.pytorch.guards import given_guards, recorded_decisions, shape_guards
 from meshloom.frontends.pytorch.importer import import_graph
+from meshloom.frontends.pytorch.loops.rolling import Loops
 from meshloom.frontends.pytorch.mutation import Writes, not_a_buffer
 from meshloom.frontends.pytorch.source import place
 from meshloom.frontends.pytorch.symbols import Symbols, input_nodes
@@ -103,12 +104,16 @@ def import_torch(
         given = _Trace(model, model, given_guards(model), Effects())
         return _imported(given, signature, (args, kwargs), dynamic or {}, rename)
     example, orders = Example(model, args, kwargs, dynamic or {}), dict[str, Sequence[int]]()
+    loops = Loops()
 
     if training:
         refuse_hooks(model)
 
     def export(around: Around) -> ExportedProgram:
-        return example.export(orders, with_autograd(around) if training else around)
+        # A loop that is unrolled has a gradient.
+        if training:
+            return example.export(orders, with_autograd(around))
+        return loops.export(partial(example.export, orders), around)
 
     def traced() -> _Trace:
         with recorded_decisions() as decisions:
@@ -121,10 +126,14 @@ def import_torch(
         orders.update(wanted)
         return traced()
 
-    with _adapted(model):
+    def attempt() -> Imported:
         trace = traced()
         imported = _imported(trace, signature, (args, kwargs), dynamic or {}, rename, for_strides)
         check_repeatable(model, trace.effects, export, example.resized)
+        return imported
+
+    with _adapted(model):
+        imported = loops.settled(attempt)
     paths = [rename(path) for path, _ in model.named_modules(remove_duplicate=False)]
     return replace(imported, modules=paths)
 

@@ -10,7 +10,7 @@ import torch
 from torch._ops import OperatorBase
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -23,7 +23,8 @@ from meshloom.dialects.syntax import Spec
 from meshloom.frontends.graph import Graph, Value
 from meshloom.frontends.imported import KEY
 from meshloom.frontends.pytorch import aten  # noqa: F401  (fills the table)
-from meshloom.frontends.pytorch.mutation import COPIES, Writes
+from meshloom.frontends.pytorch.loops.importing import LOOP_RULES, Context, bodies, constant
+from meshloom.frontends.pytorch.mutation import COPIES, Writes, is_write
 from meshloom.frontends.pytorch.source import frame_of, location, place
 from meshloom.frontends.pytorch.state import (
     copied,
@@ -55,6 +56,9 @@ def is_known(node: Node) -> bool:
     is_size = isinstance(node.meta.get("val"), torch.SymInt | int)
     if is_size or not isinstance(node.target, OperatorBase):
         return True
+    if node.target in LOOP_RULES:
+        steps = (each for body in bodies(node) for each in body.graph.nodes)
+        return all(is_known(each) and not is_write(each) for each in steps)
     return node.target in _ASSERTIONS or rule_for(node.target) is not None
 
 
@@ -73,8 +77,7 @@ def import_graph(
     problems: dict[str, dict[object, Node]] = {}
     for node in program.graph.nodes:
         if node.op == "get_attr":
-            # The body of a higher-order op, which is then refused like any other unknown op.
-            importer.values[node] = None
+            importer.values[node] = operator.attrgetter(node.target)(program.graph_module)
         elif node.op == "call_function":
             importer.graph.location = location(node, rename)
             try:
@@ -182,6 +185,9 @@ class _Importer:
             self.values[node] = self._symbols.size(expected)
         elif isinstance(expected, torch.SymBool | int):
             self.values[node] = expected
+        elif node.target in LOOP_RULES:
+            context = Context(self.graph, node, self._symbols, self.inline)
+            self.values[node] = LOOP_RULES[node.target](context, *self._resolve(node.args))
         elif node in self._writes.updates:
             arguments = self._resolve(node.args)
             is_copy = node.target in COPIES
@@ -190,6 +196,19 @@ class _Importer:
             )
         else:
             self.values[node] = self._call(node)
+
+    def inline(self, body: GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        """Imports the body of a loop."""
+        self.values.update(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in body.graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = constant(self.graph, operator.attrgetter(node.target)(body))
+            elif node.op == "call_function":
+                try:
+                    self.run(node)
+                except Error as error:
+                    raise ModelError(f"{node.target} in a step: {error}") from None
+        return list(self._resolve(pytree.tree_leaves(body.graph.output_node().args)))
 
     def skip(self, node: Node) -> None:
         """Stands in for what could not be imported, so that later problems are found too."""

@@ -92,6 +92,11 @@ class Symbols:
             self._sizes[expr] = self.assumptions.simplify(self._translate(expr))
         return self._sizes[expr]
 
+    def name(self, free: torch.SymInt, size: Expr) -> None:
+        """Gives a meaning to a symbol that no input has, such as the step of a loop."""
+        self._names[expression(free)] = size
+        self._sizes = {e: n for e, n in self._sizes.items() if not e.has(expression(free))}
+
     def spec(self, tensor: torch.Tensor, subject: str) -> Spec:
         return Spec(tuple(map(self.size, tensor.shape)), element_type(tensor.dtype, subject))
 

@@ -1,13 +1,12 @@
-"""Which parts of a kernel's own loops can run at the same time."""
+"""Whether the iterations of a kernel's own loop can run at the same time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
-from meshloom.core.bounds import Axis, Ranges, is_nonnegative, is_within
-from meshloom.core.sizes import Size, has_variables, linear_in, substitute
-from meshloom.dialects.tir.kernel import Bind, Block, Loop, blocks, statements
-from meshloom.dialects.tir.terms import Buffer, Term
-from meshloom.passes.analysis.structure import in_memory_order
+from meshloom.core.bounds import is_nonnegative
+from meshloom.core.sizes import substitute
+from meshloom.dialects.tir.kernel import Loop, blocks, statements
+from meshloom.dialects.tir.terms import Buffer
 from meshloom.passes.buffers.regions import touched_region
 
 
@@ -30,33 +29,3 @@ def has_independent_iterations(loop: Loop, shared: Collection[Buffer]) -> bool:
         return any(is_nonnegative(step - length, (axis,)) for step, length in steps)
 
     return all(map(is_divided, _written(loop) - own.difference(shared)))
-
-
-def independent_axes(loop: Loop) -> Ranges:
-    """Those that every block has, and along which no point reads or writes another's elements."""
-    found, written = blocks(loop.body), _written(loop)
-    if not found or any(isinstance(s, Bind) for s, _ in statements(loop.body)):
-        return ()
-    accesses = [a for block in found for a in (block.target, *block.reads) if a.buffer in written]
-
-    def is_independent(axis: Axis, buffer: Buffer) -> bool:
-        subscripts = (access.index for access in accesses if access.buffer is buffer)
-        return any(_divides(axis, entries, loop.axes) for entries in zip(*subscripts, strict=True))
-
-    def is_shared(axis: Axis, block: Block) -> bool:
-        return axis in block.spatial and not has_variables(axis.extent)
-
-    return tuple(
-        axis
-        for axis in in_memory_order(found[-1])
-        if all(is_shared(axis, block) for block in found)
-        and all(is_independent(axis, buffer) for buffer in written)
-    )
-
-
-def _divides(axis: Axis, entries: Sequence[Size | Term], steps: Ranges) -> bool:
-    """Whether each value of the axis has a run of the dimension, inside which the entries stay."""
-    parts = [None if isinstance(entry, Term) else linear_in(entry, axis.var) for entry in entries]
-    known = [part for part in parts if part and isinstance(part[0], int)]
-    is_alike = len(known) == len(parts) and len({scale for scale, _ in known}) == 1
-    return is_alike and all(is_within(rest, scale, steps) for scale, rest in known)

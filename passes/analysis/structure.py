@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from meshloom.core.bounds import Axis, Ranges, upper_bound
+from meshloom.core.bounds import Ranges, upper_bound
 from meshloom.core.dtypes import DType
-from meshloom.core.sizes import leaves, product
+from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Apply,
@@ -27,16 +27,6 @@ from meshloom.dialects.tir.terms import (
 
 def used_by(term: Term, axes: Ranges) -> Ranges:
     return tuple(axis for axis in axes if axis.var in term.leaves)
-
-
-def in_memory_order(nest: Block) -> Ranges:
-    """The nest's axes, with the one that is innermost in its target last."""
-
-    def dimension(axis: Axis) -> int:
-        entries = (e.leaves if isinstance(e, Term) else leaves(e) for e in nest.target.index)
-        return max((d for d, each in enumerate(entries) if axis.var in each), default=-1)
-
-    return tuple(sorted(nest.spatial, key=dimension))
 
 
 def most_points(axes: Ranges) -> int | None:

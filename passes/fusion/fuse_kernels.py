@@ -21,6 +21,8 @@ from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import load_step
+from meshloom.passes.fusion.loop_bodies import with_fused_steps
+from meshloom.passes.fusion.loops import fuse_loop_readers
 from meshloom.passes.fusion.merge import Wiring, fused_name, is_cheap, is_view, merge, merge_keeping
 from meshloom.passes.fusion.siblings import MergeSiblingMatmuls
 from meshloom.passes.fusion.streams import fuse_streams
@@ -28,6 +30,17 @@ from meshloom.passes.fusion.streams import fuse_streams
 
 def _users(value: SSAValue) -> Iterator[Operation]:
     return (use.operation for use in value.uses)
+
+
+@dataclass
+class FuseSteps(RewritePattern):
+    kernels: Kernels
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: CallTIROp, rewriter: PatternRewriter) -> None:
+        kernel = self.kernels.of(op)
+        if not kernel.is_flat and (fused := with_fused_steps(kernel)) is not kernel:
+            rewriter.replace(op, self.kernels.call(op.kernel_name, fused, op.inputs))
 
 
 @dataclass
@@ -158,6 +171,9 @@ class FuseKernels(ModulePass):
 
     A producer also joins a consumer that reads it through a window, as a pool or a convolution
     does. It must be cheap enough to recompute, unless `rolling` is set, as it is for `numpy`.
+
+    In a kernel's own loop, the blocks of a step fuse with each other. The loop absorbs pointwise
+    producers, and a reader that reduces each step's result.
     """
 
     name = "fuse-kernels"
@@ -170,7 +186,9 @@ class FuseKernels(ModulePass):
             weights = {value for function in functions for value in _hoist_loads(function, kernels)}
             order = {o: n for f in functions for n, o in enumerate(f.body.block.ops)}
             rewrite_graphs(op, MergeSiblingMatmuls(kernels, weights, order))
+            rewrite_graphs(op, FuseSteps(kernels))
             rewrite_graphs(op, PullProducers(kernels, weights, self.rolling))
             for function in functions:
                 fuse_streams(function, kernels)
+                fuse_loop_readers(function, kernels)
             rewrite_graphs(op, FuseMultiOutput(kernels, weights))

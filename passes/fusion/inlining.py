@@ -146,13 +146,15 @@ def _value_at(producer: Block, access: Load, ranges: Ranges) -> Term:
     return value
 
 
-def _inlined_into(reader: Block, producer: Block) -> Block:
+def inlined_into(reader: Block, producer: Block, around: Ranges = ()) -> Block:
+    """`around` are the loops that hold the reader."""
+
     def rewrite(term: Term) -> Term:
         if isinstance(term, Load) and term.buffer is producer.buffer:
-            return _value_at(producer, term, reader.axes)
+            return _value_at(producer, term, around + reader.axes)
         return term
 
-    return reader.map_terms(rewrite).simplified()
+    return reader.map_terms(rewrite).simplified(around)
 
 
 def inline(
@@ -168,7 +170,7 @@ def inline(
         if _can_inline(kernel, blocks, position, through_data) and wanted(block, readers):
             producer = as_one_term(blocks.pop(position))
             blocks[position:] = [
-                _inlined_into(b, producer) if b in readers else b for b in blocks[position:]
+                inlined_into(b, producer) if b in readers else b for b in blocks[position:]
             ]
         else:
             position += 1

@@ -5,16 +5,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
+from meshloom.core.bounds import typical
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import Call, Size, atoms, has_variables, of
+from meshloom.core.sizes import Call, Size, atoms, has_variables, of, product
 from meshloom.dialects.relax.ops import CallTIROp
-from meshloom.dialects.tir.kernel import Kernel
+from meshloom.dialects.tir.kernel import Block, Kernel, buffers_used, map_blocks, statements
 from meshloom.dialects.tir.terms import Buffer, Load, sizes_in, walk
 from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.nests import nests
 from meshloom.passes.analysis.structure import has_at_most
 from meshloom.passes.fusion.bias_rounding import round_once
-from meshloom.passes.fusion.inlining import has_arithmetic, inline_pointwise
+from meshloom.passes.fusion.inlining import has_arithmetic, inline_pointwise, inlined_into
 from meshloom.passes.fusion.multi_output import multi_output
 from meshloom.passes.fusion.stencils import chain, recomputed, with_stages
 
@@ -85,7 +86,7 @@ inputs, or None for a result of the producer that is not one of its own inputs.
 
 def _in_sequence(producer: Kernel, consumer: Kernel, wiring: Wiring) -> Kernel | None:
     """One after the other. The producer's result is the last output."""
-    if not (producer.is_flat and consumer.is_flat) or _size(producer) + _size(consumer) > MAX_TERMS:
+    if not producer.is_flat or _size(producer) + _size(consumer) > MAX_TERMS:
         return None
     name, wired = Namer(), dict[int | None, Buffer]()
 
@@ -106,6 +107,24 @@ def _in_sequence(producer: Kernel, consumer: Kernel, wiring: Wiring) -> Kernel |
     return Kernel(inputs, outputs, first.body + second.body, scratch)
 
 
+def _into_loops(kernel: Kernel, between: Buffer) -> Kernel | None:
+    """The kernel starts with pointwise work, which its loops then do where they need it."""
+    first, *rest = kernel.body
+    if not (isinstance(first, Block) and first.buffer is between and first.defines_buffer):
+        return None
+    scopes = {s: around for s, around in statements(tuple(rest)) if isinstance(s, Block)}
+    reads = [(read, b) for b in scopes for read in b.reads if read.buffer is between]
+    if first.reduce or any(read.operands for read, _ in reads) or kernel.is_in_place:
+        return None
+    uses = sum(typical(product(a.extent for a in scopes[b] + b.axes)) for _, b in reads)
+    if has_arithmetic(first.value) and uses > typical(product(between.shape)):
+        return None
+    body = map_blocks(tuple(rest), lambda block: inlined_into(block, first, scopes[block]))
+    merged = replace(kernel, body=body, scratch=kernel.scratch[:-1])
+    is_gone = not any(b.buffer is between for b in scopes) and between not in buffers_used(body)
+    return merged if is_gone and _is_manageable(merged) else None
+
+
 @lru_cache(maxsize=1 << 12)
 def merge(producer: Kernel, consumer: Kernel, wiring: Wiring, rolling: bool) -> Kernel | None:
     """The two as one kernel, if that is still one launch and repeats no long computation.
@@ -117,6 +136,8 @@ def merge(producer: Kernel, consumer: Kernel, wiring: Wiring, rolling: bool) -> 
     *outputs, between = both.outputs
     uses = sum(read.buffer is between for block in both.blocks for read in block.reads)
     both = replace(both, outputs=tuple(outputs), scratch=(*both.scratch, between))
+    if not consumer.is_flat:
+        return _into_loops(both, between)
     if rolling and chain(both) and _is_manageable(staged := with_stages(both)):
         return round_once(staged)
     if uses > 1 and _size(producer) > MAX_REPEATED_TERMS:
@@ -132,5 +153,5 @@ def merge(producer: Kernel, consumer: Kernel, wiring: Wiring, rolling: bool) -> 
 @lru_cache(maxsize=1 << 12)
 def merge_keeping(producer: Kernel, consumer: Kernel, wiring: Wiring) -> Kernel | None:
     """Like `merge`, with the producer's result as a further one of the kernel."""
-    both = _in_sequence(producer, consumer, wiring)
+    both = _in_sequence(producer, consumer, wiring) if consumer.is_flat else None
     return both if both and _is_manageable(both) and multi_output(both) else None

@@ -1,25 +1,19 @@
 """Fusing a large matmul with all that reads its result, until only small tensors are left."""
 
-from dataclasses import replace
-
 from xdsl.dialects import func
-from xdsl.ir import Block, Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import Operation, SSAValue
 
-from meshloom.core.naming import Namer
 from meshloom.core.sizes import product
-from meshloom.dialects.locations import fused_location
 from meshloom.dialects.relax.function import is_overwritten
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
-from meshloom.dialects.tir.kernel import Kernel, Statement
-from meshloom.dialects.tir.terms import Buffer
+from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.nests import nests
 from meshloom.passes.analysis.streaming import expected
 from meshloom.passes.analysis.structure import matmuls
-from meshloom.passes.fusion.merge import fused_name
+from meshloom.passes.fusion.groups import composed, ends_of, replace_group
 
 _LARGE = 1 << 18
 """The elements from which a matmul's result is worth not holding."""
@@ -70,49 +64,14 @@ def _group(seed: CallTIROp, kernels: Kernels) -> list[CallTIROp] | None:
     )
 
 
-def _composed(
-    calls: list[CallTIROp], inputs: list[SSAValue], outputs: list[SSAValue], kernels: Kernels
-) -> Kernel:
-    name, wired = Namer(), dict[SSAValue, Buffer]()
-    body, scratch = list[Statement](), list[Buffer]()
-    for call in calls:
-        kernel = kernels.of(call)
-        ends = dict(zip(kernel.parameters, (*call.inputs, *call.outputs), strict=True))
-        for buffer, value in ends.items():
-            if value not in wired:
-                wired[value] = replace(buffer, name=name(buffer.name))
-        own = {buffer: replace(buffer, name=name(buffer.name)) for buffer in kernel.scratch}
-        body += kernel.with_buffers(own | {b: wired[value] for b, value in ends.items()}).body
-        scratch += [*own.values(), *(wired[v] for v in call.outputs if v not in outputs)]
-    given, made = (tuple(wired[value] for value in values) for values in (inputs, outputs))
-    return Kernel(given, made, tuple(body), tuple(scratch))
-
-
-def _fuse(block: Block, calls: list[CallTIROp], kernels: Kernels) -> None:
-    made = [value for call in calls for value in call.outputs]
-    inputs = list(dict.fromkeys(v for call in calls for v in call.inputs if v not in made))
-    outputs: list[SSAValue] = [v for v in made if any(use.operation not in calls for use in v.uses)]
-    found = nests(kernel := _composed(calls, inputs, outputs, kernels))
+def _fuse(calls: list[CallTIROp], kernels: Kernels) -> None:
+    inputs, outputs = ends_of(calls)
+    kernel, _ = composed(calls, list(map(kernels.of, calls)), inputs, outputs)
+    found, scores = nests(kernel), _elements(calls[0].outputs[0])
     held = (nest.buffer for nest in found if not Attention.match(nest))
-    is_lean = all(4 * expected(product(b.shape)) <= _elements(made[0]) for b in held)
-    if not (outputs and is_lean and any(map(Attention.match, found))):
-        return
-    fused = kernels.call(fused_name(calls), kernel, inputs)
-    fused.location = fused_location(calls) or calls[-1].location
-    Rewriter.insert_op(fused, InsertPoint.after(calls[-1]))
-    readers: dict[Operation, None] = dict.fromkeys(calls)
-    op: Operation | None = calls[0]
-    while op and (op := op.next_op) is not fused:
-        if op and any(value.owner in readers for value in op.operands):
-            readers[op] = None
-    for reader in reversed([each for each in readers if each not in calls]):
-        block.detach_op(reader)
-        Rewriter.insert_op(reader, InsertPoint.after(fused))
-    for old, new in zip(outputs, fused.outputs, strict=True):
-        new.name_hint = old.name_hint
-        old.replace_all_uses_with(new)
-    for call in reversed(calls):
-        Rewriter.erase_op(call)
+    is_lean = all(4 * expected(product(buffer.shape)) <= scores for buffer in held)
+    if outputs and is_lean and any(map(Attention.match, found)):
+        replace_group(calls, kernel, inputs, outputs, kernels)
 
 
 def fuse_streams(function: func.FuncOp, kernels: Kernels) -> None:
@@ -122,4 +81,4 @@ def fuse_streams(function: func.FuncOp, kernels: Kernels) -> None:
             continue
         is_seed = _elements(op.outputs[0]) >= _LARGE and _has_matmul(kernels.of(op))
         if is_seed and (calls := _group(op, kernels)):
-            _fuse(function.body.block, calls, kernels)
+            _fuse(calls, kernels)

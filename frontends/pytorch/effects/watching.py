@@ -140,6 +140,9 @@ class _Unseen(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        # Dynamo captures the body of a scan, and refuses side effects there by itself.
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
         if function == _DATA.__get__:
             return args[0].detach()
         if function == _DATA.__set__:

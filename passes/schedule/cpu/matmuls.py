@@ -33,7 +33,6 @@ from meshloom.passes.analysis.reindex import capped
 from meshloom.passes.analysis.structure import (
     Matmul,
     has_at_most,
-    in_memory_order,
     matmuls,
     most_points,
     row_mask,
@@ -176,7 +175,7 @@ def _cost(sides: _Sides, cpu: Cpu) -> float:
 
 
 def launch_matmuls(out: Launches, nest: Block) -> None:
-    cpu, nest = out.target.cpu, replace(nest, spatial=in_memory_order(nest))
+    cpu, nest = out.target.cpu, replace(nest, spatial=nest.in_memory_order)
     match = matmuls(nest)[0]
     pairs = ((match.rows, match.columns), (match.columns, match.rows))
     options = [_merged(nest, rows, columns, cpu.lanes) for rows, columns in pairs if columns]

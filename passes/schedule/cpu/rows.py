@@ -21,7 +21,7 @@ from meshloom.dialects.tir.terms import (
     walk,
 )
 from meshloom.passes.analysis.reindex import merged_axis
-from meshloom.passes.analysis.structure import has_at_most, in_memory_order, most_points, used_by
+from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
 from meshloom.passes.fusion.inlining import height, one_range_each
 from meshloom.passes.schedule.cpu.accesses import is_costly, merge_while, strides
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
@@ -54,7 +54,7 @@ _FEW_ROWS = 8
 
 def launch_rows(out: Launches, nest: Block, conditions: Conditions = ()) -> None:
     lanes = out.target.cpu.lanes
-    nest = _with_long_vectors(replace(nest, spatial=in_memory_order(nest)), lanes)
+    nest = _with_long_vectors(replace(nest, spatial=nest.in_memory_order), lanes)
     nest = replace(nest, value=one_range_each(transform(nest.value, _with_long_rows)))
     if spread := _would_idle(nest, lanes):
         nest = after_chunks(out, nest, partial(_launch, out, conditions=conditions), _outermost)
@@ -76,7 +76,7 @@ def _launch(out: Launches, nest: Block, conditions: Conditions, spread: bool = F
 
 def write_rows(out: Launches, nest: Block) -> None:
     """As loops inside the current program."""
-    nest, lanes = replace(nest, spatial=in_memory_order(nest)), out.target.cpu.lanes
+    nest, lanes = replace(nest, spatial=nest.in_memory_order), out.target.cpu.lanes
     outer = grid_axes(nest)
     _write(out.tiler, nest, outer, _tiles(nest, outer, lanes, _BUDGETS[0]), lanes, None)
 

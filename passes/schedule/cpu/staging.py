@@ -19,7 +19,7 @@ from meshloom.dialects.tir.terms import (
     substitute_term,
 )
 from meshloom.passes.analysis.reindex import reindexed
-from meshloom.passes.analysis.structure import has_at_most, in_memory_order, most_points, used_by
+from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
 from meshloom.passes.schedule.cpu.accesses import arithmetic
 from meshloom.passes.schedule.cpu.rows import launch_rows, write_rows
 from meshloom.passes.schedule.launches import Launches
@@ -103,7 +103,7 @@ def launch_with_padding(out: Launches, nest: Block, windowed: Mapping[Term, Rang
     """For reductions that read these terms through windows on those axes. With their padding in
     memory they need no masks. A program holds small planes in its own scratch.
     """
-    nest = replace(nest, spatial=in_memory_order(nest))
+    nest = replace(nest, spatial=nest.in_memory_order)
     operands = {t: _without_overlaps(t, nest.spatial, depth) for t, depth in windowed.items()}
     slid = leaves(*(place for each in operands.values() for place in each.places.values()))
     count = next((n for n, axis in enumerate(nest.spatial) if axis.var in slid), 0)

@@ -23,7 +23,6 @@ from meshloom.dialects.tir.ops import FuncOp
 from meshloom.dialects.tir.reader import read_kernel
 from meshloom.dialects.tir.terms import Index, Load, sizes_in, walk
 from meshloom.dialects.tir.writer import write_kernel
-from meshloom.passes.analysis.structure import in_memory_order
 from meshloom.passes.schedule.cpu.accesses import arithmetic, strides
 
 _LONG = 64
@@ -114,7 +113,7 @@ class _Vectoriser:
         )
 
     def chosen(self) -> Block:
-        block = replace(self.block, spatial=in_memory_order(self.block))
+        block = replace(self.block, spatial=self.block.in_memory_order)
         if along := reduction_lanes(block.reads, block.spatial, block.reduce, self.cpu.lanes):
             depth = (*(axis for axis in block.reduce if axis != along), along)
             is_short = _length(along) <= 2 * _LONG or arithmetic(block.value) > _SMALL_BODY

@@ -107,7 +107,9 @@ func.func @sum_of_unknown_length_is_finished_in_f64(%x: !relax.tensor<[100, n], 
 
 // -----
 
-// CHECK:       tir.grid (i0_tile: {{[0-9]+}}) {
+// CHECK:       tir.grid (i0_tile: {{[0-9]+}}) cost(24000, 0) {
+// CHECK:       tir.store {{.*}}, %carry
+// CHECK-NEXT:  }
 // CHECK-NEXT:  tir.for (t: 30)
 // CHECK-NEXT:  tir.block spatial(i0:
 // CHECK-LABEL: @threads_share_the_rows_of_a_scan

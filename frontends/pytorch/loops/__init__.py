@@ -1,0 +1,1 @@
+"""Loops over time: PyTorch's scans, and Python loops that are traced for one step only."""

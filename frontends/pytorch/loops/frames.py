@@ -1,0 +1,92 @@
+"""The `for` statements of a running function, from its bytecode, and its local variables."""
+
+import ctypes
+import dis
+import inspect
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import pairwise, takewhile
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+_ENDS_A_HEADER = "STORE", "POP", "RETURN", "YIELD"
+
+
+class For(NamedTuple):
+    """A `for` statement. Its `header` computes what it iterates over, and ends by starting on it.
+
+    The body assigns the variables `stored`, of which it cannot see the old values of those that
+    are `fresh`. It calls `append` on those that are `appended`.
+    """
+
+    header: range
+    body: range
+    stored: frozenset[str]
+    fresh: frozenset[str]
+    appended: frozenset[str]
+    escapes: bool
+    """Whether the body assigns a global, or hands control to the caller."""
+
+
+def _variables(instruction: dis.Instruction) -> list[tuple[str, bool]]:
+    """The local variables that it uses, each with whether it assigns it."""
+    if instruction.opcode not in (*dis.haslocal, *dis.hasfree):
+        return []
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
+    return [(name, verb == "STORE") for name, verb in zip(names, verbs, strict=False)]
+
+
+def _is_straight(instruction: dis.Instruction) -> bool:
+    return instruction.opcode not in _JUMPS
+
+
+@lru_cache(maxsize=1 << 10)
+def for_statements(code: CodeType) -> tuple[For, ...]:
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return ()
+    listed = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    found = []
+    for at, (opening, advance) in enumerate(pairwise(listed)):
+        if (opening.opname, advance.opname) != ("GET_ITER", "FOR_ITER"):
+            continue
+        before = takewhile(lambda each: not each.opname.startswith(_ENDS_A_HEADER), listed[at::-1])
+        body = [each for each in listed[at + 2 :] if each.offset < advance.argval]
+        uses = [use for each in body for use in _variables(each)]
+        first = [use for each in takewhile(_is_straight, body) for use in _variables(each)]
+        appends = (a for a, b in pairwise(body) if b.argval == "append" and _variables(a))
+        found.append(
+            For(
+                range([*before][-1].offset, opening.offset + 1),
+                range(advance.offset, advance.argval),
+                frozenset(name for name, is_store in uses if is_store),
+                frozenset(name for name, is_store in dict(first[::-1]).items() if is_store),
+                frozenset(_variables(each)[-1][0] for each in appends),
+                any(each.opname.startswith(("STORE_GLOBAL", "YIELD")) for each in body),
+            )
+        )
+    return tuple(found)
+
+
+def starting(frame: FrameType) -> For | None:
+    """The statement whose header the frame is running."""
+    return next((s for s in for_statements(frame.f_code) if frame.f_lasti in s.header), None)
+
+
+def is_looping(frame: FrameType) -> bool:
+    return any(frame.f_lasti in statement.body for statement in for_statements(frame.f_code))
+
+
+def is_sole_reference(frame: FrameType, name: str) -> bool:
+    """Whether only this variable refers to its object. Before Python 3.13, `f_locals` is a copy."""
+    variables = frame.f_locals
+    return sys.getrefcount(variables[name]) <= 2 + isinstance(variables, dict)
+
+
+def assign(frame: FrameType, values: Mapping[str, object]) -> None:
+    variables = frame.f_locals
+    variables.update(values)
+    if isinstance(variables, dict):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

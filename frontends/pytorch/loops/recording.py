@@ -1,0 +1,203 @@
+"""Running a loop's body once, for a symbolic step, and finding the state that it carries.
+
+That one step stands for all if it leaves Python's state as it found it, but for tensors that take
+the place of others of their type. By induction, every step then makes the same calls.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils import _pytree as pytree
+
+from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.effects.reachable import Reachable
+from meshloom.frontends.pytorch.loops.collected import Collected, Lost, Run
+from meshloom.frontends.pytorch.loops.frames import For, assign, is_sole_reference
+from meshloom.frontends.pytorch.loops.steps import Site, Step
+from meshloom.frontends.pytorch.loops.tape import Tape
+from meshloom.frontends.pytorch.symbols import expression
+
+_ABSENT = object()
+_NUMBERS = bool, int, float, str, torch.dtype, torch.device
+
+
+@dataclass(frozen=True)
+class _Result:
+    """Stands for one of the loop's results, until its op is made."""
+
+    slot: int
+    kind: str
+
+
+def _type_of(x: Tensor) -> object:
+    return tuple(map(expression, x.shape)), x.dtype
+
+
+def _is_same(old: object, new: object) -> bool:
+    if isinstance(old, SymInt) and isinstance(new, SymInt):
+        return bool(expression(old) == expression(new))
+    return old is new or (type(old) is type(new) and isinstance(old, _NUMBERS) and old == new)
+
+
+def _memory(x: Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+class Recording:
+    """From the start of the step, until `finish` puts the loop's results in the frame's variables.
+
+    `guarded` are then the results that are views in the model and copies here, with their
+    versions. A later write to one of them would differ.
+    """
+
+    def __init__(self, frame: FrameType, statement: For, site: Site, index: SymInt) -> None:
+        self.site, self.tape, self.undo = site, Tape(), ExitStack()
+        self.guarded: list[tuple[Tensor, int]] = []
+        self._frame, self._statement, self._index = frame, statement, index
+        self._origins: dict[int, Tensor] = {}
+        self._following: dict[int, int] = {}
+        self._lists: dict[str, tuple[list[Any], Collected]] = {}
+        self._entered: dict[str, Any] = {}
+
+    def start(self) -> None:
+        """Each tensor that may be replaced gets a name of its own on the tape."""
+        frame, statement = self._frame, self._statement
+        if statement.escapes:
+            raise ModelError("it assigns a global, or yields")
+        own = {n for n in list(frame.f_locals) if is_sole_reference(frame, n)}
+        self.undo.enter_context(disable_proxy_modes_tracing())
+        self._before = before = dict(frame.f_locals)
+        for name, value in before.items():
+            is_list = name in own and type(value) in (list, Collected)
+            if isinstance(value, Iterator):
+                raise ModelError(f'it could advance the iterator "{name}"')
+            if name in statement.fresh:
+                continue
+            if is_list and name in statement.appended:
+                parts = value.parts if isinstance(value, Collected) else value
+                last = [self._named(value[-1])] if parts else []
+                self._lists[name] = parts, Collected([Run(torch.empty(0), *last or [None])])
+            elif type(value) is list if is_list else name in statement.stored:
+                leaves, tree = pytree.tree_flatten(value, partial(_is_whole, value, is_list))
+                self._entered[name] = [*map(self._named, leaves)], tree
+        trees = {n: tree.unflatten(leaves) for n, (leaves, tree) in self._entered.items()}
+        renamed = trees | {name: collected for name, (_, collected) in self._lists.items()}
+        assign(frame, renamed)
+        self._kept = {n: x for n, x in before.items() if n not in (*renamed, *statement.fresh)}
+        used = {n: frame.f_globals[n] for n in frame.f_code.co_names if n in frame.f_globals}
+        whole = (x for leaves, _ in self._entered.values() for x in leaves)
+        self._others = Reachable(used | self._kept | {"": [*whole]})
+        self._others.refuse_iterators()
+        self.undo.callback(self._others.restore)
+
+    def _named(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        self._origins[self.tape.slot(alias := torch.ops.aten.alias(value))] = value
+        return alias
+
+    def _carried(self, name: str, old: object, new: object) -> object:
+        """What a variable holds after the loop, if a step turns `old` into `new`."""
+        if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
+            if not _is_same(old, new):
+                raise ModelError(f'"{name}" changes from step to step, and is not always a tensor')
+            return old
+        if _type_of(old) != _type_of(new):
+            raise ModelError(f'"{name}" changes its shape or its type from step to step')
+        if new is old:
+            return self._origins[self.tape.slot(old)]
+        self._following[self.tape.slot(old)] = self.tape.slot(new)
+        return _Result(self.tape.slot(old), "carried")
+
+    def _last(self, name: str, value: object) -> object:
+        """The same for a value that no later step reads."""
+        if isinstance(value, Tensor):
+            slot = self.tape.slot(value)
+            operands = (self.tape.values[each] for each in self.tape.operands)
+            is_view = _memory(value) in (_memory(x) for x in operands if isinstance(x, Tensor))
+            return Lost() if is_view else _Result(slot, "last")
+        if type(value) in (tuple, list):
+            return type(value)(self._last(name, each) for each in value)  # type: ignore[attr-defined, call-arg]
+        old = self._before.get(name, _ABSENT)
+        if value is not None and not _is_same(old, value) and not isinstance(value, bool):
+            return Lost()
+        return value if old is _ABSENT else self._carried(name, old, value)
+
+    def _outcome(self) -> dict[str, Any]:
+        """The variables that the loop changes."""
+        after, found = dict(self._frame.f_locals), dict[str, Any]()
+        moved = (n for n, x in self._kept.items() if after.get(n, _ABSENT) is not x)
+        for name in (*moved, *self._others.changes()):
+            raise ModelError(f'a step changes "{name}"; keep what it carries in a local variable')
+        for name, (leaves, tree) in self._entered.items():
+            news = tree.flatten_up_to(after.get(name))
+            found[name] = tree.unflatten(map(partial(self._carried, name), leaves, news))
+        for name, (_, collected) in self._lists.items():
+            run, *items = collected.parts
+            if after[name] is not collected or len(items) != 1 or not isinstance(items[0], Tensor):
+                raise ModelError(f'a step does not append exactly one tensor to "{name}"')
+            assert isinstance(run, Run)
+            is_alike = run.last is not None and _type_of(run.last) == _type_of(items[0])
+            slot = self.tape.slot(items[0])
+            if run.last is not None and not is_alike:
+                raise ModelError(f'the items of "{name}" differ in their shape or type')
+            last = self._carried(name, run.last, items[0]) if is_alike else _Result(slot, "last")
+            found[name] = _Result(slot, "stacked"), last
+        new = (n for n in after if n not in found and n not in self._kept)
+        return found | {name: self._last(name, after[name]) for name in new}
+
+    def _in_place(self, kept: set[int]) -> list[int]:
+        """The operands that a step writes to. Each is carried, so nothing else may share it."""
+        values, written = self.tape.values, self.tape.written
+        slots = {*self.tape.operands, *kept}
+        owners = Counter(_memory(values[n]) for n in slots if isinstance(values[n], Tensor))
+        for slot in written:
+            if owners[_memory(values[slot])] > 1 or slot in kept or slot in self._following:
+                raise ModelError("a step writes in place to memory that has another name")
+        return written
+
+    def finish(self, is_reversed: bool, run: Callable[[Step, list[Tensor]], list[Tensor]]) -> None:
+        """`run` makes the op for a step, from the tensors that its operands start as."""
+        found, values = self._outcome(), self.tape.values
+        results = [each for each in pytree.tree_leaves(found) if isinstance(each, _Result)]
+        last, stacked = (
+            list(dict.fromkeys(each.slot for each in results if each.kind == kind))
+            for kind in ("last", "stacked")
+        )
+        kept = [*self._following.values(), *last, *stacked]
+        written = self._in_place(set(kept))
+        following = self._following | {slot: slot for slot in written}
+        step = Step(self.site, self.tape, self._index, following, last, stacked, is_reversed)
+        tensors = [n for n in self.tape.operands if isinstance(values[n], Tensor)]
+        self.undo.close()
+        operands = {slot: self._origins.get(slot, values[slot]) for slot in tensors}
+        kinds = {"carried": following, "last": last, "stacked": stacked}
+        names = (_Result(slot, kind) for kind, slots in kinds.items() for slot in slots)
+        made = dict(zip(names, run(step, list(operands.values())), strict=True))
+        for slot in written:
+            operands[slot].copy_(made[_Result(slot, "carried")])
+        owners = Counter(_memory(values[slot]) for slot in (*kept, *tensors))
+        pairs = (*zip(step.results, made.values(), strict=True), *operands.items())
+        shared = (x for slot, x in pairs if owners[_memory(values[slot])] > 1)
+        self.guarded = [(x, x._version) for x in shared]
+        found = pytree.tree_map_only(_Result, made.__getitem__, found)
+        for name, (parts, _) in self._lists.items():
+            found[name] = Collected([*parts, Run(*found[name])])
+        assign(self._frame, found)
+        # A later loop counts the references to its lists.
+        del self._before, self._kept, self._others, self._lists, self._entered
+
+
+def _is_whole(value: object, is_own_list: bool, part: object) -> bool:
+    """Only tuples, and a list that nothing else refers to, can be rebuilt unnoticed."""
+    return not (isinstance(part, tuple) or (is_own_list and part is value))

@@ -1,0 +1,346 @@
+"""Tracing a Python loop over time as one op, so that its length can be long or dynamic.
+
+A first trace only notices such a loop, and starts again. In the function that has it, `range`,
+`zip`, `enumerate` and `unbind` then give sequences of which a `for` statement sees one symbolic
+item. A loop that turns out to be no recurrence is traced step by step, like any other.
+"""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch
+from torch import SymInt, Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.decomposing import decompositions
+from meshloom.frontends.pytorch.effects.watching import Around
+from meshloom.frontends.pytorch.failures import tracing
+from meshloom.frontends.pytorch.guards import any_sizes
+from meshloom.frontends.pytorch.importer import is_known
+from meshloom.frontends.pytorch.loops.frames import For, is_looping, starting
+from meshloom.frontends.pytorch.loops.recording import Recording
+from meshloom.frontends.pytorch.loops.scans import STAND_INS, Recorder
+from meshloom.frontends.pytorch.loops.steps import STEPS, Retrace, Site, Step, any_step, loop
+from meshloom.frontends.pytorch.loops.tape import Tape
+from meshloom.frontends.pytorch.mutation import is_write
+from meshloom.frontends.pytorch.symbols import expression
+
+T = TypeVar("T")
+
+LONG = 16
+"""A loop of a fixed length below this is always unrolled."""
+
+_INDEXING = Tensor.__getitem__, Tensor.select, torch.select
+_UNBINDING = Tensor.unbind, torch.unbind
+_PASSING = "torch.", "meshloom.frontends.pytorch."
+
+
+def _models_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PASSING):
+        frame = frame.f_back
+    return frame
+
+
+@dataclass(frozen=True)
+class _Items:
+    """A sequence of `length` items, which may be negative for none. `plain` gives the real one.
+
+    With `is_reversed`, the items come from the last to the first.
+    """
+
+    loops: Loops
+    length: Any
+    item: Callable[[Any], Any]
+    plain: Callable[[], Any]
+    is_reversed: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        """Only a `for` statement that takes the items itself gets a symbolic one."""
+        frame = sys._getframe(1)
+        if frame.f_code is Tensor.__iter__.__code__ and frame.f_back:
+            frame = frame.f_back
+        if (statement := starting(frame)) and frame.f_lasti == statement.header[-1]:
+            return self.loops.iterate(self, frame, statement)
+        return iter(self.plain())
+
+    def __reversed__(self) -> _Items:
+        def plain() -> Iterable[Any]:
+            return reversed(self.plain())
+
+        return _Items(self.loops, self.length, self.item, plain, not self.is_reversed)
+
+    def __len__(self) -> int:
+        return len(self.plain())
+
+    def __getitem__(self, index: Any) -> Any:
+        return reversed(self) if index == slice(None, None, -1) else self.plain()[index]
+
+    def at(self, position: Any, is_reversed: bool) -> Any:
+        """The item beside the one at that position of a sequence in that direction."""
+        return self.item(
+            position if is_reversed == self.is_reversed else self.length - 1 - position
+        )
+
+
+class Loops(TorchFunctionMode):
+    """What the traces of one model have found out about its loops."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._watched: dict[CodeType, dict[str, Any]] = {}
+        self._sites: dict[tuple[CodeType, int], Site] = {}
+        self._reset()
+
+    def _reset(self) -> None:
+        self._steps: dict[str, Step] = {}
+        self._recordings: list[Recording] = []
+        self._indices: dict[tuple[FrameType, int], set[str]] = defaultdict(set)
+        self._tape: Tape | None = None
+        self._site: Site | None = None
+
+    def settled(self, attempt: Callable[[], T]) -> T:
+        """Repeats the attempt until each loop has a plan that works."""
+        while True:
+            try:
+                return attempt()
+            except Retrace:
+                continue
+            except ModelError as error:
+                sites = (each for each in self._sites.values() if each.reason and each.is_dynamic)
+                notes = [f"\n  the loop at {s.place} fixes its length: {s.reason}" for s in sites]
+                if not notes:
+                    raise
+                raise ModelError(f"{error}{''.join(notes)}") from error
+
+    def export(
+        self, export: Callable[[Around], ExportedProgram], around: Around
+    ) -> ExportedProgram:
+        """Whatever fails after a loop was rolled may have failed because of that."""
+        self._reset()
+        try:
+            program = export(partial(self._around, around))
+            if self._steps and any(map(is_fake, program.constants.values())):
+                raise ModelError("a step keeps a tensor other than in a local variable")
+            for name, step in self._steps.items():
+                STEPS[name], self._site = step, step.site
+                with tracing(), any_sizes():
+                    step.trace(_is_plain, decompositions)
+        except ModelError as error:
+            if self._site is None:
+                raise
+            raise self._site.failed(str(error).removeprefix("cannot export the model: ")) from None
+        return program
+
+    def _around(
+        self, around: Around, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+    ) -> Any:
+        index = SymInt.__index__
+
+        def noticing(size: SymInt) -> int:
+            if not expression(size).is_number and starting(frame := sys._getframe(1)):
+                self._watch(frame)
+            return index(size)
+
+        with ExitStack() as undo:
+            undo.enter_context(patch.object(SymInt, "__index__", noticing))
+            for module, name, record in STAND_INS:
+                plain = getattr(module, name)
+                undo.enter_context(
+                    patch.object(module, name, partial(self._scanning, record, plain))
+                )
+            own = {"range": self._range, "zip": self._zip, "enumerate": self._enumerate}
+            for names in self._watched.values():
+                for name in own.keys() - names.keys():
+                    names[name] = _Builtin(name, own[name])
+                    undo.callback(names.pop, name)
+            undo.callback(lambda: [each.undo.close() for each in self._recordings])
+            with self:
+                results = around(call, args, kwargs)
+        if self._tape:
+            raise ModelError("it is left early")
+        for recording in self._recordings:
+            if any(tensor._version != version for tensor, version in recording.guarded):
+                raise recording.site.failed("memory that its results share is written later", False)
+        return results
+
+    def _watch(self, frame: FrameType) -> None:
+        is_models = not frame.f_globals.get("__name__", "").startswith(_PASSING)
+        if is_models and frame.f_code not in self._watched:
+            self._watched[frame.f_code] = frame.f_globals
+            raise Retrace
+
+    def _is_long(self, length: int | SymInt) -> bool:
+        size = expression(length)
+        return not size.is_number or size >= LONG
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        if self._tape:
+            return self._tape.record(function, args, kwargs)
+        if function in _UNBINDING and (items := self._slices(*args, **kwargs)) is not None:
+            return items
+        if function in _INDEXING and not isinstance(args[0], nn.Parameter):
+            self._count(args[1:])
+        return function(*args, **kwargs)
+
+    def _count(self, index: object) -> None:
+        """Notices a line in a loop that indexes with many different integers."""
+        if is_looping(frame := _models_frame()):
+            numbers = [each for each in pytree.tree_leaves(index) if isinstance(each, int | slice)]
+            (seen := self._indices[frame, frame.f_lasti]).add(repr(numbers))
+            if len(seen) >= LONG - 1:
+                self._watch(frame)
+
+    def _slices(self, input: Tensor, dim: int = 0) -> _Items | None:
+        if not (input.ndim and self._is_long(length := input.shape[dim])):
+            return None
+        if not starting(frame := _models_frame()):
+            return None
+        self._watch(frame)
+        if not self._may_roll(length):
+            return None
+
+        def plain() -> list[Tensor]:
+            return [input.select(dim, position) for position in range(length)]
+
+        return _Items(self, length, partial(input.select, dim), plain)
+
+    def _is_wanted(self) -> bool:
+        frame = _models_frame()
+        return not self._tape and frame.f_code in self._watched and starting(frame) is not None
+
+    def _may_roll(self, length: int | SymInt) -> bool:
+        """If so, its loop is to blame from now on."""
+        site = self._site_at(_models_frame(), length)
+        self._site = self._site if site.reason else site
+        return not site.reason
+
+    def _range(self, *bounds: Any) -> Any:
+        start, stop, stride = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        is_plain = all(isinstance(each, int | SymInt) for each in bounds) and type(stride) is int
+        if not (is_plain and stride and self._is_wanted()):
+            return range(*bounds)
+        gap = abs(stride)
+        length = ((stop - start) * (gap // stride) + gap - 1) // gap
+        least = start if stride > 0 else start - gap * (length - 1)
+        if not (self._is_long(length) and self._may_roll(length)):
+            return range(*bounds)
+        return _Items(self, length, lambda n: least + gap * n, partial(range, *bounds), stride < 0)
+
+    def _zip(self, *sequences: Any, strict: bool = False) -> Any:
+        plain = partial(zip, *sequences, strict=strict)
+        if not (sequences and self._is_wanted()):
+            return plain()
+        found = [self._slices(x) if isinstance(x, Tensor) else x for x in sequences]
+        if not all(isinstance(each, _Items) and each.length == found[0].length for each in found):
+            return plain()
+        first: _Items = found[0]
+
+        def item(position: Any) -> tuple[Any, ...]:
+            return tuple(each.at(position, first.is_reversed) for each in found)
+
+        return _Items(self, first.length, item, plain, first.is_reversed)
+
+    def _enumerate(self, iterable: Any, start: int = 0) -> Any:
+        is_tensor = isinstance(iterable, Tensor) and self._is_wanted()
+        if not isinstance(found := self._slices(iterable) if is_tensor else iterable, _Items):
+            return enumerate(iterable, start)
+        return self._zip(self._range(start, start + found.length), found)
+
+    def _site_at(self, frame: FrameType, length: int | SymInt) -> Site:
+        place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        offset = statement.body.start if (statement := starting(frame)) else frame.f_lasti
+        site = self._sites.setdefault((frame.f_code, offset), Site(place))
+        site.is_dynamic |= not expression(length).is_number
+        return site
+
+    def iterate(self, items: _Items, frame: FrameType, statement: For) -> Iterator[Any]:
+        site = self._site_at(frame, items.length)
+        if site.reason or self._tape:
+            return iter(items.plain())
+        return self._once(items, frame, statement, site)
+
+    def _once(self, items: _Items, frame: FrameType, statement: For, site: Site) -> Iterator[Any]:
+        length, first = items.length, 0
+        if site.is_peeled:
+            self._site = site
+            yield items.item(length - 1 if items.is_reversed else 0)
+            length, first = length - 1, 0 if items.is_reversed else 1
+        self._site, index = site, any_step(length)
+        self._recordings.append(recording := Recording(frame, statement, site, index))
+        recording.start()
+        self._tape = recording.tape
+        yield items.item(first + index)
+        self._tape = None
+        recording.finish(items.is_reversed, partial(self._run, length))
+
+    def _run(self, length: Any, step: Step, operands: list[Tensor]) -> list[Tensor]:
+        details = step.site.place, step.following, step.results, len(step.last), step.is_reversed
+        name = step.tape.close(step.index, *details)
+        self._steps.setdefault(name, step)
+        stacks = len(step.results) if step.index is None else len(step.stacked)
+        like = [step.tape.values[slot] for slot in step.results]
+        rows = [()] * (len(like) - stacks) + [(torch.sym_max(length, 0),)] * stacks
+        shapes = ((*row, *x.shape) for row, x in zip(rows, like, strict=True))
+        pairs = zip(shapes, like, strict=True)
+        like = [torch.empty(shape, dtype=x.dtype, device=x.device) for shape, x in pairs]
+        return list(loop(name, length, operands, like))
+
+    def _scanning(
+        self, record: Callable[..., Any], plain: Callable[..., Any], *args: Any, **options: Any
+    ) -> Any:
+        """Records the function of one of PyTorch's scans, unless that has failed before."""
+        site = self._site_at(_models_frame(), args[-1][0].shape[0])
+        if site.reason or self._tape:
+            return plain(*args, **options)
+        self._site, tape = site, Tape()
+
+        def on_tape(function: Callable[[], Any]) -> Any:
+            self._tape = tape
+            results, self._tape = function(), None
+            if tape.written:
+                raise ModelError("its function writes in place")
+            return results
+
+        return record(Recorder(site, tape, on_tape, self._run), *args)
+
+
+class _Builtin:
+    """Calls `function`, and is the built-in type of that name to `isinstance`."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._type, self._function = getattr(builtins, name), function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self._type)
+
+
+def _is_plain(body: GraphModule) -> bool:
+    """Refuses random numbers, for which each step would need a key of its own."""
+    for node in body.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise ModelError("a step may draw random numbers")
+    return all(is_known(node) and not is_write(node) for node in body.graph.nodes)

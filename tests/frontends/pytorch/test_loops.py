@@ -1,0 +1,302 @@
+"""Loops over time, as people write them, become recurrences that give PyTorch's results."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from targets import TRITON
+from torch._higher_order_ops import associative_scan, scan
+
+import meshloom as ml
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(*x)
+
+
+def drawn(shapes, length):
+    generator = torch.Generator().manual_seed(length)
+    sizes = ([length if n == "t" else n for n in shape] for shape in shapes)
+    return [torch.rand(size, generator=generator) - 0.3 for size in sizes]
+
+
+def checked(function, *shapes, lengths=(5, 1, 37), is_dynamic=True, **options):
+    """The report. "t" in a shape is the length, and the first of `lengths` is the example's."""
+    dynamic = {f"x.{n}": {s.index("t"): "t"} for n, s in enumerate(shapes) if "t" in s}
+    example, options = drawn(shapes, lengths[0]), {"target": "numpy"} | options
+    with ml.compile(
+        Function(function), (example,), dynamic=dynamic if is_dynamic else None, **options
+    ) as program:
+        for inputs in (drawn(shapes, length) for length in lengths):
+            torch.testing.assert_close(program(inputs), function(*inputs), atol=2e-4, rtol=2e-4)
+        return program.report
+
+
+def selective_scan(x, dt, a, b, c):
+    decay = torch.exp(a[None, :, None, :] * -dt[..., None].abs())
+    added = dt[..., None] * b[:, None] * x[..., None]
+    state, outputs = x.new_zeros(x.shape[0], *a.shape), []
+    for t in range(x.shape[2]):
+        state = decay[:, :, t] * state + added[:, :, t]
+        outputs.append(torch.matmul(state, c[:, t].unsqueeze(-1))[:, :, 0])
+    return torch.stack(outputs, dim=-1), state
+
+
+def gated_attention(q, k, v, gate):
+    state = torch.zeros(*k.shape[:2], k.shape[3], v.shape[3])
+    out = torch.zeros_like(v)
+    for t in range(q.shape[2]):
+        state = state * gate[:, :, t, :, None].sigmoid() + k[:, :, t, :, None] * v[:, :, t, None]
+        out[:, :, t] = torch.einsum("bhk,bhkv->bhv", q[:, :, t], state)
+    return out, state
+
+
+def delta_rule(q, k, v, beta):
+    def step(state, items):
+        query, key, value, rate = items
+        error = (value - (state * key[..., None]).sum(-2)) * rate
+        state = state * 0.9 + key[..., None] * error[..., None, :]
+        return state, (state * query[..., None]).sum(-2)
+
+    return scan(step, torch.zeros(k.shape[1], k.shape[2], v.shape[2]), (q, k, v, beta))
+
+
+def associative(x, dt, a, b, c):
+    def combine(left, right):
+        return left[0] * right[0], right[0] * left[1] + right[1]
+
+    decay = torch.exp(a[None, :, None, :] * -dt[..., None].abs())
+    added = dt[..., None] * b[:, None] * x[..., None]
+    _, states = associative_scan(combine, (decay, added), dim=2, combine_mode="generic")
+    return torch.einsum("bdtn,btn->bdt", states, c)
+
+
+MAMBA = (2, 20, "t"), (2, 20, "t"), (20, 6), (2, "t", 6), (2, "t", 6)
+MODELS = {
+    "selective scan": (selective_scan, MAMBA, 2),
+    "gated attention": (gated_attention, [(1, 2, "t", n) for n in (4, 4, 24, 4)], 1),
+    "delta rule": (delta_rule, [("t", 2, n) for n in (4, 4, 24, 1)], 1),
+    "associative": (associative, MAMBA, 2),
+}
+
+
+@pytest.mark.parametrize("target", ["cpu", "numpy", *TRITON])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_recurrence_is_one_loop_for_any_length(name, target):
+    """A second launch transposes the steps' outputs, which nothing here reads."""
+    function, shapes, launches = MODELS[name]
+    lengths = (5, 1, 37) if target in ("cpu", "numpy") else (3, 4)
+    assert checked(function, *shapes, lengths=lengths, target=target).launches <= launches
+
+
+@pytest.mark.parametrize("function", [selective_scan, associative])
+def test_a_selective_scan_holds_no_state_for_each_step(function):
+    report = checked(function, *MAMBA, lengths=(400,), is_dynamic=False, target="cpu")
+    assert report.launches <= 2 and report.arena_bytes[0] <= 2 * 20 * 400 * 4
+
+
+@pytest.mark.parametrize("placement", ["S[0]", "S[1]", "S[2]"])
+def test_a_recurrence_is_sharded_by_its_indices(placement):
+    shard = {"x.0": placement, "x.1": placement}
+    checked(selective_scan, *MAMBA, mesh=ml.Mesh(tp=2), shard=shard)
+
+
+def test_the_scan_ops_of_an_exported_program():
+    def both(a, b):
+        def combine(a1, b1, a2, b2):
+            return a1 * a2, a2 * b1 + b2
+
+        stepped = scan(lambda h, x: (x[0] * h + x[1], h * 1), b[0] * 0, (a, b), reverse=True)
+        return stepped, torch.ops.higher_order.associative_scan(combine, [a, b], ())[1]
+
+    inputs = drawn([("t", 3), ("t", 3)], 6)
+    with ml.compile(torch.export.export(Function(both), (inputs,)), target="numpy") as program:
+        torch.testing.assert_close(program(inputs), both(*inputs))
+
+
+def backwards(a, b):
+    state, outputs = torch.zeros_like(a[0]), []
+    for t in reversed(range(a.shape[0])):
+        state = a[t] * state + b[t]
+        outputs.append(state[None])
+    return torch.cat(outputs[::-1])
+
+
+def reading_its_results(a, b):
+    out = b.clone()
+    for t in range(1, a.shape[0]):
+        out[t] += a[t] * out[t - 1]
+    return out
+
+
+def through_the_last_item(a, b):
+    states = [torch.ones_like(a[0])]
+    for gate, added in zip(a.unbind(0), b, strict=True):
+        states.append(torch.tanh(gate * states[-1] + added))
+    return torch.stack(states[1:], 1), states[-1]
+
+
+def starting_from_none(a, b):
+    state = None
+    for t, added in enumerate(b):
+        state = added if state is None else a[t] * state + added / (t + 1)
+    return state
+
+
+def branching_on_the_first(a, b):
+    total = 0
+    for t in range(a.shape[0]):
+        last = a[t] * 2 if t == 0 else b[t] * a[t - 1]
+        total = total + last
+    return total, last
+
+
+def swapping(a, b):
+    pair = a[0], b[0]
+    for t in range(0, a.shape[0], 2):
+        pair = pair[1], pair[0] * a[t] + pair[1]
+    return pair[0] + 0, pair[1] + 0
+
+
+def in_place(a, b):
+    state, outputs = torch.zeros_like(a[0]), []
+    for t in range(a.shape[0]):
+        state.mul_(a[t]).add_(b[t])
+        outputs.append(state.clone())
+    return torch.stack(outputs), state
+
+
+def in_layers(a, b):
+    states, outputs = [torch.zeros_like(a[0]) for _ in range(2)], []
+    for t in range(a.shape[0]):
+        x = b[t]
+        for layer in range(2):
+            x = states[layer] = torch.tanh(states[layer] * a[t] + x)
+        outputs.append(x.softmax(-1))
+    return torch.stack(outputs)
+
+
+SPELLINGS = [
+    *(backwards, reading_its_results, through_the_last_item, starting_from_none),
+    *(branching_on_the_first, swapping, in_place, in_layers),
+]
+
+
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_spellings_of_a_loop(function):
+    checked(function, ("t", 3, 5), ("t", 3, 5), target="cpu")
+
+
+def counting(a):
+    state, count = a[0], 0
+    for t in range(a.shape[0]):
+        count = count + 1
+        state = state * 0.5 + a[t] * (count % 5 == 0)
+    return state
+
+
+def measuring_its_list(a):
+    outputs = []
+    for t in range(a.shape[0]):
+        outputs.append(a[t] * (len(outputs) > 7))
+    return torch.stack(outputs)
+
+
+def taking_a_few(a):
+    outputs = []
+    for t in range(a.shape[0]):
+        outputs.append(a[t] + 1)
+    return torch.stack(outputs[:3])
+
+
+def leaving_early(a):
+    state = a[0]
+    for t in range(a.shape[0]):
+        if t == 9:
+            break
+        state = state + a[t]
+    return state
+
+
+def appending_what_it_overwrites(a):
+    state, outputs = a[0].clone(), []
+    for t in range(a.shape[0]):
+        state += a[t]
+        outputs.append(state)
+    return torch.stack(outputs)
+
+
+def sharing_its_list(a):
+    same = outputs = []
+    for t in range(a.shape[0]):
+        outputs.append(a[t] * 2)
+    return torch.stack(same)
+
+
+def with_a_hidden_counter(a):
+    state = a[0]
+    for t, n in zip(range(a.shape[0]), itertools.count(), strict=False):
+        state = state * 0.5 + a[t] * n
+    return state
+
+
+def remembering_the_step(a):
+    state, before = a[0], 3
+    for t in range(a.shape[0]):
+        state, before = state * 0.5 + a[before], t
+    return state
+
+
+def growing(a):
+    state = a[0]
+    for t in range(a.shape[0]):
+        state = state * 0.5 + a[: t + 1].mean(0)
+    return state
+
+
+OTHER_LOOPS = [
+    *(counting, measuring_its_list, taking_a_few, leaving_early, appending_what_it_overwrites),
+    *(sharing_its_list, with_a_hidden_counter, remembering_the_step, growing),
+]
+
+
+@pytest.mark.parametrize("function", OTHER_LOOPS)
+def test_a_loop_that_is_no_recurrence_is_unrolled(function):
+    checked(function, ("t", 2), lengths=(17,), is_dynamic=False)
+
+
+def test_a_dynamic_loop_that_is_no_recurrence_says_why():
+    with pytest.raises(ml.Error, match=r'test_loops.py:\d+ fixes its length: "count" changes'):
+        checked(counting, ("t", 2))
+
+
+def test_indices_in_a_step_are_not_left_unchecked():
+    def looking_up(a, table):
+        return scan(lambda s, x: (s + table[x.long()], s * 1), torch.zeros(2), a)
+
+    with pytest.raises(ml.Error, match="uses a tensor as indices"):
+        checked(looking_up, ("t", 2), (4,))
+
+
+def test_projections_of_all_steps_are_one_matmul_each():
+    def projected(x, into, back):
+        state, outputs = torch.zeros(2, 32), []
+        for t in range(x.shape[0]):
+            state = state * 0.5 + F.linear(x[t], into).tanh()
+            outputs.append(F.linear(state, back) + 1)
+        return torch.stack(outputs)
+
+    assert checked(projected, ("t", 2, 16), (32, 16), (8, 32), target="cpu").launches >= 3
+
+
+def test_a_long_associative_scan_of_few_rows_keeps_its_digits():
+    def running(x):
+        return associative_scan(torch.add, x * 0 + 0.1, 0, combine_mode="generic")
+
+    assert checked(running, ("t", 2), lengths=(600, 1, 513, 200_000), target="cpu").launches > 1
