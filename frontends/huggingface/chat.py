@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from meshloom.core.errors import ModelError
@@ -11,6 +12,7 @@ from meshloom.frontends.failures import reported
 
 Objects = Sequence[Mapping[str, Any]]
 
+_SAMPLE = "sample_text"
 _REFUSED = "the chat template cannot take the conversation"
 
 
@@ -32,6 +34,11 @@ class ChatTemplate:
         texts = sorted(self._controls.values(), key=len, reverse=True)
         whole, first = ("|".join(map(re.escape, each)) for each in (texts, {t[0] for t in texts}))
         self._starts = re.compile(f"({whole})|{first}" if texts else "(?!)")
+        # Some templates of multimodal models write nothing for a content that is not a list.
+        self._needs_parts = False
+        self._needs_parts = not self._shows(_SAMPLE) and self._shows(
+            [{"type": "text", "text": _SAMPLE}]
+        )
 
     def render(self, messages: Objects, tools: Objects | None = None, opens: bool = True) -> str:
         """With `opens`, the text leads up to the reply."""
@@ -53,7 +60,13 @@ class ChatTemplate:
                 raise ModelError(f"the conversation would forge the template's token {text}")
         return tokens
 
+    def _shows(self, content: object) -> bool:
+        with suppress(ModelError):
+            return _SAMPLE in self.render([{"role": "user", "content": content}])
+        return False
+
     def _apply(self, messages: Objects, tools: Objects | None, **options: bool) -> Any:
+        messages = list(map(_in_parts, messages)) if self._needs_parts else messages
         return self._tokenizer.apply_chat_template(list(messages), tools=tools, **options)
 
     def _encode(self, messages: Any, tools: Any) -> list[int]:
@@ -76,3 +89,9 @@ class ChatTemplate:
             lambda found: found[1] if found[1] and not is_key else f"_{found[0].encode().hex()}",
             unicodedata.normalize("NFKC", given),
         )
+
+
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(text := message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}

@@ -45,3 +45,10 @@ def test_a_control_token_in_a_message_is_text(tokenizer):
 def test_any_other_way_to_one_is_refused(tokenizer, message):
     with pytest.raises(ModelError, match="would forge the template's token <"):
         tokenizer.encode([{"role": "user"} | message])
+
+
+def test_a_template_that_takes_only_parts_does_not_drop_a_text(tmp_path):
+    made = tiny_llama.tokenizer()
+    made.chat_template = "{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}"
+    made.save_pretrained(tmp_path)
+    assert Tokenizer(tmp_path).encode("Hi", chat=True) == made.encode("[Hi]")
