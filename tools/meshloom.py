@@ -7,7 +7,17 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from meshloom.core.errors import CompileError
-from meshloom.tools import compile, explain, generate, perplexity, profile, run, shard, verify
+from meshloom.tools import (
+    compile,
+    explain,
+    generate,
+    perplexity,
+    profile,
+    run,
+    serve,
+    shard,
+    verify,
+)
 from meshloom.tools.command import add_version_flag, status_of
 from meshloom.tools.pass_flags import given_pass_flags, pass_context_in
 from meshloom.tools.sessions import in_session
@@ -16,6 +26,7 @@ from meshloom.tools.sessions import in_session
 # libraries, the API and the runtime inside `run`.
 _COMMANDS = {
     "generate": generate,
+    "serve": serve,
     "perplexity": perplexity,
     "compile": compile,
     "shard": shard,

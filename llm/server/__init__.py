@@ -1,0 +1,1 @@
+"""An HTTP server for a language model, which speaks OpenAI's protocol."""
