@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.executable import ALIGNMENT
-from meshloom.core.sizes import Expr, Size, ceildiv, evaluate, maximum, total
+from meshloom.core.sizes import Call, Expr, Size, atoms, ceildiv, evaluate, maximum, total
 
 _GOOD_ENOUGH = 1.02
 """The search stops at an arena of this many times the live bytes."""
@@ -25,6 +25,11 @@ _PLACEMENTS = 40_000
 _MOST_ORDERS = 200
 _MOST_STACKS = 8
 """An offset is the maximum of at most this many sums. Beyond that it is a bound on them."""
+
+_MOST_CALLS = 4
+"""Each quotient, `min` or `max` multiplies the cases of a proof. Two stacks that differ by more
+than these are compared a size at a time.
+"""
 
 _Stack: TypeAlias = Counter[Size]
 """Sizes that lie one on another."""
@@ -130,18 +135,30 @@ def _heights(stack: _Stack, values: _Values) -> list[int]:
     return [sum(each[size] * count for size, count in stack.items()) for each in values]
 
 
+def _reaches(high: _Stack, low: _Stack, values: _Values) -> bool:
+    """Whether one stack is provably as high as the other."""
+    spare, wanted = high - low, low - high
+    # Most pairs cross, which a sample shows far sooner than a proof can fail.
+    if not all(map(ge, _heights(spare, values), _heights(wanted, values))):
+        return False
+    gap = _height(spare) - _height(wanted)
+    if not wanted or sum(isinstance(atom, Call) for atom in atoms(gap)) <= _MOST_CALLS:
+        return not wanted or is_nonnegative(gap)
+    left = sorted(spare.elements(), key=values[0].__getitem__)
+    for size in wanted.elements():
+        likely = (other for other in left if all(each[other] >= each[size] for each in values))
+        if (cover := next((x for x in likely if is_nonnegative(x - size)), None)) is None:
+            return False
+        left.remove(cover)
+    return True
+
+
 def _highest(stacks: Iterable[_Stack], values: _Values) -> list[_Stack]:
     """Without those that another provably reaches."""
-
-    def reaches(high: _Stack, low: _Stack) -> bool:
-        # Most pairs cross, which a sample shows far sooner than a proof can fail.
-        is_likely = all(map(ge, _heights(high, values), _heights(low, values)))
-        return is_likely and (low <= high or is_nonnegative(_height(high) - _height(low)))
-
     kept: list[_Stack] = []
     for stack in {_height(stack): stack for stack in stacks}.values():
-        if not any(reaches(old, stack) for old in kept):
-            kept = [*(old for old in kept if not reaches(stack, old)), stack]
+        if not any(_reaches(old, stack, values) for old in kept):
+            kept = [*(old for old in kept if not _reaches(stack, old, values)), stack]
     return kept or [Counter()]
 
 
