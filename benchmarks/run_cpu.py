@@ -17,11 +17,11 @@ from unittest.mock import patch
 import torch
 import transformers as hf
 
-from cpu import first_token, language, networks, operators
+from cpu import answers, first_token, language, networks, operators
 from cpu.options import PEERS, Options
 from cpu.results import HEADING
 
-ROWS = operators.ROWS | networks.ROWS | language.ROWS | first_token.ROWS
+ROWS = operators.ROWS | networks.ROWS | language.ROWS | answers.ROWS | first_token.ROWS
 
 
 def _matches(row: str, pattern: str) -> bool:
