@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -28,23 +25,12 @@ from meshloom.driver.placement_checks import check_memory, warn_if_redundant
 from meshloom.driver.tuned import Picks
 from meshloom.frontends.imported import Imported
 from meshloom.lowering.assemble import assemble
+from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.saved.compiled import Compiled, Description
 from meshloom.runtime.targets import devices
 
 
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Each collection of cycles looks at the whole graph, and at all of torch, to free little."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@without_collection()
+@collector_paused()
 def build_executable(
     module: ModuleOp,
     target: Target | TargetName,

@@ -21,6 +21,7 @@ from meshloom.driver.fitting import check_fit, explaining_limit
 from meshloom.driver.options import CodeOptions, CompileOptions, Progress, silent
 from meshloom.driver.placement_checks import warn_if_redundant
 from meshloom.runtime.arrays import Array
+from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.saved.compiled import Compiled, save_program
 from meshloom.runtime.saved.weights import resident_from
 from meshloom.runtime.weights.checkpoint import Weights
@@ -74,10 +75,12 @@ class Compilation(ABC):
         return compiled
 
     @cached_property
+    @collector_paused()
     def imported(self) -> Imported:
         return self.import_with(self.options)
 
     @cached_property
+    @collector_paused()
     def weights(self) -> Weights:
         return self.find_weights()
 

@@ -1,4 +1,7 @@
-"""Keeping Python's garbage collector, and the finalisers that it runs, out of delicate work."""
+"""Keeping Python's garbage collector, and the finalisers that it runs, out of delicate work, and
+out of work that builds large graphs: each collection looks at them, and at all of torch, to free
+little.
+"""
 
 import gc
 from collections.abc import Iterator

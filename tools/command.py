@@ -1,11 +1,14 @@
 """What both commands do at their edge: `--version`, and turning failures into messages."""
 
 import argparse
+import atexit
 import errno
+import gc
 import os
 import sys
 import warnings
 from collections.abc import Callable
+from typing import NoReturn
 
 from meshloom.core.errors import Error, InternalError
 from meshloom.tools.terminal import show_warning
@@ -14,6 +17,7 @@ from meshloom.tools.terminal import show_warning
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _INTERNAL = 70  # EX_SOFTWARE
 _UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
 
 
 class _Version(argparse.Action):
@@ -58,6 +62,25 @@ def status_of(command: Callable[[], int | None]) -> int:
         _drop_output()
         print(f"error: cannot write the output: {error.strerror}", file=sys.stderr)
         return 1
+
+
+def run_as_process(main: Callable[[], int]) -> NoReturn:
+    """Nearly all that a command makes lasts until it ends: libraries, graphs and kernels. Python
+    would spend a sixth of its time looking for cycles among them, and then a second freeing them.
+    """
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    statuses: list[int] = []
+
+    # Handlers run last to first, so this one follows those of all that `main` imports.
+    @atexit.register
+    def leave() -> None:
+        for status in statuses:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    statuses.append(main())
+    sys.exit(*statuses)
 
 
 def _drop_output() -> None:

@@ -1,10 +1,10 @@
 """The `meshloom` command. It imports the compiler only once its flags have been checked."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import NoReturn
 
 from meshloom.core.errors import CompileError
 from meshloom.tools import (
@@ -18,7 +18,7 @@ from meshloom.tools import (
     shard,
     verify,
 )
-from meshloom.tools.command import add_version_flag, status_of
+from meshloom.tools.command import add_version_flag, run_as_process, status_of
 from meshloom.tools.pass_flags import given_pass_flags, pass_context_in
 from meshloom.tools.sessions import in_session
 
@@ -39,6 +39,10 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     return status_of(lambda: _run(_parser().parse_args(argv)))
+
+
+def script() -> NoReturn:
+    run_as_process(main)
 
 
 def _run(flags: argparse.Namespace) -> None:
@@ -71,4 +75,4 @@ def _parser() -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script()

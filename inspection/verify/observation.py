@@ -13,7 +13,6 @@ from xdsl.passes import ModulePass
 from meshloom.core.executable import Executable
 from meshloom.core.sizes import evaluate, product
 from meshloom.dialects.relax.types import spec_of
-from meshloom.driver.building import without_collection
 from meshloom.driver.options import CodeOptions
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.driver.pass_manager.runner import run_passes
@@ -25,6 +24,7 @@ from meshloom.lowering.assemble import assemble
 from meshloom.passes.probes import ProbePoint, expose, numbered
 from meshloom.passes.stages.split_stages import SplitStages
 from meshloom.runtime.arrays import Array
+from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.session.options import SessionChoice
 from meshloom.runtime.session.signature import bind_inputs
 from meshloom.runtime.weights.checkpoint import Weights
@@ -129,7 +129,7 @@ class Comparison:
         return Evaluator(self.reference.module, self.reference.weights, wide=True)
 
     def observe(self, sites: Set[ProbePoint]) -> Errors:
-        with without_collection():
+        with collector_paused():
             module = self._placed.clone()
             exposed = expose(module, self.model.sites.ops, sites)
             run_passes(self._passes[1], module)

@@ -27,3 +27,20 @@ def test_meshloom_opt_answers_without_the_compiler():
     assert "--pass-config" in output and not imported & SLOW
     output, imported = started("meshloom.tools.opt", "--version")
     assert output.startswith("meshloom-opt 0.") and "xdsl" not in imported
+
+
+def test_a_command_ends_its_process_after_threads_and_exit_handlers():
+    code = """
+import atexit, threading
+from meshloom.tools.command import run_as_process
+
+def main():
+    atexit.register(print, "handler")
+    threading.Timer(0.05, print, ["thread"]).start()
+    return 3
+
+run_as_process(main)
+"""
+    command = [sys.executable, "-E", "-P", "-c", code]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.split()) == (3, ["thread", "handler"])
