@@ -22,6 +22,8 @@ class DType(Enum):
         self.library_name = library_name
         self.itemsize = itemsize
 
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
     def __str__(self) -> str:
         return self.text
 

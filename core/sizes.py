@@ -10,11 +10,13 @@ import ast
 import keyword
 import math
 import operator
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal, TypeAlias
+from weakref import WeakValueDictionary
 
 from meshloom.core.errors import CompileError
 
@@ -56,22 +58,24 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Expr:
-    """A polynomial that is not constant. Build one from `symbol`, `var` or `rank`."""
+    """A polynomial that is not constant. Build one from `symbol`, `var` or `rank`.
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms = terms
-        self.key = "+".join(f"{c}*{_monomial_key(monomial)}" for monomial, c in terms)
+    Equal polynomials are one object, so comparing and hashing them runs no Python.
+    """
 
-    def __hash__(self) -> int:
-        return hash(self.key)
+    terms: tuple[tuple[Monomial, int], ...]
+    key: str
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Expr):
-            return self.key == other.key
-        return False if isinstance(other, int) else NotImplemented
+    def __new__(cls, terms: tuple[tuple[Monomial, int], ...]) -> Expr:
+        key = "+".join([f"{c}*{_monomial_key(monomial)}" for monomial, c in terms])
+        if (known := _EXPRS.get(key)) is not None:
+            return known
+        made = super().__new__(cls)
+        made.terms, made.key = terms, key
+        with _INTERNING:
+            return _EXPRS.setdefault(key, made)
 
     def __reduce__(self) -> tuple[type[Expr], tuple[object]]:
-        # A symbol's cached set of leaves holds the symbol, which pickle would hash half-built.
         return Expr, (self.terms,)
 
     def __repr__(self) -> str:
@@ -134,6 +138,9 @@ class Expr:
         return frozenset(found)
 
 
+_EXPRS = WeakValueDictionary[str, Expr]()
+_INTERNING = threading.RLock()
+
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
 
@@ -143,7 +150,7 @@ def _key(size: Size) -> str:
 
 
 def _monomial_key(monomial: Monomial) -> str:
-    return "*".join(atom.key for atom in monomial) or "~~"
+    return "*".join([atom.key for atom in monomial]) or "~~"
 
 
 # A model's layers repeat the same arithmetic, so its results are remembered.

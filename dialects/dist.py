@@ -211,8 +211,8 @@ def layout_of(value: SSAValue) -> Layout:
 
 
 def has_global_view(module: ModuleOp) -> bool:
-    values = (value for op in module.walk() for value in (*op.operands, *op.results))
-    return any(isinstance(value.type, DistTensorType) for value in values)
+    kinds = {type(value.type) for op in module.walk() for value in (*op.operands, *op.results)}
+    return DistTensorType in kinds
 
 
 def expect_local_view(module: ModuleOp, step: str) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
+from xdsl.ir import Attribute, Data, Operation, SSAValue, TypeAttribute
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -18,15 +19,17 @@ from meshloom.core.errors import Error
 from meshloom.core.sizes import Shape, Size, format_shape
 
 T = TypeVar("T")
+OpT = TypeVar("OpT", bound=Operation)
 
 _UI8 = builtin.IntegerType(8, builtin.Signedness.UNSIGNED)
 SCALAR_TYPES: dict[DType, Any] = {
     dtype: _UI8 if dtype is DType.U8 else getattr(builtin, dtype.text) for dtype in DType
 }
+_DTYPES = {scalar: dtype for dtype, scalar in SCALAR_TYPES.items()}
 
 
 def dtype_of(scalar: Attribute) -> DType | None:
-    return next((dtype for dtype, known in SCALAR_TYPES.items() if known == scalar), None)
+    return _DTYPES.get(scalar)
 
 
 @contextmanager
@@ -37,6 +40,21 @@ def as_parse_error(parser: AttrParser) -> Iterator[None]:
         yield
     except Error as error:
         parser.raise_error(str(error), start, max(parser.pos - 1, start + 1))
+
+
+def with_direct_access(op: type[OpT]) -> type[OpT]:
+    """For an op whose operands are `inputs`, and whose results are `outputs` or one `result`.
+
+    IRDL's accessors work out on each use where a variadic starts. Passes do little but use them.
+    """
+    direct = {
+        "inputs": attrgetter("_operands"),
+        "outputs": attrgetter("results"),
+        "result": lambda self: tuple.__getitem__(self.results, 0),
+    }
+    for name in direct.keys() & vars(op).keys():
+        setattr(op, name, property(direct[name]))
+    return op
 
 
 def require(condition: object, message: str) -> None:

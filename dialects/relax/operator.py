@@ -31,7 +31,7 @@ from meshloom.core.precision import PrecisionClass
 from meshloom.dialects.relax.function import is_overwritten, verify_update
 from meshloom.dialects.relax.options import Options, OptionsAttr, parse_options
 from meshloom.dialects.relax.types import TensorType, spec_of
-from meshloom.dialects.syntax import Spec, parse_values, require
+from meshloom.dialects.syntax import Spec, parse_values, require, with_direct_access
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer
@@ -90,7 +90,7 @@ class TensorOp(IRDLOperation):
 
     @property
     def kernel(self) -> Kernel:
-        operands = tuple(map(spec_of, self.operand_types))
+        operands = tuple(map(spec_of, self.inputs))
         return _kernel_of_op(
             self.OPERATOR, operands, self.written_options.data, spec_of(self.result.type)
         )
@@ -148,7 +148,7 @@ def operator(
         op.OPERATOR = Operator(
             short, define, inspect.signature(define), precision, exempt, in_place
         )
-        OPS[short] = op
+        OPS[short] = with_direct_access(op)
         return define
 
     return register

@@ -34,7 +34,14 @@ from meshloom.core.bounds import is_nonnegative
 from meshloom.core.sizes import Expr, Size, substitute
 from meshloom.dialects.relax.function import verify_update
 from meshloom.dialects.relax.types import spec_of
-from meshloom.dialects.syntax import Spec, parse_list, parse_tuple, parse_value, require
+from meshloom.dialects.syntax import (
+    Spec,
+    parse_list,
+    parse_tuple,
+    parse_value,
+    require,
+    with_direct_access,
+)
 from meshloom.dialects.tir.ops import KernelOp, SubscriptAttr, parameter_spec
 
 
@@ -100,7 +107,7 @@ class KernelCallOp(IRDLOperation):
     @property
     def specs(self) -> tuple[Spec, ...]:
         """What the kernel is given, and then what it must give."""
-        return tuple(map(spec_of, (*self.operand_types, *self.result_types)))
+        return tuple(map(spec_of, self.inputs + self.results))
 
     def describe(self, position: int) -> str:
         return f"<{self.specs[position]}>"
@@ -160,6 +167,7 @@ class KernelCallOp(IRDLOperation):
         printer.print_list(self.result_types, printer.print_attribute)
 
 
+@with_direct_access
 @irdl_op_definition
 class CallTIROp(KernelCallOp):
     """`%y = relax.call_tir @kernel(%x, %w) : type`. The kernel has the shapes of these types."""

@@ -21,6 +21,7 @@ from meshloom.dialects.tir.terms import (
     Term,
     loads,
     map_sizes,
+    map_subscript,
     transform,
 )
 
@@ -201,7 +202,7 @@ class Kernel(metaclass=Interned):
     body: tuple[Statement, ...]
     scratch: tuple[Buffer, ...] = ()
 
-    @property
+    @cached_property
     def parameters(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(self.inputs + self.outputs))
 
@@ -214,7 +215,7 @@ class Kernel(metaclass=Interned):
         loops = (s for s, _ in statements(self.body) if isinstance(s, Loop))
         return [*self.parameters, *self.scratch, *(b for loop in loops for b in loop.scratch)]
 
-    @property
+    @cached_property
     def is_flat(self) -> bool:
         """Whether it is only a list of blocks."""
         return all(isinstance(statement, Block) for statement in self.body)
@@ -223,7 +224,7 @@ class Kernel(metaclass=Interned):
     def is_scheduled(self) -> bool:
         return all(isinstance(s, Loop) and s.grid is not None for s in self.body)
 
-    @property
+    @cached_property
     def is_in_place(self) -> bool:
         return not set(self.inputs).isdisjoint(self.outputs)
 
@@ -250,7 +251,7 @@ class Kernel(metaclass=Interned):
     ) -> Kernel:
         """The kernel with buffers replaced, and `resize` applied to every size and variable."""
         new = {old: (replacements or {}).get(old, old) for old in self.buffers}
-        new = {old: replace(b, shape=tuple(map(resize, b.shape))) for old, b in new.items()}
+        new = {old: Buffer(b.name, tuple(map(resize, b.shape)), b.dtype) for old, b in new.items()}
 
         def buffers(old: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
             return tuple(new[buffer] for buffer in old)
@@ -267,7 +268,9 @@ class Kernel(metaclass=Interned):
             return tuple((variable(name), count) for name, count in old)
 
         def term(old: Term) -> Term:
-            return map_sizes(new[old.buffer][old.index] if isinstance(old, Load) else old, resize)
+            if isinstance(old, Load):
+                return new[old.buffer][map_subscript(old.index, resize)]
+            return map_sizes(old, resize)
 
         def statement(s: Statement) -> Statement:
             if isinstance(s, Block):

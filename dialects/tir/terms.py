@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -36,7 +37,7 @@ class Interned(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         made = super().__call__(*args, **kwargs)
         # By their text, 0.0 differs from -0.0, and NaN equals itself.
-        fields = (repr(value) if type(value) is float else value for value in vars(made).values())
+        fields = [repr(value) if type(value) is float else value for value in vars(made).values()]
         return _instances.setdefault((cls, *fields), made)
 
 
@@ -63,6 +64,11 @@ class Term(metaclass=Interned):
     @property
     def operands(self) -> tuple[Term, ...]:
         return ()
+
+    @cached_property
+    def _below(self) -> list[Term]:
+        """The rest of its `walk`. Passes walk the same few terms again and again."""
+        return _in_postorder(self.operands)
 
     @cached_property
     def leaves(self) -> frozenset[Expr]:
@@ -116,7 +122,7 @@ class Load(Term):
     buffer: Buffer
     index: Subscript
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Term, ...]:
         return tuple(entry for entry in self.index if isinstance(entry, Term))
 
@@ -246,16 +252,28 @@ def is_less(left: Size, right: Size, ranges: Ranges = ()) -> Term:
 
 def walk(*roots: Term) -> Iterator[Term]:
     """Each distinct term once, after its operands."""
+    return chain(roots[0]._below, roots) if len(roots) == 1 else iter(_in_postorder(roots))
+
+
+def _in_postorder(roots: tuple[Term, ...]) -> list[Term]:
+    found: list[Term] = []
     seen: set[Term] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        term, expanded = stack.pop()
-        if expanded:
-            yield term
-        elif term not in seen:
-            seen.add(term)
-            stack.append((term, True))
-            stack.extend((operand, False) for operand in reversed(term.operands))
+    path: list[Term] = []
+    waiting = [iter(roots)]
+    while waiting:
+        for term in waiting[-1]:
+            if term not in seen:
+                seen.add(term)
+                if operands := term.operands:
+                    path.append(term)
+                    waiting.append(iter(operands))
+                    break
+                found.append(term)
+        else:
+            waiting.pop()
+            if path:
+                found.append(path.pop())
+    return found
 
 
 def loads(*roots: Term) -> list[Load]:
@@ -268,7 +286,7 @@ def reductions(*roots: Term) -> list[Reduce]:
 
 def with_operands(term: Term, new: Callable[[Term], Term]) -> Term:
     """The term rebuilt on `new(operand)` for each of its operands."""
-    if all(new(operand) is operand for operand in term.operands):
+    if (operands := term.operands) == tuple(map(new, operands)):
         return term
     match term:
         case Load(_, buffer, index):
