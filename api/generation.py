@@ -22,6 +22,7 @@ def compile_generator(
     *,
     revision: str | None = None,
     adapter: str | PathLike[str] | None = None,
+    trust_remote_code: bool = False,
     context: int | None = None,
     slots: int | None = None,
     cache_tokens: int | None = None,
@@ -43,6 +44,7 @@ def compile_generator(
     model: a name on the Hugging Face Hub, a local folder, or a saved program.
     revision: a branch, tag or commit on the Hub.
     adapter: the name or folder of a LoRA adapter, which is merged into the weights.
+    trust_remote_code: runs the Python code that comes with the checkpoint, with your rights.
     context: the tokens that a slot holds. The default is 4096, up to the model's limit.
     slots: how many sequences the cache holds at a time. The default is 1.
     cache_tokens: the tokens of the KV cache, which the slots share. The default fills them all.
@@ -68,7 +70,7 @@ def compile_generator(
         session=choose_session(session, None, None, threads),
     )
     added = None if adapter is None else fspath(adapter)
-    opened = open_model(fspath(model), progress or silent, revision, added)
+    opened = open_model(fspath(model), progress or silent, revision, added, trust_remote_code)
     sampling = isinstance(opened, LanguageModel) if sampling is None else sampling
     step = StepOptions(context, slots, sampling, scoring, cache_tokens)
     return opened.compile(opened.as_usual(step), options)

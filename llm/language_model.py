@@ -50,8 +50,9 @@ class LanguageModel:
         progress: Progress = silent,
         revision: str | None = None,
         adapter: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        self.files = huggingface.locate(name, progress, revision, adapter)
+        self.files = huggingface.locate(name, progress, revision, adapter, trust_remote_code)
         self.pretrained, self._progress = Pretrained(self.files), progress
         self.tokenizer, self._outline = self.pretrained.tokenizer, self.pretrained.outline
         self._decoder = lru_cache(1)(self._import)

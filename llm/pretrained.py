@@ -29,6 +29,7 @@ from meshloom.frontends.huggingface.checkpoint.hub import Files, read_json
 from meshloom.frontends.huggingface.form import Form
 from meshloom.llm.adapter import Adapter
 from meshloom.llm.conversions import converted
+from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.saved.folder import Chunks, Part
 from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
 from meshloom.runtime.weights.encoded import Encoded
@@ -86,7 +87,8 @@ class Pretrained:
         self._folder, stored = files.folder, Checkpoint(files.checkpoint)
         self._contents = stored.contents
         self._checkpoint = decoded(stored, read_json(files.folder / "config.json"))
-        self._configs, self._untied = _checksums(files.folder, _CONFIGS), list[str]()
+        self._trusts_code = files.trusts_code
+        self._configs, self._untied = self._configs_now(), list[str]()
         self.outline = self._outlined()
         adapter = None if files.adapter is None else Adapter(files.adapter)
         if untied := self._parted(adapter):
@@ -97,17 +99,19 @@ class Pretrained:
         self._plain = converted(self._checkpoint, self.outline.conversions)
         check_tensors(self.outline.shapes, self._plain)
         self.weights = with_groups(self._plain if adapter is None else self._adapted(adapter))
-        self.tokenizer = _tokenizer(files.tokenizer)
+        self.tokenizer = _tokenizer(files.tokenizer, files.trusts_code)
 
     @property
     def identity(self) -> tuple[object, ...]:
         return self._configs, self._contents, self._untied
 
     @cached_property
+    @collector_paused()
     def model(self) -> CausalModel:
-        model = huggingface.CausalModel.read(self._folder, self._checkpoint.names, self._untied)
+        stored = self._checkpoint.names
+        model = huggingface.CausalModel.read(self._folder, stored, self._untied, self._trusts_code)
         # Otherwise the cache would keep this model under another's key.
-        if _checksums(self._folder, _CONFIGS) != self._configs:
+        if self._configs_now() != self._configs:
             raise ModelError(f"the config in {self._folder} has changed since it was first read")
         return model
 
@@ -127,6 +131,9 @@ class Pretrained:
             math.prod(shape) * (1 if isinstance(self._plain[name], Encoded) else itemsize)
             for name, shape in self.outline.shapes.items()
         )
+
+    def _configs_now(self) -> dict[str, str]:
+        return _checksums(self._folder, _CONFIGS, self._trusts_code)
 
     def _outlined(self) -> Outline:
         subject = "outline", self.identity
@@ -180,7 +187,9 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(shown[:_NAMED]) + f" and {len(shown) - _NAMED} more" * (len(shown) > _NAMED)
 
 
-def _checksums(folder: Path, globs: Sequence[str]) -> dict[str, str]:
+def _checksums(folder: Path, globs: Sequence[str], trusts_code: bool) -> dict[str, str]:
+    """Code that may run counts too, so what it has made is found only by those who trust it."""
+    globs = [*globs, *["**/*.py"] * trusts_code]
     files = sorted({file for glob in globs for file in folder.glob(glob) if file.is_file()})
     with reported(f"cannot read the files in {folder}"):
         return {
@@ -189,11 +198,11 @@ def _checksums(folder: Path, globs: Sequence[str]) -> dict[str, str]:
         }
 
 
-def _tokenizer(folder: Path) -> text.Tokenizer:
+def _tokenizer(folder: Path, trusts_code: bool) -> text.Tokenizer:
     """Reading it from the folder imports most of transformers and of PyTorch."""
     return cached(
-        ("tokenizer", str(folder), _checksums(folder, text.FILES)),
-        partial(text.Tokenizer, folder),
+        ("tokenizer", str(folder), _checksums(folder, text.FILES, trusts_code)),
+        partial(text.Tokenizer, folder, trusts_code),
         lambda made: {} if made.data is None else {"tokenizer.json": [made.data]},
         lambda files: text.Tokenizer(files["tokenizer.json"].read_bytes()),
     )

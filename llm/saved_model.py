@@ -94,11 +94,15 @@ def _flag(mesh: Mesh) -> str:
 
 
 def open_model(
-    name: str, progress: Progress, revision: str | None = None, adapter: str | None = None
+    name: str,
+    progress: Progress,
+    revision: str | None = None,
+    adapter: str | None = None,
+    trust_remote_code: bool = False,
 ) -> LanguageModel | SavedModel:
     """`name` is a saved program, a Hugging Face folder, or a name on the Hub."""
     if not (name and is_saved(folder := folder_at(name))):
-        return LanguageModel(name, progress, revision, adapter)
+        return LanguageModel(name, progress, revision, adapter, trust_remote_code)
     if revision is not None or adapter is not None:
         raise ModelError(f"{name} is compiled already, so it takes no revision and no adapter")
     return SavedModel(folder, progress)

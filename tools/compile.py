@@ -53,7 +53,8 @@ def run(flags: argparse.Namespace, sharded: bool = False) -> None:
         else:
             from meshloom.llm.language_model import LanguageModel
 
-            language_model = LanguageModel(flags.model, progress, flags.revision, flags.adapter)
+            source = flags.revision, flags.adapter, flags.trust_remote_code
+            language_model = LanguageModel(flags.model, progress, *source)
             step = StepOptions(
                 flags.context, flags.slots, flags.sampling, cache_tokens=flags.cache_tokens
             )

@@ -1,11 +1,13 @@
 """Continue prompts with a language model. Only the new text goes to standard output."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshloom.core.errors import ExecutionError
 from meshloom.core.mesh import Mesh
@@ -24,6 +26,11 @@ from meshloom.tools.flags import (
 )
 from meshloom.tools.terminal import progress_bars
 from meshloom.tools.text_files import read_messages, read_text
+
+if TYPE_CHECKING:
+    from meshloom.driver.options import Progress
+    from meshloom.llm.language_model import LanguageModel
+    from meshloom.llm.saved_model import SavedModel
 
 _USUAL_SLOTS = 16
 _PENALTIES = "repetition", "presence", "frequency"
@@ -134,6 +141,18 @@ def add_checkpoint_flags(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
     add("--adapter", metavar="NAME", help="a LoRA adapter to merge into a language model")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the Python code that comes with the checkpoint; read it first",
+    )
+
+
+def open_flagged(flags: argparse.Namespace, progress: Progress) -> LanguageModel | SavedModel:
+    """The model that the flags of `add_model_flags` name."""
+    from meshloom.llm.saved_model import open_model
+
+    return open_model(flags.model, progress, flags.revision, flags.adapter, flags.trust_remote_code)
 
 
 class _Record:
@@ -175,12 +194,12 @@ def run(flags: argparse.Namespace) -> None:
     sampling = Sampling.of(flags.temperature, flags.top_k, flags.top_p, flags.min_p)
     whole_number("the seed", flags.seed or 0, 0)
     from meshloom.llm.logit_rules import LogitRules
-    from meshloom.llm.saved_model import SavedModel, open_model
+    from meshloom.llm.saved_model import SavedModel
 
     penalties = {f"{kind}_penalty": getattr(flags, f"{kind}_penalty") for kind in _PENALTIES}
     LogitRules().changed(**penalties)
     with progress_bars() as progress:
-        model = open_model(flags.model, progress, flags.revision, flags.adapter)
+        model = open_flagged(flags, progress)
         if (model.features is None) != (flags.audio is None):
             raise ExecutionError("a model of speech takes --audio, and no other model does")
         for recording in flags.audio or ():

@@ -18,16 +18,8 @@ if TYPE_CHECKING:
     from meshloom.driver.graph_compilation import GraphCompilation
     from meshloom.driver.options import CompileOptions, Progress
 
-_FOR_LANGUAGE = (
-    "context",
-    "sampling",
-    "slots",
-    "cache_tokens",
-    "tokens",
-    "prompt",
-    "revision",
-    "adapter",
-)
+_FOR_CHECKPOINT = "revision", "adapter", "trust_remote_code"
+_FOR_LANGUAGE = "context", "sampling", "slots", "cache_tokens", "tokens", "prompt", *_FOR_CHECKPOINT
 _FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference", "logits"
 
 

@@ -13,7 +13,7 @@ from meshloom.tools.flags import (
     at_least,
     options_in,
 )
-from meshloom.tools.generate import add_model_flags
+from meshloom.tools.generate import add_model_flags, open_flagged
 from meshloom.tools.terminal import progress_bars
 from meshloom.tools.text_files import read_text
 
@@ -36,10 +36,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> None:
     text = read_text(flags.text)
-    from meshloom.llm.saved_model import open_model
-
     with progress_bars() as progress:
-        model = open_model(flags.model, progress, flags.revision, flags.adapter)
+        model = open_flagged(flags, progress)
         if len(tokens := model.tokenizer.encode(text)) < 2:
             raise ExecutionError("the text needs at least two tokens, since the first is given")
         context = flags.context or model.usual_context

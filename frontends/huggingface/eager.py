@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from meshloom.frontends.huggingface.checkpoint.hub import Files
-from meshloom.frontends.huggingface.model import auto_class
+from meshloom.frontends.huggingface.model import auto_class, read_config
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,9 @@ class Transformers:
         was_shown = bars.is_progress_bar_enabled()
         bars.disable_progress_bar()
         try:
-            config = transformers.AutoConfig.from_pretrained(
-                self.files.folder, trust_remote_code=False
-            )
-            model: Any = auto_class(config).from_pretrained(
-                self.files.folder, dtype=torch.float32, trust_remote_code=False
-            )
+            folder, trusts = self.files.folder, self.files.trusts_code
+            builder = auto_class(read_config(folder, trusts), trusts)
+            model = builder.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusts)
             # With PEFT installed, an adapter in the model's own folder is loaded already.
             if self.files.adapter and not getattr(model, "peft_config", None):
                 model.load_adapter(str(self.files.adapter.parent))

@@ -52,23 +52,26 @@ class CausalModel:
 
     @staticmethod
     def read(
-        folder: Path, stored: Collection[str] | None, untied: Collection[str] = ()
+        folder: Path,
+        stored: Collection[str] | None,
+        untied: Collection[str] = (),
+        trusts_code: bool = False,
     ) -> CausalModel:
         """`stored` are the names of the checkpoint's tensors. Without one, they are the model's.
 
         The weights in `untied` are shared with no other layer, whatever the config says.
         """
-        config = _config(folder)
+        config = read_config(folder, trusts_code)
         parts = config, config.get_text_config()
         if stored is None and any(getattr(part, "quantization_config", None) for part in parts):
             raise ModelError("the model is quantised, and only its checkpoint tells its size")
-        builder, precision = auto_class(config), _NARROW.get(config.dtype, DType.F32)
+        builder, precision = auto_class(config, trusts_code), _NARROW.get(config.dtype, DType.F32)
         with (
             reported(f"cannot build the {config.model_type} model"),
             register_module_parameter_registration_hook(_without_values),  # type: ignore[arg-type]
             initialization.no_init_weights(),
         ):
-            module = builder.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            module = builder.from_config(config, dtype=torch.float32, trust_remote_code=trusts_code)
         module.tie_weights()
         found = match(module, stored, untied)
         computed = {n: value for n, value in module.named_buffers() if n not in found.names}
@@ -112,26 +115,31 @@ def _to_meta(model: nn.Module, names: Mapping[str, str]) -> None:
         setattr(model.get_submodule(owner), own, fresh)
 
 
-def _config(folder: Path) -> Any:
+def read_config(folder: Path, trusts_code: bool) -> Any:
     given = read_json(folder / "config.json")
-    if given.get("auto_map") and given.get("model_type") not in transformers.CONFIG_MAPPING:
+    is_known = given.get("model_type") in transformers.CONFIG_MAPPING
+    if given.get("auto_map") and not (is_known or trusts_code):
         raise ModelError(
-            f'transformers has no "{given.get("model_type")}" model, and Meshloom does not run '
-            "the code that comes with a checkpoint"
+            f'transformers has no "{given.get("model_type")}" model, and the code that comes with '
+            "a checkpoint runs only if you ask; read it, and then generate with "
+            "--trust-remote-code, or trust_remote_code=True"
         )
     with reported(f"cannot read {folder / 'config.json'}"):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: Any, trusts_code: bool) -> Any:
     """The class that builds what was saved, or the text model inside it."""
     kinds: Any = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         kinds = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForSpeechSeq2Seq
+    own = getattr(config, "auto_map", None) if trusts_code else None
+    for kind in (kind for kind in kinds if kind.__name__ in (own or ())):
+        return kind
     builder = next((kind for kind in kinds if type(config) in kind._model_mapping), None)
     saved = config.architectures or [config.model_type]
     # Checkpoints also name classes that transformers has since renamed, or never had.
-    is_other = saved[0] in dir(transformers) and _GENERATING.isdisjoint(saved)
+    is_other = _GENERATING.isdisjoint(saved) and saved[0] in dir(transformers)
     if builder is None or (is_other and config.architectures):
         raise ModelError(f"{saved[0]} is not a causal language model, so it cannot generate text")
     return builder

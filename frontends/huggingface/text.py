@@ -20,7 +20,9 @@ from meshloom.frontends.huggingface.chat import ChatTemplate
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _METHODS = ("__call__", "encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
 
-FILES = ("*.json", "vocab.*", "merges.txt", "*.model", "*.jinja", "additional_chat_templates/*")
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+
+FILES = (*_VOCABULARIES, "*.json", "merges.txt", "*.jinja", "additional_chat_templates/*")
 """Globs of all that a tokenizer may be read from."""
 
 
@@ -30,7 +32,7 @@ class Tokenizer:
     `data` is JSON, or nothing for a tokenizer that needs code of its own.
     """
 
-    def __init__(self, source: Path | bytes) -> None:
+    def __init__(self, source: Path | bytes, trusts_code: bool = False) -> None:
         self._tokenizer: Any
         self.data: bytes | None
         if isinstance(source, bytes):
@@ -46,14 +48,14 @@ class Tokenizer:
                 )
             return
         # Without its files, transformers would make a tokenizer that knows no words.
-        if not any(any(source.glob(files)) for files in ("tokenizer.json", "vocab.*", "*.model")):
+        if not any(any(source.glob(files)) for files in _VOCABULARIES):
             raise ModelError(f"{source} has no tokenizer: tokenizer.json is missing")
         for file in (file for files in FILES for file in source.glob(files)):
             if file.stem in ("tokenizer", "vocab", "spiece") and (kind := mistaken_for(file)):
                 raise ModelError(f"{file} {kind}")
         with reported(f"cannot read the tokenizer in {source}"):
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source, trust_remote_code=False
+                source, trust_remote_code=trusts_code
             )
             self.data = _as_data(self._tokenizer)
 

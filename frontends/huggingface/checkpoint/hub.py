@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from meshloom.frontends.failures import quiet, summary
 ADAPTER_CONFIG = "adapter_config.json"
 
 _SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model", "*.spm", "*.jinja"]
+_CODE_FILES = ["*.py", "*.tiktoken"]
 _INDEX = ".index.json"
 _WEIGHTS = (
     *("model.safetensors", f"model.safetensors{_INDEX}"),
@@ -28,18 +30,28 @@ _Progress = Callable[[str, int, int], None]
 
 
 class Files(NamedTuple):
-    """The folder with a model's config, its weights, its adapter's, and its tokenizer's folder."""
+    """The folder with a model's config, its weights, its adapter's, and its tokenizer's folder.
+
+    `trusts_code` says whether the Python files in those folders may run.
+    """
 
     folder: Path
     checkpoint: Path
     adapter: Path | None
     tokenizer: Path
+    trusts_code: bool = False
 
 
 def locate(
-    model: str, progress: _Progress, revision: str | None = None, adapter: str | None = None
+    model: str,
+    progress: _Progress,
+    revision: str | None = None,
+    adapter: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Files:
     """Downloads what is needed. `model` may itself be an adapter, or have one in its folder."""
+    if not isinstance(trust_remote_code, bool):
+        raise ModelError(f"trust_remote_code: expected True or False, not {trust_remote_code!r}")
     base = _Source(model, progress, revision)
     added = base if base.has(ADAPTER_CONFIG) else None
     if adapter is not None:
@@ -55,7 +67,10 @@ def locate(
     weights = None if added is None else added.first_of(_ADAPTER_WEIGHTS)
     if added is not None and weights is None:
         raise added.lacking(f"has an {ADAPTER_CONFIG}, but no {_ADAPTER_WEIGHTS[0]}")
-    return Files(base.folder, _checkpoint(base), weights, worded.folder)
+    if trust_remote_code:
+        base.fetch_code()
+        worded.fetch_code()
+    return Files(base.folder, _checkpoint(base), weights, worded.folder, trust_remote_code)
 
 
 def locate_config(model: str, progress: _Progress) -> Path:
@@ -120,6 +135,18 @@ class _Source:
                         raise self.lacking(f"has no {shard}")
                 return self.folder / file
         return None
+
+    def fetch_code(self) -> None:
+        """Transformers would take code that lies in another repository from its latest commit."""
+        for file in sorted(self.folder.glob("*config.json")):
+            classes = json.dumps(read_json(file).get("auto_map"))
+            if elsewhere := re.search(r'"([^"]+)--', classes):
+                raise ModelError(
+                    f'{file.name} of {self.name} names code in "{elsewhere[1]}", and only a '
+                    "model's own code is trusted; copy those files into its folder, and take "
+                    f'"{elsewhere[1]}--" out of auto_map'
+                )
+        self._fetch(_CODE_FILES)
 
     def expect_config(self) -> None:
         if self.has("config.json"):

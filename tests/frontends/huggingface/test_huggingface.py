@@ -20,10 +20,10 @@ from meshloom.frontends.huggingface import (
     CausalModel,
     Tokenizer,
     default_plan,
-    hub,
     import_decoder,
     locate,
 )
+from meshloom.frontends.huggingface.checkpoint import hub
 from meshloom.runtime.weights.checkpoint import Checkpoint
 
 
@@ -100,7 +100,7 @@ def test_a_model_without_a_plan_leaves_it_to_the_compiler(tmp_path):
         ({"model_type": "vit", "architectures": None}, "not a causal language model"),
         ({"model_type": "unheard-of"}, "cannot read .*config.json"),
         ({"is_causal": False}, "its attention is not causal"),
-        ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "does not run the code"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "runs only if you ask"),
     ],
 )
 def test_refused_configs(copy, changes, message):
