@@ -17,7 +17,7 @@ from meshloom.tools.terminal import show_warning
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _INTERNAL = 70  # EX_SOFTWARE
 _UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO
-_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
+_OBJECTS_BETWEEN_COLLECTIONS, _USUAL_THRESHOLDS = 2_000_000, gc.get_threshold()
 
 
 class _Version(argparse.Action):
@@ -81,6 +81,11 @@ def run_as_process(main: Callable[[], int]) -> NoReturn:
 
     statuses.append(main())
     sys.exit(*statuses)
+
+
+def collect_as_usual() -> None:
+    """For a command that has started up, and now runs without end."""
+    gc.set_threshold(*_USUAL_THRESHOLDS)
 
 
 def _drop_output() -> None:

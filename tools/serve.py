@@ -11,6 +11,7 @@ from meshloom.frontends.tensor_parallel import parallel_axis
 from meshloom.llm.server.access import KEY_VARIABLE, Access, Address
 from meshloom.llm.server.limits import Limits
 from meshloom.llm.step_options import StepOptions
+from meshloom.tools.command import collect_as_usual
 from meshloom.tools.flags import (
     add_auto_flag,
     add_compiler_flags,
@@ -20,7 +21,7 @@ from meshloom.tools.flags import (
     mesh_in,
     options_in,
 )
-from meshloom.tools.generate import add_model_flags
+from meshloom.tools.generate import add_model_flags, open_flagged
 from meshloom.tools.terminal import progress_bars
 
 _USUAL_SLOTS = 16
@@ -96,12 +97,12 @@ def run(flags: argparse.Namespace) -> None:
         raise ExecutionError("the server needs more libraries: pip install 'meshloom[serve]'")
     # The port is taken first, so that no time goes into compiling for one that is in use.
     with address.bind() as listener:
-        from meshloom.llm.saved_model import SavedModel, open_model
+        from meshloom.llm.saved_model import SavedModel
         from meshloom.llm.server.listening import Server
         from meshloom.llm.server.served_model import ServedModel
 
         with progress_bars() as progress:
-            model = open_model(flags.model, progress, flags.revision, flags.adapter)
+            model = open_flagged(flags, progress)
             if model.features is not None:
                 raise ExecutionError("the server takes text, and this is a model of speech")
             # A saved program keeps what it has: without a sampler, the host draws the tokens.
@@ -110,6 +111,7 @@ def run(flags: argparse.Namespace) -> None:
             step = StepOptions(flags.context, slots, is_new, is_new, flags.cache_tokens)
             generator = model.compile(step, options_in(flags, flags.shard))
         with generator:
+            collect_as_usual()
             name = flags.name or flags.model
             served = ServedModel(name, generator.engine, generator.tokenizer, limits)
             Server(served, access, limits, lambda url: _announce(name, url)).run([listener])
