@@ -75,7 +75,7 @@ def compile(
         them, a model on the meta device gives only a report, and needs no devices.
     progress: called with a phase's name, the steps done, and the steps in all.
     tune: first time other tilings on the example inputs. The fastest are remembered.
-    memory_limit: the most bytes of weights and state on a worker, or text such as "24GiB".
+    memory_limit: the most bytes of weights, state and arena on a worker, or text such as "24GiB".
         Without `shard`, it implies "auto".
     stages: module paths or globs, to their stages. The rest is split evenly by weight.
     microbatches: into how many parts the batch is divided, so that stages work at the same time.

@@ -186,6 +186,10 @@ class Collective:
     | `scatter`        | [W, ...] | [...]    | (from `root`)
     | `gather`         | [...]    | [W, ...] | (only the target of `root` is written)
     | `send`           | [...]    | [...]    | (from `root` to `receiver`; no other takes part)
+    | `halo_exchange`  | [m, ...] | [n, ...] | (`m` and `n` differ between workers)
+
+    The source and target of a halo exchange are runs of one tensor's rows, from `first_rows` on.
+    Its `axis` may name several, as in `"dp,tp"`, which act as one.
     """
 
     kind: str
@@ -196,6 +200,7 @@ class Collective:
     cause: str = ""
     root: int = 0
     receiver: int = 0
+    first_rows: tuple[Size, ...] = ()
 
 
 @dataclass(frozen=True)

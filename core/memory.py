@@ -38,15 +38,15 @@ def format_bytes(count: int) -> str:
 
 
 class OverLimitError(ShardingError):
-    """A worker holds `needed` bytes of weights and state, and may hold `limit`."""
+    """A worker holds `needed` bytes, and may hold `limit`."""
 
     needed = limit = 0
 
 
-def over_limit(needed: int, limit: int, plan: str, remedy: str) -> OverLimitError:
+def over_limit(needed: int, limit: int, plan: str, parts: str, remedy: str) -> OverLimitError:
     error = OverLimitError(
-        f"the model does not fit: {plan}, a worker holds {format_bytes(needed)} of weights and "
-        f"state, which is {format_bytes(needed - limit)} over the memory limit of "
+        f"the model does not fit: {plan}, a worker holds {format_bytes(needed)} of {parts}, "
+        f"which is {format_bytes(needed - limit)} over the memory limit of "
         f"{format_bytes(limit)}\n  {remedy}"
     )
     error.needed, error.limit = needed, limit

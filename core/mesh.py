@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Never
@@ -98,8 +99,12 @@ class Mesh:
         return {name: value for name, value in pairs if isinstance(name, Expr)}
 
     def groups(self, axis: str) -> list[tuple[int, ...]]:
-        """The sets of workers that differ only along `axis`, each in the order of that axis."""
-        position = self.axes.index(axis)
-        stride, count = math.prod(self.shape[position + 1 :]), self.shape[position]
-        firsts = (w for w in range(self.size) if self.coordinates(w)[position] == 0)
-        return [tuple(range(first, first + count * stride, stride)) for first in firsts]
+        """The sets of workers that differ only along `axis`, each in the order of that axis.
+
+        It may be several, as in `"dp,tp"`.
+        """
+        along, found = set(map(self.axes.index, axis.split(","))), defaultdict(list)
+        for worker in range(self.size):
+            others = (at for n, at in enumerate(self.coordinates(worker)) if n not in along)
+            found[tuple(others)].append(worker)
+        return list(map(tuple, found.values()))

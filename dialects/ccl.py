@@ -3,8 +3,10 @@
 Every worker passes the same shape. Shards are stacked on a leading dimension with one entry for
 each worker; kernels around the collective pad them and put them in place. In the global view,
 a collective acts on the shards of its `!dist.tensor` operand, and gives those of its result.
+Only in a halo exchange do the workers' shapes differ.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import I64, IntAttr, IntegerAttr, ModuleOp, StringAttr, i64
@@ -25,11 +27,11 @@ from xdsl.utils.exceptions import VerifyException
 from meshloom.core.layout import Layout
 from meshloom.core.mesh import STAGE_AXIS
 from meshloom.core.placement import REDUCTIONS, Partial, R, Shard
-from meshloom.core.sizes import leaves, rank
+from meshloom.core.sizes import Size, has_variables, leaves, rank
 from meshloom.dialects.dist import MESH, DistTensorType, MeshAttr
-from meshloom.dialects.relax.types import TensorType, spec_of
+from meshloom.dialects.relax.types import SizesAttr, TensorType, spec_of
 from meshloom.dialects.stages import pipeline_mesh, stage_of
-from meshloom.dialects.syntax import Spec, parse_value, require
+from meshloom.dialects.syntax import Spec, parse_size, parse_value, require
 
 _TENSOR = base(TensorType) | base(DistTensorType)
 
@@ -160,11 +162,14 @@ class CollectiveOp(IRDLOperation):
         op.attributes |= attributes
         return op
 
+    @property
+    def options_text(self) -> str:
+        return "" if self.root is None else f" root {self.root.data}"
+
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.reduction.data} " if self.reduction else " ")
         printer.print_operand(self.source)
-        root = "" if self.root is None else f" root {self.root.data}"
-        printer.print_string(f' along "{self.axis.data}"{root}')
+        printer.print_string(f' along "{self.axis.data}"{self.options_text}')
         printer.print_op_attributes(self.attributes)
         printer.print_string(" : ")
         printer.print_attribute(self.result.type)
@@ -238,6 +243,59 @@ class GatherOp(CollectiveOp):
 
 
 @irdl_op_definition
+class HaloExchangeOp(CollectiveOp):
+    """`ccl.halo_exchange %x along "tp" gives 4 * rank(tp, 2) + 3 takes 4 * rank(tp, 2) - 1`: the
+    operand and the result are runs of one tensor's rows, which start at these two positions. Each
+    row of the result comes from the one other worker that gives it.
+
+    It is for the local view. Along `"dp,tp"`, those mesh axes act as one.
+    """
+
+    name = "ccl.halo_exchange"
+    first_rows = prop_def(SizesAttr)
+
+    @classmethod
+    def of(
+        cls, axes: Sequence[str], first_rows: tuple[Size, Size], result: Attribute, source: SSAValue
+    ) -> Self:
+        op = cls(source, ",".join(axes), result)
+        op.first_rows = SizesAttr(first_rows)
+        return op
+
+    def verify_(self) -> None:
+        is_local = all(isinstance(v.type, TensorType) for v in (self.source, self.result))
+        require(is_local, f"{self.name} takes one worker's tensors, with no placement")
+        require(self.reduction is None and self.root is None, "it takes no reduction and no root")
+        axes, firsts = self.axis.data.split(","), self.first_rows.data
+        require(len(set(axes)) == len(axes), "it names a mesh axis twice")
+        require(len(firsts) == 2 and not any(map(has_variables, firsts)), "it needs two first rows")
+        given, taken = spec_of(self.source), spec_of(self.result)
+        fits = given.shape and taken.shape and given.shape[1:] == taken.shape[1:]
+        require(fits and given.dtype is taken.dtype, "only the number of rows may differ")
+        for axis in axes:
+            _verify_same_shape(self, axis, Spec(given.shape[1:], given.dtype))
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        source = parse_value(parser)
+        parser.parse_keyword("along")
+        axis = parser.parse_str_literal()
+        parser.parse_keyword("gives")
+        given = parse_size(parser)
+        parser.parse_keyword("takes")
+        taken = parse_size(parser)
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        op = cls.of([axis], (given, taken), parser.parse_type(), source)
+        op.attributes |= attributes
+        return op
+
+    @property
+    def options_text(self) -> str:
+        return " gives {} takes {}".format(*self.first_rows.data)
+
+
+@irdl_op_definition
 class SendOp(IRDLOperation):
     """`ccl.send %x along "pp" to 1 : type`: pairs with a `ccl.recv` in that stage's function.
 
@@ -288,6 +346,7 @@ CCL = Dialect(
         BroadcastOp,
         ScatterOp,
         GatherOp,
+        HaloExchangeOp,
         SendOp,
         RecvOp,
     ],

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
 
-from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp
 from xdsl.ir import Attribute, Data, Dialect, SSAValue, TypeAttribute
 from xdsl.irdl import (
     IRDLOperation,
@@ -45,7 +45,13 @@ AUTO = "dist.auto"
 """On an argument: `plan-sharding` is to choose its placement."""
 
 MEMORY_LIMIT = "dist.memory_limit"
-"""On the module: the most bytes of weights and state that a worker may hold."""
+"""On the module: the most bytes of weights, state and arena that a worker may hold."""
+
+ARENAS = "dist.arenas"
+"""On the module: in order, the bytes of arena with which earlier attempts passed that limit."""
+
+LARGEST_SIZES = "dist.largest_sizes"
+"""On the module: the values of symbols at which the arena counts, where those are not the usual."""
 
 USUAL_SIZES = "dist.usual_sizes"
 """On the module: the values of symbols for which a plan is to be fast."""
@@ -231,18 +237,31 @@ def set_memory_limit(module: ModuleOp, limit: object) -> None:
     module.attributes[MEMORY_LIMIT] = IntegerAttr(min(parse_limit(limit), 2**63 - 1), 64)
 
 
-def usual_sizes_of(module: ModuleOp) -> dict[Expr, int]:
-    given, sizes = module.attributes.get(USUAL_SIZES), {}
+def arenas_of(module: ModuleOp) -> list[int]:
+    given = module.attributes.get(ARENAS)
+    items = given.data if isinstance(given, ArrayAttr) else ()
+    found = [item.value.data for item in items if isinstance(item, IntegerAttr)]
+    if len(found) < len(items) or min(found, default=0) < 0:
+        raise ShardingError(f"{ARENAS} needs numbers of bytes, not {given}")
+    return found
+
+
+def set_arenas(module: ModuleOp, arenas: Iterable[int]) -> None:
+    module.attributes[ARENAS] = ArrayAttr(IntegerAttr(nbytes, 64) for nbytes in arenas)
+
+
+def usual_sizes_of(module: ModuleOp, key: str = USUAL_SIZES) -> dict[Expr, int]:
+    given, sizes = module.attributes.get(key), {}
     for name, size in given.data.items() if isinstance(given, DictionaryAttr) else ():
         if not isinstance(size, IntegerAttr) or size.value.data < 0:
-            raise ShardingError(f'{USUAL_SIZES}: "{name}" needs a size, not {size}')
+            raise ShardingError(f'{key}: "{name}" needs a size, not {size}')
         sizes[symbol(name)] = size.value.data
     return sizes
 
 
-def set_usual_sizes(module: ModuleOp, sizes: Mapping[Expr, int]) -> None:
+def set_usual_sizes(module: ModuleOp, sizes: Mapping[Expr, int], key: str = USUAL_SIZES) -> None:
     entries = {str(name): IntegerAttr(size, 64) for name, size in sizes.items()}
-    module.attributes[USUAL_SIZES] = DictionaryAttr(dict(sorted(entries.items())))
+    module.attributes[key] = DictionaryAttr(dict(sorted(entries.items())))
 
 
 def mesh_of(module: ModuleOp) -> Mesh:

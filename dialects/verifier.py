@@ -24,8 +24,10 @@ from meshloom.core.errors import CompileError, suggestion
 from meshloom.dialects import plugins, stages
 from meshloom.dialects.arena import ARENA, OFFSETS, offsets_of
 from meshloom.dialects.dist import (
+    ARENAS,
     AUTO,
     GLOBAL,
+    LARGEST_SIZES,
     LOCAL_VIEW,
     MEMORY_LIMIT,
     MESH,
@@ -55,7 +57,9 @@ _MODULE_ATTRIBUTES: _Attributes = {
     MESH: MeshAttr,
     LOCAL_VIEW: UnitAttr,
     MEMORY_LIMIT: IntegerAttr,
+    ARENAS: ArrayAttr,
     USUAL_SIZES: DictionaryAttr,
+    LARGEST_SIZES: DictionaryAttr,
     marks.LEFT_AS_FLOATS: DictionaryAttr,
 }
 _FUNCTION_ATTRIBUTES: _Attributes = {REQUIRES: SizesAttr, ARENA: SizesAttr}

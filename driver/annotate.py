@@ -14,6 +14,7 @@ from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Placement, parse_placement
 from meshloom.dialects.dist import (
     AUTO,
+    MEMORY_LIMIT,
     MESH,
     USUAL_SIZES,
     AnnotateOp,
@@ -75,17 +76,20 @@ def _resolve(
     return chosen
 
 
-def note_examples(module: ModuleOp, shapes: Sequence[Sequence[int]]) -> None:
-    """A plan is made for the sizes of the example inputs. Nothing else depends on them."""
+def note_examples(
+    module: ModuleOp, shapes: Sequence[Sequence[int]], key: str = USUAL_SIZES
+) -> None:
+    """A plan is made, and a memory limit is kept, for the sizes of the example inputs."""
     arguments = parameters(entry_function(module))
-    if any(AUTO in p.attributes for p in arguments) and USUAL_SIZES not in module.attributes:
+    is_needed = MEMORY_LIMIT in module.attributes or any(AUTO in p.attributes for p in arguments)
+    if is_needed and key not in module.attributes:
         declared = (spec_of(p.value).shape for p in arguments if p.role == "input")
         # Examples that do not fit are refused later, as any inputs are.
         pairs = (
             p for ends in zip(declared, shapes, strict=False) for p in zip(*ends, strict=False)
         )
         if found := {k: n for k, n in bind_symbols(pairs).items() if isinstance(n, int) and n >= 0}:
-            set_usual_sizes(module, found)
+            set_usual_sizes(module, found, key)
 
 
 def annotate(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,15 @@ from meshloom.core.errors import ModelError
 from meshloom.core.executable import Executable
 from meshloom.core.precision import Precision
 from meshloom.core.targets import Target, TargetName
-from meshloom.dialects.dist import memory_limit_of
+from meshloom.dialects.dist import (
+    AUTO,
+    LARGEST_SIZES,
+    arenas_of,
+    memory_limit_of,
+    mesh_of,
+    set_arenas,
+    usual_sizes_of,
+)
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.text.module import print_module
 from meshloom.driver.cache import cached
@@ -21,13 +30,17 @@ from meshloom.driver.marking import classified
 from meshloom.driver.options import CodeOptions, Progress
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.driver.pass_manager.runner import check_named, run_passes
-from meshloom.driver.placement_checks import check_memory, warn_if_redundant
+from meshloom.driver.placement_checks import check_memory, fullest_worker, warn_if_redundant
 from meshloom.driver.tuned import Picks
 from meshloom.frontends.imported import Imported
 from meshloom.lowering.assemble import assemble
 from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.saved.compiled import Compiled, Description
+from meshloom.runtime.session.capacity import Footprint
 from meshloom.runtime.targets import devices
+
+_ATTEMPTS = 4
+"""The most times that a module is compiled to bring it within its memory limit."""
 
 
 @collector_paused()
@@ -48,10 +61,33 @@ def build_executable(
         )
     passes = pipeline(target, precision, dict(tuned))
     check_named(passes, f'a compilation for the target "{target.name}"')
-    run_passes(passes, module, progress, text=text, verified=True)
-    executable = replace(assemble(module, target), kept_wide=precision.kept_wide)
-    if (limit := memory_limit_of(module)) is not None:
-        check_memory(executable, limit)
+
+    def build(text: str | None) -> Executable:
+        run_passes(passes, module, progress, text=text, verified=True)
+        return replace(assemble(module, target), kept_wide=precision.kept_wide)
+
+    limit = memory_limit_of(module)
+    return build(text) if limit is None else _within(limit, module, build, text)
+
+
+def _within(
+    limit: int, module: ModuleOp, build: Callable[[str | None], Executable], text: str | None
+) -> Executable:
+    """Only compiling shows a plan's arena. If it is too large, the passes run again."""
+    source, arenas, attempts = module.clone(), arenas_of(module), list[Footprint]()
+    sizes = usual_sizes_of(module) | usual_sizes_of(module, LARGEST_SIZES)
+    marked = (AUTO in p.attributes for p in parameters(entry_function(module)))
+    is_planned = any(marked) and mesh_of(module).size > 1
+    while sum(held := fullest_worker(executable := build(text), sizes)) > limit:
+        is_stuck = held in attempts or len(attempts) + 1 == _ATTEMPTS
+        attempts.append(held)
+        if is_stuck or (len(attempts) > 1 and not is_planned):
+            check_memory(min(attempts, key=sum), limit, is_planned)
+        fresh, text = source.clone(), None
+        module.body.erase_block(module.body.block, safe_erase=False)
+        fresh.body.move_blocks(module.body)
+        module.attributes = fresh.attributes
+        set_arenas(module, [*arenas, *(each.arena for each in attempts)])
     return executable
 
 

@@ -33,7 +33,7 @@ class Recompile(Protocol):
         """The same model on this mesh, by default with the user's placements and memory limit."""
 
 
-def _expected_sizes(description: Description) -> dict[Expr, int]:
+def expected_sizes(description: Description) -> dict[Expr, int]:
     """The examples' sizes, or a language model's largest chunk."""
     executable = description.executable
     if description.examples:
@@ -46,7 +46,7 @@ def _expected_sizes(description: Description) -> dict[Expr, int]:
 
 
 def _most_held(description: Description) -> int:
-    return max(map(sum, footprints(description.executable, _expected_sizes(description))))
+    return max(map(sum, footprints(description.executable, expected_sizes(description))))
 
 
 def _dividing_axes(executable: Executable) -> list[str]:
@@ -108,7 +108,7 @@ def _remedy(description: Description, recompile: Recompile | None, capacity: int
     if recompile is None:
         if _most_held(description) <= capacity:
             return f"its own mesh, {executable.mesh}, would fit {each}"
-        needed = sum(map(sum, footprints(executable, _expected_sizes(description))))
+        needed = sum(map(sum, footprints(executable, expected_sizes(description))))
         count = max(math.ceil(needed / capacity), executable.mesh.size + 1)
         return f"compile it again for a mesh of about {count} workers or more, {each}"
     mesh, free = executable.mesh, [_free_axis(executable.mesh)]
@@ -137,7 +137,7 @@ def check_fit(
     executable = description.executable
     devices.require(executable.target)
     gpus = devices.place_workers(executable.mesh, executable.target, SessionOptions.of(session))
-    if lack := shortfall(executable, _expected_sizes(description), gpus):
+    if lack := shortfall(executable, expected_sizes(description), gpus):
         remedy = _remedy(description, recompile, lack.capacity)
         raise ExecutionError(f"the program does not fit: {lack}\n  {remedy}")
 
@@ -163,7 +163,7 @@ def explaining_limit(recompile: Recompile, mesh: Mesh) -> Iterator[None]:
             # A module may carry a limit of its own.
             raise error from None
         executable = description.executable
-        fullest = max(footprints(executable, _expected_sizes(description)), key=sum)
+        fullest = max(footprints(executable, expected_sizes(description)), key=sum)
         held = ", ".join(f"{name} {rounded_bytes(n)}" for name, n in fullest._asdict().items())
         axes = _dividing_axes(executable) or [_free_axis(mesh)]
         found = _smallest(mesh, axes, needed, error.limit)

@@ -1,14 +1,15 @@
 """What is checked of a compiled program's placements: that they divide something, and fit."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from meshloom.core import executable as ex
 from meshloom.core.memory import over_limit
 from meshloom.core.mesh import STAGE_AXIS
 from meshloom.core.placement import R
-from meshloom.runtime.session.capacity import footprints
+from meshloom.core.sizes import Expr
+from meshloom.runtime.session.capacity import Footprint, footprints
 
 
 def ports_by_role(executable: ex.Executable) -> dict[str, Sequence[ex.Port]]:
@@ -35,10 +36,17 @@ def warn_if_redundant(executable: ex.Executable) -> None:
         warnings.warn("nothing is sharded, so every worker computes everything", stacklevel=4)
 
 
-def check_memory(executable: ex.Executable, limit: int) -> None:
-    held = footprints(executable, dict.fromkeys(executable.symbols, 1))
-    needed = max(each.weights + each.state for each in held)
-    if needed > limit:
-        raise over_limit(
-            needed, limit, "as it is placed", 'shard more of it, or leave that to "auto"'
-        )
+def fullest_worker(executable: ex.Executable, sizes: Mapping[Expr, int]) -> Footprint:
+    """A symbol that is not in `sizes` counts as 1."""
+    return max(footprints(executable, dict.fromkeys(executable.symbols, 1) | {**sizes}), key=sum)
+
+
+def check_memory(held: Footprint, limit: int, is_planned: bool = False) -> None:
+    if sum(held) <= limit:
+        return
+    parts = "weights, state and arena"
+    if is_planned:
+        remedy = "use more workers, a lower precision, smaller inputs or fewer fixed placements"
+        raise over_limit(sum(held), limit, "in the tightest plan that was found", parts, remedy)
+    remedy = 'shard more of it, or leave that to "auto"'
+    raise over_limit(sum(held), limit, "as it is placed", parts, remedy)

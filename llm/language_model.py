@@ -194,7 +194,8 @@ class StepCompilation(Compilation):
     def import_with(self, options: CompileOptions) -> Imported:
         from meshloom.llm.residual_stream import narrow_residual_stream
 
-        placed = place_step(self._pretrained.model, self._step, options, self.decoder.slots)
+        slots, chunk = self.decoder.slots, self.decoder.chunk or self.decoder.context
+        placed = place_step(self._pretrained.model, self._step, options, slots, chunk)
         narrow_residual_stream(placed.module, self._pretrained.model, self.code)
         return placed
 

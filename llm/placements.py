@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from meshloom.core.errors import ShardingError
 from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
+from meshloom.driver.fitting import PREFILL_CHUNK
 from meshloom.driver.options import CompileOptions
 from meshloom.frontends import huggingface
 
@@ -32,9 +33,13 @@ def _is_automatic(options: CompileOptions) -> bool:
 
 
 def place_step(
-    model: CausalModel, step: Imported, options: CompileOptions, slots: int = 1
+    model: CausalModel, step: Imported, options: CompileOptions, slots: int = 1, chunk: int = 1
 ) -> Imported:
-    """A copy of the model's step, with its placements and stages."""
+    """A copy of the model's step, with its placements and stages.
+
+    A memory limit counts the arena of a prompt's longest chunk, which has at most `chunk` tokens.
+    """
+    from meshloom.dialects.dist import LARGEST_SIZES
     from meshloom.driver.annotate import note_examples
     from meshloom.driver.importing import distribute, import_model
 
@@ -46,4 +51,8 @@ def place_step(
     usual = {"tokens": (slots, 1), "past": (_USUAL_LENGTH,), "source": (0, _USUAL_LENGTH)}
     usual["scored"] = (1,)
     note_examples(imported.module, [usual.get(name, ()) for name in step.convention.inputs])
+    if options.memory_limit is not None:
+        largest = usual | {"tokens": (1, min(chunk, PREFILL_CHUNK))}
+        shapes = [largest.get(name, ()) for name in step.convention.inputs]
+        note_examples(imported.module, shapes, LARGEST_SIZES)
     return replace(imported, aliases=step.aliases)

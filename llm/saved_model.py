@@ -7,8 +7,9 @@ from meshloom.core.errors import ModelError
 from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
+from meshloom.driver.fitting import expected_sizes
 from meshloom.driver.options import CompileOptions, Progress
-from meshloom.driver.placement_checks import check_memory
+from meshloom.driver.placement_checks import check_memory, fullest_worker
 from meshloom.frontends.huggingface import Tokenizer
 from meshloom.inspection.program import start
 from meshloom.llm.generator import Generator
@@ -67,7 +68,8 @@ class SavedModel:
         if options.stages:
             raise ModelError(f"{self._folder} has its stages already; leave out --stages")
         if options.memory_limit is not None:
-            check_memory(executable, parse_limit(options.memory_limit))
+            held = fullest_worker(executable, expected_sizes(self._compiled.description))
+            check_memory(held, parse_limit(options.memory_limit))
         if options.tune:
             raise ModelError(
                 f"{self._folder} is compiled already; tune the model, then compile it again"

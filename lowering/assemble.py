@@ -141,7 +141,9 @@ def _steps(
     if isinstance(op, ccl.CollectiveOp):
         kind, root = op.name.removeprefix("ccl."), 0 if op.root is None else op.root.data
         ends = tensor[op.source], tensor[op.result]
-        return [ex.Collective(kind, op.axis.data, *ends, op.combiner, describe_location(op), root)]
+        rows = op.first_rows.data if isinstance(op, ccl.HaloExchangeOp) else ()
+        cause = describe_location(op)
+        return [ex.Collective(kind, op.axis.data, *ends, op.combiner, cause, root, 0, rows)]
     raise diagnostics.at(op, CompileError(f"{op.name} cannot be run; no pass has lowered it"))
 
 

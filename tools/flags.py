@@ -106,7 +106,7 @@ def add_compiler_flags(parser: argparse.ArgumentParser) -> None:
         "--memory-limit",
         type=parse_limit,
         metavar="BYTES",
-        help="the most weights and state on a worker, such as 24GiB; implies --shard auto",
+        help="the most weights, state and arena on a worker, such as 24GiB; implies --shard auto",
     )
     add_pass_flags(parser)
 

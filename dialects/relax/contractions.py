@@ -12,6 +12,7 @@ from meshloom.dialects.relax.rules import (
     broadcast_shapes,
     common_dtype,
     expect_float,
+    expect_index,
     resized,
 )
 from meshloom.dialects.tir.builder import KernelBuilder
@@ -64,6 +65,23 @@ def linear(k: KernelBuilder, x: Buffer, weight: Buffer, *, dtype: DType | None =
     shape = (*x.shape[:-1], weight.shape[0])
     product = _contract(k, shape, x.shape[-1], lambda i, r: (x[(*i[:-1], r)], weight[i[-1], r]))
     return _rounded(k, product, dtype or operand_type)
+
+
+@operator(ALWAYS)
+def routed_matmul(
+    k: KernelBuilder, x: Buffer, weight: Buffer, chosen: Buffer, *, dtype: DType | None = None
+) -> Buffer:
+    """`[tokens, k or 1, in]` by the matrices of `[experts, in, out]` that `[tokens, k]` names."""
+    expect_index(chosen)
+    fits = tuple(len(each.shape) for each in (x, weight, chosen)) == (3, 3, 2)
+    fits = fits and (x.shape[0], x.shape[2]) == (chosen.shape[0], weight.shape[1])
+    expect(fits and x.shape[1] in (1, chosen.shape[1]), _mismatch(x, weight, chosen))
+
+    def factors(i: Shape, r: Size) -> tuple[Term, Term]:
+        return x[(*broadcast_index(x.shape[:2], i[:2]), r)], weight[chosen[i[:2]], r, i[2]]
+
+    product = _contract(k, (*chosen.shape, weight.shape[2]), x.shape[2], factors)
+    return _rounded(k, product, dtype or common_dtype(x, weight))
 
 
 class _Tap(NamedTuple):

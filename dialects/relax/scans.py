@@ -6,10 +6,10 @@ Values combine in a fixed order, so a sum of floats is the same in every run.
 from collections.abc import Callable
 from functools import partial
 
-from meshloom.core.bounds import Axis, is_nonnegative
+from meshloom.core.bounds import Axis
 from meshloom.core.dtypes import DType
 from meshloom.core.precision import PrecisionClass
-from meshloom.core.sizes import Shape, Size, ceildiv, format_shape, minimum, var
+from meshloom.core.sizes import Shape, format_shape, var
 from meshloom.dialects.relax.operator import FOLLOW, NEVER, expect, operator
 from meshloom.dialects.relax.rules import (
     broadcast_index,
@@ -31,12 +31,9 @@ from meshloom.dialects.tir.terms import (
     cast,
     const,
     identity,
-    is_less,
     select,
     widen,
 )
-
-_CHUNK = 512
 
 
 def _rounded(k: KernelBuilder, wide: Buffer, x: Buffer) -> Buffer:
@@ -50,42 +47,20 @@ def _scan(
     combiner: str,
     combine: Callable[[Term, Term], Term] | None = None,
 ) -> Buffer:
-    """Chunks of a long row run side by side, each from the total of those before it.
-
-    `combine` takes the place of the combiner, whose identity it shares. A row is then one chunk.
-    """
-    axis, length = dimension(x, axis), x.shape[dimension(x, axis)]
+    """`combine` takes the place of the combiner, whose identity it shares."""
+    axis = dimension(x, axis)
     is_exact = combiner in ("min", "max") and combine is None
     dtype = DType.F64 if x.dtype.is_float and not is_exact else x.dtype.wide
-    # The product of a chunk may overflow where no running product does, as after a zero.
-    is_in_order = combine is not None or (combiner == "prod" and dtype.is_float)
-    is_one_chunk = is_in_order or is_nonnegative(_CHUNK - length)
-    size, chunks = (length, 1) if is_one_chunk else (_CHUNK, ceildiv(length, _CHUNK))
-    shape, step = resized(x.shape, axis, chunks), combine or partial(apply, COMBINERS[combiner])
+    shape, step = x.shape[:axis] + x.shape[axis + 1 :], Axis(var("t"), x.shape[axis])
     # Minus zero leaves either zero as it is.
     nothing = const(-0.0, dtype) if combiner == "sum" else identity(combiner, dtype)
-
-    def in_chunk(i: Shape, at: Size) -> Shape:
-        return resized(i, axis, i[axis] * size + at)
-
-    def element(i: Shape, r: Shape) -> Term:
-        return cast(x[in_chunk(i, r[0])], dtype)
-
-    def start(i: Shape) -> Term:
-        if before is None:
-            return nothing
-        return select(is_less(i[axis], 1), nothing, before[resized(i, axis, i[axis] - 1)])
-
-    before = None
-    if not is_one_chunk:
-        totals = k.reduce(combiner, shape, (size,), element, "totals")
-        before = k.scan(shape, axis, lambda i: totals[i], "before", step)
-    carry, out = k.compute(shape, start, "carry"), k.buffer(x.shape, x.dtype, "out")
-    (axes, i), t = axes_over(shape), Axis(var("t"), minimum(size, length))
+    carry, out = k.compute(shape, lambda _: nothing, "carry"), k.buffer(x.shape, x.dtype, "out")
+    axes, i = axes_over(shape)
+    here, combine = (*i[:axis], step.var, *i[axis:]), combine or partial(apply, COMBINERS[combiner])
     k.repeat(
-        t,
-        Block(axes, carry[i], step(carry[i], element(i, (t.var,)))),
-        Block(axes, out[in_chunk(i, t.var)], cast(cast(carry[i], x.dtype.wide), x.dtype)),
+        step,
+        Block(axes, carry[i], combine(carry[i], cast(x[here], dtype))),
+        Block(axes, out[here], cast(cast(carry[i], x.dtype.wide), x.dtype)),
     )
     return out
 

@@ -11,6 +11,7 @@ LEVELS = {
     "lift-weight-transforms": 1,
     "alias-views": 1,
     "plan-memory": 1,
+    "group-matmuls": 1,
     "fuse-kernels": 2,
     "choose-layouts": 2,
     "compact-buffers": 2,

@@ -21,6 +21,7 @@ from meshloom.passes.buffers.plan_memory import PlanMemory
 from meshloom.passes.check_arithmetic import CheckArithmetic
 from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
+from meshloom.passes.fusion.group_matmuls import GroupMatmuls
 from meshloom.passes.fusion.join_launches import JoinLaunches
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.precision.to_mixed_precision import ConvertMarked
@@ -52,6 +53,7 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
     passes.append(PlanSharding.of(target))
     passes += [PropagateSharding(), SplitStages(strict=False)]
     passes += [LegalizeOps(), LowerGlobalViewToLocalView(), CheckArithmetic(), MergeCollectives()]
+    passes.append(GroupMatmuls())
     passes += [FuseKernels(rolling=target.generator == "numpy"), LiftWeightTransforms()]
     passes += [ConnectStages(), MergeCollectives()]
     return _with_added([*passes, *[JoinLaunches()] * (target.generator == "triton")])

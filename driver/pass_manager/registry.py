@@ -24,6 +24,7 @@ from meshloom.passes.buffers.plan_memory import PlanMemory
 from meshloom.passes.check_arithmetic import CheckArithmetic
 from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
+from meshloom.passes.fusion.group_matmuls import GroupMatmuls
 from meshloom.passes.fusion.join_launches import JoinLaunches
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.precision.to_mixed_precision import ToMixedPrecision
@@ -74,6 +75,7 @@ PASSES: dict[str, type[ModulePass]] = {
         LowerGlobalViewToLocalView,
         CheckArithmetic,
         MergeCollectives,
+        GroupMatmuls,
         FuseKernels,
         LiftWeightTransforms,
         ConnectStages,

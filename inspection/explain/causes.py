@@ -15,6 +15,14 @@ from meshloom.inspection.explain.facts import Cause, Name, OpLocation
 from meshloom.passes.precision.views import is_view
 from meshloom.passes.probes import is_cast
 
+_INSIDE = {
+    "all_reduce": "it reduces along a sharded dimension",
+    "all_gather": "it starts from the totals of the earlier shards",
+    "broadcast": "the last shard has the end of its scan",
+    "halo_exchange": "it needs a halo or a carry from other shards",
+}
+"""Why an op has a collective of each kind within it."""
+
 
 def _parts(location: Attribute) -> Iterator[Attribute]:
     if isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
@@ -91,7 +99,8 @@ class Causes:
         names, source = _unwrapped(location)
         name, module, *_ = *names, "", ""
         is_inside = bool(name) and not name.startswith("ccl.")
-        reason = "it reduces along a sharded dimension" if is_inside else "it is written in the IR"
+        reason = _INSIDE.get(kind, "") if is_inside else ""
+        reason = reason or "it is written in the IR"
         return Cause(OpLocation(name or ReshardOp.name, Name(module), source), reason)
 
     def _maker(self, value: SSAValue) -> OpLocation:

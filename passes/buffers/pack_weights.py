@@ -16,7 +16,7 @@ from meshloom.core.errors import CompileError
 from meshloom.core.executable import Recipe, Transform, reads
 from meshloom.core.mesh import Mesh
 from meshloom.core.sizes import Size, total
-from meshloom.dialects.dist import expect_local_view, memory_limit_of, mesh_of
+from meshloom.dialects.dist import arenas_of, expect_local_view, memory_limit_of, mesh_of
 from meshloom.dialects.recipes import LOAD, RecipeAttr, recipe_of
 from meshloom.dialects.relax.function import parameters, update_signature
 from meshloom.dialects.relax.ops import CallTIROp
@@ -179,8 +179,8 @@ class PackWeights(ModulePass):
         expect_local_view(op, self.name)
         if self.panel < 0 or self.panel.bit_count() > 1:
             raise CompileError(f"{self.name}: a panel is 0 or a power of two, not {self.panel}")
+        if (limit := memory_limit_of(op)) is not None:
+            limit -= sum(arenas_of(op)[-1:])
         with editing_kernels(op) as kernels:
             for function in entry_functions(op):
-                _Packer(function, kernels, mesh_of(op), memory_limit_of(op)).run(
-                    self.panel, self.tensor_cores
-                )
+                _Packer(function, kernels, mesh_of(op), limit).run(self.panel, self.tensor_cores)

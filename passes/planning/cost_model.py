@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
@@ -15,9 +15,10 @@ from xdsl.ir import BlockArgument, SSAValue
 from meshloom.core.bounds import typical
 from meshloom.core.dtypes import DType
 from meshloom.core.layout import Layout, place
+from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Entry, Partial, R
 from meshloom.core.rates import Rates
-from meshloom.core.sizes import Expr, Shape, substitute
+from meshloom.core.sizes import Expr, Shape, Size, substitute
 from meshloom.dialects.dist import ReshardOp, layout_of
 from meshloom.dialects.recipes import held_share
 from meshloom.dialects.relax.function import unannotated
@@ -29,6 +30,7 @@ from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.kernel import Block, Kernel, statements
 from meshloom.passes.planning.residents import Residents
 from meshloom.passes.sharding.axis_graph import strategies
+from meshloom.passes.sharding.link_bytes import Transfer, transfers
 from meshloom.passes.sharding.propagation.graph import without_cut
 from meshloom.passes.sharding.reshard_steps import reshard_steps
 
@@ -59,13 +61,13 @@ class Cost:
 class Work(NamedTuple):
     """What an unsharded kernel does. `bytes` has the bytes for each operand and each result.
 
-    `exchanges` has each strategy that all-reduces inside the kernel, with the bytes.
+    `exchanges` has the collectives inside the kernel, by a strategy's entries and its workers.
     """
 
     tensor_core_flops: int
     other_flops: int
     bytes: tuple[int, ...]
-    exchanges: tuple[tuple[tuple[Entry, ...], tuple[int, ...]], ...] = ()
+    exchanges: tuple[tuple[tuple[tuple[Entry, ...], int], tuple[Transfer, ...]], ...] = ()
 
 
 class CostModel:
@@ -91,19 +93,24 @@ class CostModel:
                 cost += self.reshard(layout(op.source), layout(op.result), spec_of(op.source).dtype)
             elif isinstance(op, TensorOp | CallTIROp):
                 layouts = tuple(layout(value) for value in (*op.operands, *op.results))
-                cost += self.op(self.work(op, kernels, residents), layouts)
+                cost += self.op(self.work(op, kernels, residents, layouts[0].mesh), layouts)
         return cost
 
-    def work(self, op: TensorOp | CallTIROp, kernels: Kernels, residents: Residents) -> Work:
+    def work(
+        self, op: TensorOp | CallTIROp, kernels: Kernels, residents: Residents, mesh: Mesh
+    ) -> Work:
         if op in residents.loading:
             return Work(0, 0, (0,) * (len(op.operands) + len(op.results)))
         stored = (v in residents or isinstance(unannotated(v), BlockArgument) for v in op.operands)
-        work = self._work(kernels.of(op), tuple(stored))
+        work = self._work(kernels.of(op), tuple(stored), mesh)
         shares = zip_longest(work.bytes, map(held_share, op.operands), fillvalue=1)
         return work._replace(bytes=tuple(round(nbytes * share) for nbytes, share in shares))
 
     def _elements(self, shape: Shape) -> int:
-        return math.prod(max(typical(substitute(size, self._sizes)), 0) for size in shape)
+        return math.prod(max(self._value(size), 0) for size in shape)
+
+    def _value(self, size: Size) -> int:
+        return typical(substitute(size, self._sizes))
 
     def _bytes(self, spec: Spec) -> int:
         return self.elements(spec.shape) * spec.dtype.itemsize
@@ -115,7 +122,7 @@ class CostModel:
         held = self.elements(place(layout.shape, layout.mesh, entries).local_shape)
         return held / self.elements(layout.shape) if held else 1.0
 
-    def _kernel_work(self, kernel: Kernel, stored: tuple[bool, ...]) -> Work:
+    def _kernel_work(self, kernel: Kernel, stored: tuple[bool, ...], mesh: Mesh) -> Work:
         """`stored` says which operands lie in memory whatever is fused."""
         narrow = other = 0
         touched = dict.fromkeys(kernel.buffers, 0)
@@ -139,10 +146,13 @@ class CostModel:
             else 0
             for buffer, is_stored in zip_longest(kernel.inputs + kernel.outputs, stored)
         )
+        # Of the strategies that place all alike, propagation tries the first.
+        first = {strategy.entries: strategy for strategy in reversed(strategies(kernel))}
         exchanges = (
-            (strategy.entries, tuple(self._bytes(buffer.spec) for buffer, _ in strategy.exchanges))
-            for strategy in strategies(kernel)
-            if strategy.exchanges
+            ((entries, workers), tuple(transfers(strategy, workers, self._value)))
+            for entries, strategy in first.items()
+            for workers in sorted({*mesh.shape} - {1})
+            if strategy.sends
         )
         return Work(narrow, other, tuple(moved), tuple(exchanges))
 
@@ -162,10 +172,18 @@ class CostModel:
         moved = sum(n * share(layout) for n, layout in zip(work.bytes, layouts, strict=True))
         cost = Cost(max(math.prod(parts) * arithmetic, moved / rates.memory))
         columns = zip(*(layout.placement for layout in layouts), strict=True)
-        exchanges = [dict(work.exchanges).get(tuple(map(without_cut, c)), ()) for c in columns]
-        rows = math.prod(part for part, sizes in zip(parts, exchanges, strict=True) if not sizes)
-        for sizes, workers in zip(exchanges, mesh.shape, strict=True):
-            cost = sum((self._collective(2, rows * size, workers) for size in sizes), cost)
+        keys = zip((tuple(map(without_cut, c)) for c in columns), mesh.shape, strict=True)
+        exchanges = [dict(work.exchanges).get(key, ()) for key in keys]
+        rows = math.prod(part for part, found in zip(parts, exchanges, strict=True) if not found)
+        for found, workers in zip(exchanges, mesh.shape, strict=True):
+            if any(kind == "carry" for kind, _ in found):
+                cost = replace(cost, computation=cost.computation * workers)
+            for kind, nbytes in found:
+                cost += (
+                    self._collective(2, rows * nbytes, workers)
+                    if kind == "all_reduce"
+                    else Cost(0, rates.latency + rows * nbytes / rates.link, 1)
+                )
         return cost
 
     def _collective(self, passes: float, nbytes: float, workers: int) -> Cost:

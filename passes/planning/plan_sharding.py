@@ -11,12 +11,13 @@ from meshloom.core.errors import CompileError
 from meshloom.core.gpus import DEFAULT_GPU, GPUS, Gpu
 from meshloom.core.rates import Rates
 from meshloom.core.targets import Target, target_of_arch
-from meshloom.dialects.dist import AUTO, memory_limit_of, mesh_of, usual_sizes_of
+from meshloom.dialects.dist import AUTO, arenas_of, memory_limit_of, mesh_of, usual_sizes_of
 from meshloom.dialects.relax.function import entry_function, parameters, update_signature
 from meshloom.passes.planning.cost_model import CostModel
 from meshloom.passes.planning.search import Search
 from meshloom.passes.planning.space import Plan, Space
 from meshloom.passes.planning.trial import Trial, write_plan
+from meshloom.passes.sharding.propagation.inline_masks import inline_masks
 
 _SEARCHES = 8
 
@@ -26,7 +27,8 @@ _TOLERANCE = 1e-3
 
 
 def _excess(trial: Trial, search: Search) -> int:
-    return 0 if search.limit is None else max(trial.held - search.limit, 0)
+    needed = trial.held + search.holdings.arena(trial.plan)
+    return 0 if search.limit is None else max(needed - search.limit, 0)
 
 
 def _is_followed(trial: Trial, search: Search) -> bool:
@@ -52,9 +54,12 @@ def _pinned(module: ModuleOp, search: Search, plan: Plan) -> Trial:
 
 def _best(module: ModuleOp, search: Search) -> Trial:
     """Searches again with what each trial has shown. If none is as planned, takes the least bad."""
-    trials = []
+    trials: list[Trial] = []
     for _ in range(_SEARCHES):
-        trials.append(trial := _pinned(module, search, search.best()))
+        plan = search.best()
+        if search.holdings.arena_scale and any(plan == trial.plan for trial in trials):
+            break
+        trials.append(trial := _pinned(module, search, plan))
         if not _is_followed(trial, search):
             search.banned |= trial.strays
         elif not _excess(trial, search):
@@ -74,6 +79,9 @@ class PlanSharding(ModulePass):
     another strategy. `arch` names the GPU or CPU whose nominal speeds are assumed, and
     `dist.usual_sizes` the values of symbols. For a CPU, `copy_rate` and `multiply_rate` are a
     core's measured bytes and FLOPs in a second.
+
+    A plan's arena is known only once it is compiled. So if a program is over the limit, the driver
+    adds its arena to `dist.arenas`, and this pass goes on to the next plan that should fit.
     """
 
     name = "plan-sharding"
@@ -102,7 +110,11 @@ class PlanSharding(ModulePass):
             return
         if mesh_of(op).size > 1:
             model = CostModel(self._rates(), usual_sizes_of(op))
+            inline_masks(op)
             space = Space.of(op, model)
-            best = _best(op, Search(space, model, memory_limit_of(op)))
+            best = _best(op, search := Search(space, model, memory_limit_of(op)))
+            for nbytes in arenas_of(op):
+                search.holdings.note_arena(best.plan, nbytes)
+                best = _best(op, search)
             write_plan(op, space, best.plan, best.pinned)
         update_signature(function, [{k: v for k, v in a.items() if k != AUTO} for a in arguments])

@@ -110,21 +110,30 @@ class Search:
         return plan, {n for n in divided if sites[n].nbytes >= large / 4}
 
     def _fitting(self, plan: Plan) -> Plan:
-        """A plan within the limit, from which to look for faster ones."""
+        """A plan within the limit, from which to look for faster ones, or else the tightest.
+
+        Only weights and state are certain enough to refuse it for.
+        """
         assert self.limit is not None
+
+        def held(site: int, choice: Choice) -> int:
+            count = max(self.space.sites[site].held.values(), default=0)
+            return count * self.holdings.of_member(site, choice)
+
         for axis in self.space.axes if len(self.space.axes) > 1 else ():
             plan, _ = self._spread(plan, axis)
         for axis in self.space.axes:
-            if self.holdings.of_plan(plan) > self.limit:
+            if self.holdings.of_plan(plan) + self.holdings.arena(plan) > self.limit:
                 options = self._options(plan, axis)
-                plan = self._solve(plan, axis, options, _slightly, self.holdings.of_member) or plan
-        if (needed := self.holdings.of_plan(plan)) > self.limit:
+                plan = self._solve(plan, axis, options, _slightly, held, peak_price=1) or plan
+        if (needed := self.holdings.of_plan(plan)) > self.limit and not self.holdings.arena_scale:
             if self.holdings.gather_uneven_weights():
                 return self._fitting(plan)
             raise over_limit(
                 needed,
                 self.limit,
                 "in the tightest plan",
+                "weights and state alone",
                 "use more workers, a lower precision or fewer fixed placements",
             )
         return plan
@@ -159,6 +168,7 @@ class Search:
         price: Callable[[Cost], float],
         extra: Callable[[int, Choice], float] | None = None,
         budgets: Sequence[Budget] = (),
+        peak_price: float = 0.0,
     ) -> Plan | None:
         prices = [
             [
@@ -169,7 +179,7 @@ class Search:
             for n, site in enumerate(self.space.sites)
         ]
         links = [self._link(flow, axis, options, price) for flow in self.space.flows]
-        picks = solve(prices, links, budgets)
+        picks = solve(prices, links, budgets, peak_price)
         return None if picks is None else [options[n][pick] for n, pick in enumerate(picks)]
 
     def _link(
@@ -205,7 +215,9 @@ class Search:
                 if self.space.sites[flow.source.site].kind.from_weights:
                     cost += Cost(0, _WEIGHT_SURCHARGE * self.model.rates.latency) * cost.collectives
                 prices[change] = price(cost) * self.space.flows[flow]
-        return SharedValue(source, readers, prices)
+        changes = list(prices) if self.holdings.arena_scale else []
+        sizes = {change: self.holdings.arena_for(flow.source, *change) for change in changes}
+        return SharedValue(source, readers, prices, sizes)
 
 
 def _slightly(cost: Cost) -> float:

@@ -25,16 +25,24 @@ class End(Generic[State]):
 class SharedValue(Generic[State]):
     """A value. Each reader comes with the changes of state that it allows.
 
-    A change is paid for once, however many readers need it.
+    A change is paid for once, however many readers need it. `sizes` has the room that some
+    changes take. Only the largest of all values' counts, as the *peak*.
     """
 
     source: End[State]
     readers: Sequence[tuple[End[State], Set[tuple[State, State]]]]
     prices: Mapping[tuple[State, State], float]
+    sizes: Mapping[tuple[State, State], int] = field(default_factory=dict)
+
+    def size(self, picks: Sequence[int]) -> int:
+        given, *wanted = (
+            e.states[picks[e.decision]] for e in (self.source, *(end for end, _ in self.readers))
+        )
+        return max((self.sizes.get((given, state), 0) for state in wanted), default=0)
 
 
 class Budget(NamedTuple):
-    """What each option of some decisions uses, and the most that they may use together."""
+    """What each option of some decisions uses, and the most that they and the peak may together."""
 
     uses: Mapping[int, Sequence[int]]
     limit: int
@@ -59,8 +67,13 @@ class _Program:
         self.terms += [(len(self.bounds), variable, factor) for variable, factor in terms]
         self.bounds.append((low, high))
 
-    def link(self, link: SharedValue[State], options: Sequence[Sequence[int]]) -> None:
-        """A variable for each reader and change of state, whose sums must match both ends."""
+    def link(
+        self, link: SharedValue[State], options: Sequence[Sequence[int]], peak: int, largest: int
+    ) -> None:
+        """A variable for each reader and change of state, whose sums must match both ends.
+
+        The variable `peak` is a share of the `largest` size.
+        """
         is_shared = len(link.readers) > 1
         paid = {c: self.variable(price) for c, price in link.prices.items() if price and is_shared}
         for reader, allowed in link.readers:
@@ -77,6 +90,10 @@ class _Program:
                     sums[change[side]].append((variable, 1))
                 for terms in sums.values():
                     self.require(terms, 0, 0)
+            if room := [
+                (v, -link.sizes[c] / largest) for c, v in changes.items() if link.sizes.get(c)
+            ]:
+                self.require([(peak, 1), *room], 0, np.inf)
             for change in filter(paid.__contains__, changes):
                 self.require([(paid[change], 1), (changes[change], -1)], 0, np.inf)
 
@@ -103,22 +120,27 @@ def solve(
     prices: Sequence[Sequence[float]],
     links: Sequence[SharedValue[State]],
     budgets: Sequence[Budget] = (),
+    peak_price: float = 0.0,
 ) -> list[int] | None:
     """The cheapest option of each decision, or None if the links and budgets allow no choice."""
+    largest = max((size for link in links for size in link.sizes.values()), default=0)
     # The solver's tolerance lets it pass a large budget by a few bytes. A margin then stops it.
     for margin in (0, 1e-5):
         program = _Program()
         options = [list(map(program.variable, each)) for each in prices]
         for each in options:
             program.require(((option, 1) for option in each), 1, 1)
+        peak = program.variable(peak_price * largest)
         for link in links:
-            program.link(link, options)
+            program.link(link, options, peak, largest)
         for uses, limit in budgets:
             pairs = (pair for n, use in uses.items() for pair in zip(options[n], use, strict=True))
-            program.require(((option, use / limit) for option, use in pairs), 0, 1 - margin)
+            shares = [(option, use / limit) for option, use in (*pairs, (peak, largest))]
+            program.require(shares, 0, 1 - margin)
         if (values := program.solve(sum(map(len, options)), 1e-3 if budgets else 1e-7)) is None:
             break
         picks = [int(np.argmax([values[option] for option in each])) for each in options]
-        if all(budget.used(picks) <= budget.limit for budget in budgets):
+        room = max((link.size(picks) for link in links), default=0)
+        if all(budget.used(picks) + room <= budget.limit for budget in budgets):
             return picks
     return None

@@ -239,7 +239,9 @@ def _members(
         kind = described(member, _options(node, joins), node.given)
         if isinstance(node.op, TensorOp | CallTIROp):
             rigid = _loaded_as_placed(node, graph) if node.op in residents.loading else rigid
-            kind = replace(kind, work=model.work(node.op, kernels, residents), joins=joins)
+            kind = replace(
+                kind, work=model.work(node.op, kernels, residents, graph.mesh), joins=joins
+            )
         yield member, replace(kind, rigid=rigid)
 
 

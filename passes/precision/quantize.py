@@ -36,7 +36,13 @@ _LEAST_TABLE_SHARE = 0.01
 
 _INT4_GROUP = 32
 
-_READERS = {"linear": (0, 1), "matmul": (0, 1), "convolution": (1,), "take": (0,)}
+_READERS = {
+    "linear": (0, 1),
+    "matmul": (0, 1),
+    "routed_matmul": (1,),
+    "convolution": (1,),
+    "take": (0,),
+}
 _VIEWS = frozenset({"cast", "reshape", "transpose", "slice", "broadcast", "repeat"})
 
 
@@ -84,7 +90,8 @@ def _readers(value: SSAValue, views: tuple[TensorOp, ...] = ()) -> Iterator[_Rea
         elif (name := kernel_name(op)) in _VIEWS and spec_of(op.result).dtype.is_float:
             yield from _readers(op.result, (*views, op))
         else:
-            rearranged = name == "take" and not {*map(kernel_name, views)} <= {"cast", "transpose"}
+            looks_up = name in ("take", "routed_matmul")
+            rearranged = looks_up and not {*map(kernel_name, views)} <= {"cast", "transpose"}
             is_read = use.index in _READERS.get(name, ()) and not rearranged
             yield _Reader(op, use.index, views) if is_read else None
 

@@ -8,6 +8,7 @@ from meshloom.passes.analysis.structure import matmuls
 from meshloom.passes.fusion.multi_output import MultiOutput, multi_output
 from meshloom.passes.fusion.stencils import chain, recomputed
 from meshloom.passes.schedule.attention_launches import launch_attention
+from meshloom.passes.schedule.chunks import in_chunks
 from meshloom.passes.schedule.cpu.nests import launch_natively
 from meshloom.passes.schedule.launches import Choose, Launches
 from meshloom.passes.schedule.loop_launches import launch_loops
@@ -29,6 +30,7 @@ def _launch(out: Launches, work: MultiOutput) -> None:
 
 def schedule(kernel: Kernel, target: Target, choose: Choose) -> Kernel:
     """The result has its workspace as further outputs."""
+    kernel = in_chunks(kernel)
     out, generator = Launches(kernel, target, choose), target.generator
 
     def launch(nest: Block) -> None:

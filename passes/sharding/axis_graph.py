@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, is_within, typical
 from meshloom.core.placement import Entry, Partial, R, Shard
-from meshloom.core.sizes import Expr, Size, common_factor, has_variables, leaves
-from meshloom.dialects.tir.kernel import Block, Kernel, Loop, buffers_used, statements
+from meshloom.core.sizes import Expr, Size, common_factor, has_variables, leaves, product
+from meshloom.dialects.tir.kernel import Block, Kernel, Loop, blocks, buffers_used, statements
 from meshloom.dialects.tir.terms import Buffer, Load, Term, sizes_in
 from meshloom.passes.analysis.decoding import block_parameters
+from meshloom.passes.analysis.routing import routing_of
 from meshloom.passes.buffers.regions import private_region
+from meshloom.passes.sharding.bands import band_of
+from meshloom.passes.sharding.carries import carry_of, with_carries
 from meshloom.passes.sharding.edges import Edge, edge
+from meshloom.passes.sharding.halos import Halo, Interval, Reach, Window
 from meshloom.passes.sharding.partials import find_partials
 from meshloom.passes.sharding.spans import Span
 from meshloom.passes.sharding.strategy import Factor, Strategy
@@ -134,18 +139,36 @@ class _Graph:
         )
         return inside == anywhere and private_region(buffer, loop.body, ranges) is not None
 
+    @staticmethod
+    def _is_carried(block: Block, loop: Loop) -> bool:
+        """Whether a step reads what earlier ones stored. Otherwise they may only accumulate."""
+        return any(a.buffer is block.buffer for each in blocks(loop.body) for a in each.reads)
+
     def _divide(
         self, uses: Mapping[int, _Use], followers: Mapping[Buffer, _Follower]
     ) -> Strategy | None:
-        kernel, reducing = self.kernel, set()
+        kernel, reducing, carried = self.kernel, set(), dict[Buffer, Loop]()
         for number, use in uses.items():
             block = kernel.blocks[number]
             if block.buffer in followers or self._is_private(block.buffer, use):
                 continue
-            if not (block.accumulate if use.loop else use.axis in block.reduce):
+            if use.loop and self._is_carried(block, use.loop[0]):
+                carried[block.buffer] = use.loop[0]
+            elif block.accumulate if use.loop else use.axis in block.reduce:
+                reducing.add(number)
+            else:
                 return None
-            reducing.add(number)
         written = [follower for buffer, follower in followers.items() if buffer in self.written]
+        carry = None
+        if carried:
+            loop, *others = dict.fromkeys(carried.values())
+            if (
+                reducing
+                or others
+                or not written
+                or not (carry := carry_of(kernel, loop, [*carried]))
+            ):
+                return None
         factors = tuple(
             dict.fromkeys(
                 Factor(position, found._replace(outer=0, inner=0), followers[buffer].grouped)
@@ -174,7 +197,46 @@ class _Graph:
             scratch=tuple((b, f.dim) for b, f in followers.items() if b not in kernel.parameters),
             reducing=frozenset(reducing),
             exchanges=partials.exchanges,
+            carry=carry,
         )
+
+    def _halo(self, position: int, strategy: Strategy) -> Halo | None:
+        """If the sharded axis moves each read of the operand along one and the same dimension."""
+        buffer, axes = self.kernel.inputs[position], dict(strategy.axes)
+        dims, reaches = set[int](), list[Reach]()
+        for number, access in self.accesses[buffer]:
+            moved = [
+                (dim, entry)
+                for dim, entry in enumerate(access.index)
+                if axes.get(number) in (entry.leaves if isinstance(entry, Term) else leaves(entry))
+            ]
+            if len(moved) != 1 or isinstance(entry := moved[0][1], Term):
+                return None
+            dims.add(moved[0][0])
+            axis = next(axis for axis in self.ranges[number] if axis.var == axes[number])
+            reaches.append(Reach(Interval(entry, entry + 1), axis, self.ranges[number]))
+        window = Window.of(reaches, strategy.length) if len(dims) == 1 else None
+        return window and _halo(self.kernel, position, dims.pop(), window)
+
+    def halo_strategies(self, strategy: Strategy, others: Sequence[Strategy]) -> Iterator[Strategy]:
+        """It again, with halos for the operands that it takes whole, or needs boundaries in."""
+        kernel = self.kernel
+        following = {
+            position
+            for position, found, _ in strategy.factors
+            if found.in_axis.outside == found.in_dim.outside == 0
+        }
+        free = [n for n, b in enumerate(kernel.inputs) if not (n in following or b in self.written)]
+        if halos := [halo for position in free if (halo := self._halo(position, strategy))]:
+            yield from _with_halos(strategy, halos)
+        for keys in () if strategy.reducing else others:
+            if band := band_of(kernel, strategy, keys):
+                read = [
+                    _halo(kernel, position, entry.dim, band.window)
+                    for position, entry in enumerate(keys.operands)
+                    if isinstance(entry, Shard) and strategy.operands[position] == R
+                ]
+                yield from _with_halos(replace(strategy, band=band), read)
 
     def linear_strategies(self) -> Iterator[Strategy]:
         """Partial sums pass through what is linear in them."""
@@ -188,6 +250,17 @@ class _Graph:
                 and not partials.buffers.isdisjoint(kernel.outputs)
             ):
                 yield Strategy(*_entries(kernel, dict.fromkeys(sums, Partial()) | partials.entries))
+
+    def routed_strategies(self) -> Iterator[Strategy]:
+        """Each worker holds some of the experts, and computes the rows that chose one of those."""
+        kernel, routing = self.kernel, routing_of(self.kernel)
+        if routing is None or not kernel.outputs[0].dtype.is_float:
+            return
+        table, dim = next(iter(routing.tables.items()))
+        entries: dict[Buffer, Entry] = {b: Shard(dim) for b, dim in routing.tables.items()}
+        if table.shape[dim] not in (0, 1):
+            found = _entries(kernel, entries | {kernel.outputs[0]: Partial()})
+            yield Strategy(*found, searched=kernel.inputs.index(table), is_routed=True)
 
     def operand_strategies(self, position: int, dim: int) -> Iterator[Strategy]:
         """The strategies that shard an operand's dimension, and no axis."""
@@ -219,6 +292,22 @@ class _Graph:
             yield Strategy(*found, exchanges=partials.exchanges, searched=position)
 
 
+def _halo(kernel: Kernel, position: int, dim: int, window: Window) -> Halo:
+    shape, dtype = kernel.inputs[position].spec
+    slice_bytes = product(shape[:dim] + shape[dim + 1 :]) * dtype.itemsize
+    return Halo(position, dim, window, shape[dim], slice_bytes)
+
+
+def _with_halos(strategy: Strategy, halos: Sequence[Halo]) -> Iterator[Strategy]:
+    """Unless nothing else is left for the work's cut to follow."""
+    kept = tuple(halo for halo in halos if halo.length not in (0, 1))
+    entries = {halo.position: Shard(halo.dim) if halo in kept else R for halo in halos}
+    factors = tuple(factor for factor in strategy.factors if factor.position not in entries)
+    if kept and not all(factor.grouped for factor in factors):
+        operands = tuple(entries.get(n, entry) for n, entry in enumerate(strategy.operands))
+        yield replace(strategy, operands=operands, factors=factors, halos=kept)
+
+
 def _entries(
     kernel: Kernel, entries: Mapping[Buffer, Entry]
 ) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
@@ -242,10 +331,15 @@ def strategies(kernel: Kernel) -> tuple[Strategy, ...]:
         if strategy.length != 1
     ]
     found = [
-        *sorted(divided, key=lambda strategy: len(strategy.exchanges)),
+        *sorted(divided, key=lambda strategy: len(strategy.exchanges) + bool(strategy.carry)),
         *graph.linear_strategies(),
+        *graph.routed_strategies(),
     ]
     for position, buffer in enumerate(kernel.inputs):
         for dim in range(len(buffer.shape)):
             found += graph.operand_strategies(position, dim)
+    for strategy in divided:
+        found += graph.halo_strategies(strategy, divided)
+    if (carrying := with_carries(kernel)) is not kernel:
+        found += (strategy for strategy in strategies(carrying) if strategy.carry)
     return (Strategy(*_entries(kernel, {})), *found)

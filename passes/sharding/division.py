@@ -1,7 +1,8 @@
 """Finding the strategy by which a kernel runs on placed operands, and proving that it fits.
 
 Inference only proposes placements. What makes them safe is checked here: each worker holds every
-element that its part of the work reads, and writes exactly the elements that it holds.
+element that its part of the work reads, or is sent it as a halo, and writes exactly the elements
+that it holds.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from itertools import combinations
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.errors import ShardingError
 from meshloom.core.layout import Layout
-from meshloom.core.placement import Cut, Entry, R, Shard
+from meshloom.core.placement import Cut, Entry, R, Segment, Shard
 from meshloom.core.sizes import Size
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer
 from meshloom.passes.sharding.axis_graph import strategies
+from meshloom.passes.sharding.halos import Halo
 from meshloom.passes.sharding.propagation.graph import without_cut
 from meshloom.passes.sharding.spans import Span, is_same, window
 from meshloom.passes.sharding.strategy import Factor, Strategy
@@ -41,7 +43,8 @@ class MisfitError(ShardingError):
 class Division:
     """What some mesh axes, acting as one, do to a kernel.
 
-    `work` cuts the strategy's length. `cuts` has the dimension and cut of each sharded buffer.
+    `work` cuts the strategy's length. `cuts` has the dimension and cut of each sharded buffer,
+    except the operands that are read with a halo: `halos` has how those are held.
     """
 
     strategy: Strategy
@@ -50,6 +53,18 @@ class Division:
     workers: int
     work: Cut
     cuts: dict[Buffer, tuple[int, Cut]]
+    halos: dict[Halo, Segment]
+
+    @property
+    def part(self) -> Segment:
+        """The cut of work that has halos, which is into consecutive parts."""
+        assert self.work.single
+        return self.work.single
+
+    @property
+    def windows(self) -> list[Halo]:
+        """The halos that arrive all at once."""
+        return [] if self.strategy.is_ring else list(self.halos)
 
     def cut_of(self, length: Size) -> Cut:
         """That of a sharded axis or scratch dimension."""
@@ -83,6 +98,19 @@ class _Fitting:
         )
         if (work.is_shared and any(looped)) or (strategy.searched is not None and not self.cuts):
             return None
+        if strategy.is_routed and len(set(self.cuts.values())) > 1:
+            return None
+        held = {h: self.cuts.pop(h.position) for h in strategy.halos if h.position in self.cuts}
+        halos = {halo: cut.single for halo, cut in held.items() if cut.single}
+        is_split = work.single is not None and work.single.count != 1
+        if strategy.halos and not (is_split and 0 < len(halos) == len(held)):
+            return None
+        if strategy.is_ring and (
+            len(set(halos.values())) > 1 or any(s.shared for s in halos.values())
+        ):
+            return None
+        if strategy.carry and (work.is_shared or not is_split):
+            return None
         buffers = kernel.inputs + kernel.outputs
         cuts = {
             buffers[position]: (entry.dim, self.cuts[position])
@@ -92,7 +120,7 @@ class _Fitting:
         cuts |= {
             b: (dim, work.scaled(b.shape[dim] // strategy.length)) for b, dim in strategy.scratch
         }
-        return Division(strategy, self.axes, self.worker, self.workers, work, cuts)
+        return Division(strategy, self.axes, self.worker, self.workers, work, cuts, halos)
 
     def _note_cut(self, position: int) -> bool:
         """A whole operand will do wherever a part of it is only read."""
@@ -148,7 +176,10 @@ class _Fitting:
 
 @lru_cache(maxsize=1 << 12)
 def divide(kernel: Kernel, layouts: tuple[Layout, ...]) -> tuple[Division, ...]:
-    """`layouts` are those of the operands, then the results. Raises `MisfitError`."""
+    """`layouts` are those of the operands, then the results. Raises `MisfitError`.
+
+    If a division has a carry, all are of the carry's kernel.
+    """
     alike: dict[tuple[Entry, ...], tuple[int, ...]] = defaultdict(tuple)
     for axis in range(len(layouts[0].mesh.axes) if layouts else 0):
         alike[tuple(without_cut(layout.placement[axis]) for layout in layouts)] += (axis,)
@@ -162,6 +193,8 @@ def divide(kernel: Kernel, layouts: tuple[Layout, ...]) -> tuple[Division, ...]:
         division = next(filter(None, fits), None)
         if division is None or not _updates_keep_placement(kernel, layouts):
             raise MisfitError(kernel, layouts, axes)
+        if (carry := division.strategy.carry) and carry.kernel is not kernel:
+            return divide(carry.kernel, layouts)
         found.append(division)
     for first, second in combinations(found, 2):
         if first.strategy.overlaps(second.strategy):

@@ -14,7 +14,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.bounds import typical
 from meshloom.core.sizes import Shape, Size, maximum, product
-from meshloom.dialects.ccl import CollectiveOp
+from meshloom.dialects.ccl import CollectiveOp, HaloExchangeOp
 from meshloom.dialects.dist import expect_local_view
 from meshloom.dialects.relax.function import graph_functions, updated_by
 from meshloom.dialects.relax.operator import TensorOp
@@ -53,7 +53,7 @@ def _needs(ops: Sequence[Operation]) -> Needs:
 def _kind(op: CollectiveOp, max_bytes: int) -> Hashable:
     """Equal for those that may merge."""
     spec = spec_of(op.source)
-    is_small = typical(spec.nbytes) <= max_bytes
+    is_small = typical(spec.nbytes) <= max_bytes and not isinstance(op, HaloExchangeOp)
     return (op.name, op.axis, op.reduction, op.root, spec.dtype) if is_small else op
 
 

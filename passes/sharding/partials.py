@@ -141,3 +141,16 @@ def _commutes(term: Term, kind: str, partial: Set[Buffer]) -> bool:
         case Apply(_, "select", (condition, then, otherwise)):
             return is_whole(condition) and passes(then) and passes(otherwise)
     return False
+
+
+def part_of(kernel: Kernel, start: int, end: int) -> Kernel:
+    """Some of its statements, which take and give the buffers that they share with the others."""
+    body = kernel.body[start:end]
+    used, written = set(buffers_used(body)), {block.buffer for block in blocks(body)}
+    needed = {*kernel.outputs, *buffers_used(kernel.body[end:])}
+    given = {*kernel.inputs, *(block.buffer for block in blocks(kernel.body[:start]))}
+    named = (*kernel.parameters, *kernel.scratch)
+    inputs = tuple(buffer for buffer in named if buffer in used & given)
+    outputs = tuple(buffer for buffer in named if buffer in written & needed)
+    scratch = tuple(buffer for buffer in named if buffer in used - {*inputs, *outputs})
+    return Kernel(inputs, outputs, body, scratch)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from meshloom.core.placement import Entry, Partial, Shard
 from meshloom.core.sizes import Expr, Size
+from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Buffer
 from meshloom.passes.sharding.edges import Edge
+from meshloom.passes.sharding.halos import Halo, Window
 
 
 class Factor(NamedTuple):
@@ -21,6 +23,35 @@ class Factor(NamedTuple):
     position: int
     edge: Edge
     grouped: bool = False
+
+
+class Band(NamedTuple):
+    """A worker needs only a `window` of a second axis, of `length`, since a mask hides the rest.
+
+    `axes`, `scratch` and `reducing` are as in a strategy that would split that axis. In a ring, the
+    window may be all of it, and so arrives one shard at a time.
+    """
+
+    window: Window
+    length: Size
+    axes: tuple[tuple[int, Expr], ...]
+    scratch: tuple[tuple[Buffer, int], ...]
+    reducing: frozenset[int]
+    is_ring: bool = False
+
+
+class Carry(NamedTuple):
+    """The split axis is that of the loop at `position` in `kernel`, whose steps hand on `buffers`.
+
+    The kernel is the op's own, or one that does the same with such buffers. `kept` are those that
+    are needed after the loop. If all are running totals, the workers need not wait for each other.
+    """
+
+    kernel: Kernel
+    position: int
+    buffers: tuple[Buffer, ...]
+    kept: tuple[Buffer, ...]
+    is_associative: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +67,12 @@ class Strategy:
     exchanges: the buffers that are all-reduced inside the kernel, with their reductions.
     searched: the position of an operand that is sharded though no axis is. A worker reads zero
         for what it does not own, and drops a store to what it does not hold.
+    is_routed: whether all sharded operands are searched with one index for each element of the
+        result, which only the worker that owns that index computes.
+    halos: the operands of which a worker reads a window. Each may be cut anywhere into consecutive
+        shards, and the worker is sent what it lacks.
+    band: where those windows come from, if it is a mask.
+    carry: what each worker's part of a sequential loop needs from the part before it.
     """
 
     operands: tuple[Entry, ...]
@@ -47,6 +84,10 @@ class Strategy:
     reducing: frozenset[int] = frozenset()
     exchanges: tuple[tuple[Buffer, str], ...] = ()
     searched: int | None = None
+    is_routed: bool = False
+    halos: tuple[Halo, ...] = ()
+    band: Band | None = None
+    carry: Carry | None = None
 
     @cached_property
     def entries(self) -> tuple[Entry, ...]:
@@ -68,13 +109,38 @@ class Strategy:
     @property
     def is_free(self) -> bool:
         """Whether it divides the work, and sends nothing while it runs."""
-        return bool(self.axes) and not self.exchanges
+        return bool(self.axes) and not self.sends
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each worker simply computes its own part of the results."""
+        return not (self.sends or self.is_partial)
+
+    @property
+    def sends(self) -> bool:
+        """Whether there are collectives inside the kernel."""
+        return bool(self.exchanges or self.halos or self.carry)
+
+    @property
+    def is_ring(self) -> bool:
+        return self.band is not None and self.band.is_ring
+
+    def has_halo(self, position: int) -> bool:
+        return any(halo.position == position for halo in self.halos)
+
+    @cached_property
+    def _divided(self) -> set[object]:
+        band = (*self.band.axes, *self.band.scratch) if self.band else ()
+        return {*self.axes, *self.scratch, *band}
 
     def overlaps(self, other: Strategy) -> bool:
-        """Whether the two divide the same axis or dimension."""
+        """Whether the two divide the same axis or dimension, or both rearrange the kernel."""
+        for one, another in ((self, other), (other, self)):
+            if (one.carry and (another.carry or another.reducing)) or (
+                one.is_ring and not another.is_plain
+            ):
+                return True
         pairs = zip(self.entries, other.entries, strict=True)
-        return (
-            not set(self.axes).isdisjoint(other.axes)
-            or not set(self.scratch).isdisjoint(other.scratch)
-            or any(isinstance(ours, Shard) and ours == theirs for ours, theirs in pairs)
+        return not self._divided.isdisjoint(other._divided) or any(
+            isinstance(ours, Shard) and ours == theirs for ours, theirs in pairs
         )

@@ -115,10 +115,8 @@ class _Stage:
             kernel = for_rows(division, plan.parts[turn - 1], whole)
             return self._kernels.call(kernel_name(op), kernel, operands)
         if isinstance(op, CollectiveOp):
-            root = None if op.root is None else op.root.data
-            return type(op)(
-                operands[0], op.axis.data, self._type(op.result, turn), op.combiner, root
-            )
+            types = [self._type(op.result, turn)]
+            return op.create(operands=operands, result_types=types, properties=dict(op.properties))
         return op.clone(dict(zip(op.operands, operands, strict=True)))
 
 

@@ -12,7 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.errors import ShardingError
 from meshloom.core.sizes import Size, ceildiv
-from meshloom.dialects.ccl import CollectiveOp, RecvOp, SendOp
+from meshloom.dialects.ccl import CollectiveOp, HaloExchangeOp, RecvOp, SendOp
 from meshloom.dialects.locations import module_paths
 from meshloom.dialects.relax.function import Parameter, is_overwritten, parameters, updated_by
 from meshloom.dialects.relax.operator import TensorOp
@@ -119,7 +119,7 @@ class _Analysis:
     def _divide(self, op: Operation, needs: dict[int, int], states: dict[int, SSAValue]) -> bool:
         plan = self.plan
         if isinstance(op, CollectiveOp):
-            if not needs or states or needs[0] < op.TAKES_STACK:
+            if not needs or states or needs[0] < (op.TAKES_STACK or isinstance(op, HaloExchangeOp)):
                 return False
             plan.divided[op] = None
             plan.dims[op.result] = needs[0] - op.TAKES_STACK + op.GIVES_STACK

@@ -7,6 +7,7 @@ order that the executable gives to all.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,7 @@ from meshloom.runtime.collectives.backend import Backend, Exchange
 from meshloom.runtime.collectives.local import LocalBackend
 from meshloom.runtime.execute.bindings import Binding
 from meshloom.runtime.execute.checking import Checker
+from meshloom.runtime.execute.halos import halo_sends
 from meshloom.runtime.execute.loop import Feeds
 from meshloom.runtime.faults import blame
 from meshloom.runtime.targets.device import POISON, Action, Device
@@ -75,7 +77,8 @@ def step_tasks(
             continue
         yield from _launch_tasks(executable, launches, bindings)
         launches = {}
-        yield from _collective_tasks(executable, step, position, bindings, backend)
+        tasks = _halo_tasks if step.kind == "halo_exchange" else _collective_tasks
+        yield from tasks(executable, step, position, bindings, backend)
         yield from _zeroing_tasks(executable, step, position, bindings)
     yield from _launch_tasks(executable, launches, bindings)
 
@@ -114,14 +117,48 @@ def _collective_tasks(
         yield Task(action, None if others else device, min(members), step.kind, position)
 
 
+def _halo_tasks(
+    executable: Executable,
+    step: Collective,
+    position: int,
+    bindings: Mapping[int, Binding],
+    backend: Backend,
+) -> Iterator[Task]:
+    for group in executable.mesh.groups(step.axis):
+        here = {w: bindings[w] for w in group if w in bindings and executable.holds(w, step.source)}
+        some = next(iter(here.values()), None)
+        if some is None or 0 in map(some.value, executable.tensors[step.source].shape[1:]):
+            continue
+        for sender, receiver, *rows in halo_sends(executable, step, group, some.value):
+            sources, targets = ([here[w]] if w in here else [] for w in (sender, receiver))
+            if not (members := sources + targets):
+                continue
+            # A back end has a group for each mesh axis, and one of all workers.
+            root, to = (
+                (sender, receiver) if "," in step.axis else map(group.index, (sender, receiver))
+            )
+            send = replace(step, kind="send", root=root, receiver=to)
+            device, *others = dict.fromkeys(binding.device for binding in members)
+            action = _exchange(backend, send, sources, targets, rows)
+            yield Task(action, None if others else device, members[0].worker, step.kind, position)
+
+
 def _exchange(
-    backend: Backend, step: Collective, sources: Sequence[Binding], targets: Sequence[Binding]
+    backend: Backend,
+    step: Collective,
+    sources: Sequence[Binding],
+    targets: Sequence[Binding],
+    rows: Sequence[slice] = (),
 ) -> Action | Recording:
+    """`rows` are the parts of the source and the target, if not all of them cross."""
+
     def bound(device: Any, find: _Find) -> Action:
         given = [find(binding, step.source) for binding in sources]
         taken = [find(binding, step.target) for binding in targets]
-        peers = step.root, step.receiver
-        exchange = Exchange(step.axis, step.reduction or "sum", device, given, taken, *peers)
+        if rows:
+            given, taken = [each[rows[0]] for each in given], [each[rows[1]] for each in taken]
+        axis, peers = None if "," in step.axis else step.axis, (step.root, step.receiver)
+        exchange = Exchange(axis, step.reduction or "sum", device, given, taken, *peers)
         return partial(getattr(backend, step.kind), exchange)
 
     # Any other back end, even a subclass, may do more with the buffers than a recording can hold.

@@ -24,6 +24,7 @@ def check_program(executable: Executable, weights: Weights, gpus: Mapping[int, i
 def operations_needed(executable: Executable) -> list[str]:
     """Workers that never exchange anything are spared the start of a back end."""
     kinds = [step.kind for step in executable.steps if isinstance(step, Collective)]
+    kinds = ["send" if kind == "halo_exchange" else kind for kind in kinds]
     # A loop may send a result from one stage to another.
     return list(dict.fromkeys(kinds + ["send"] * (len(executable.stages) > 1)))
 

@@ -112,6 +112,6 @@ def test_a_bad_setting_is_named(monkeypatch):
 @pytest.mark.parametrize("shard", [None, SHARD], ids=str)
 def test_a_memory_limit_is_refused_with_the_same_advice(shard):
     with pytest.raises(ml.Error, match="over the memory limit") as caught:
-        mlp(mesh=ml.Mesh(tp=2), shard=shard, memory_limit=WEIGHTS // 4)
+        mlp(mesh=ml.Mesh(tp=2), shard=shard, memory_limit=WEIGHTS // 4 + 16 * 1024)
     assert "holds: weights 512.0 KiB, state 0 B, arena " in str(caught.value)
     assert str(caught.value).endswith("the smallest mesh that would fit is tp=4")

@@ -91,7 +91,7 @@ def test_the_gather_in_layer_7_has_its_op_and_line(deep):
             "op": "cumsum",
             "module": "layers.7",
             "source": line_with("cumsum"),
-            "why": "it needs R, and gets S[1] from relu in layers.7",
+            "why": "it starts from the totals of the earlier shards",
         }
     ]
     (first,) = collectives[0]["ops"]
@@ -101,8 +101,8 @@ def test_the_gather_in_layer_7_has_its_op_and_line(deep):
 
 def test_layers_are_folded_but_the_one_that_differs(deep):
     reduce, gather = (row for row in rows(deep[1]) if " tp " in row)
-    assert reduce.startswith("8 all_reduce tp 128 B linear layers.*.down 0-6, 8 test_explain.py:")
-    assert gather.startswith("1 all_gather tp 256 B cumsum layers.7 test_explain.py:")
+    assert reduce.startswith("9 all_reduce tp 128 B linear layers.*.down 0-8 test_explain.py:")
+    assert gather.startswith("1 all_gather tp 32 B cumsum layers.7 test_explain.py:")
     assert "9 layers.*.up.weight S[0] named weight bf16[32, 8] 256 B 0-8" in rows(deep[1])
 
 
@@ -223,10 +223,11 @@ def test_an_annotation_inside_the_graph_is_a_source(explained):
 def test_a_merged_collective_has_all_its_causes(explained):
     text = """
     !t = !relax.tensor<[4], f32>
-    func.func @main(%x: !t, %y: !t) -> (!t, !t) {
-      %a = relax.cumsum %x {axis = 0} : !t
-      %b = relax.cumsum %y {axis = 0} : !t
-      func.return %a, %b : !t, !t
+    !order = !relax.tensor<[4], i64>
+    func.func @main(%x: !t, %y: !t) -> (!order, !order) {
+      %a = relax.argsort %x {axis = 0} : !order
+      %b = relax.argsort %y {axis = 0} : !order
+      func.return %a, %b : !order, !order
     }"""
     data = explained("--mesh", "tp=2", "--shard", "[xy]=S[0]", "--target", "numpy", text=text)
     (merged,) = data["collectives"]

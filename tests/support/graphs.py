@@ -37,13 +37,16 @@ def update(state, indices, values, rows=None, *, axis):
     return updated
 
 
-def attention(query, key, value, mask=None, *, scale, causal=False):
+def attention(query, key, value, mask=None, sinks=None, *, scale, causal=False):
     key, value = (np.repeat(x, query.shape[-3] // key.shape[-3], -3) for x in (key, value))
     scores = query @ key.swapaxes(-1, -2) * scale
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    if sinks is not None:
+        extra = np.broadcast_to(sinks[:, None, None], (*scores.shape[:-1], 1))
+        return softmax(np.concatenate([scores, extra], -1), -1)[..., :-1] @ value
     hidden = np.isneginf(scores).all(-1, keepdims=True)
     return np.where(hidden, 0, softmax(scores, -1)) @ value
 
@@ -242,6 +245,7 @@ REFERENCE = {
     "rms_norm": lambda x, gain=1, *, axis, epsilon: normalised(x, gain, 0, axis, epsilon, False),
     "layer_norm": lambda x, g=1, b=0, *, axis, epsilon: normalised(x, g, b, axis, epsilon, True),
     "linear": lambda x, weight: x @ weight.T,
+    "routed_matmul": lambda x, weight, chosen: (x[:, :, None] @ weight[chosen])[:, :, 0],
     "attention": attention,
     "update": update,
     "detach": lambda x, stand_in=None: x,

@@ -256,3 +256,82 @@ def draw(seed, annotates=False, has_state=True):
     drawer = Drawer(seed, annotates)
     results = drawer.results(has_state)
     return drawer.graph, results, drawer.sharding(results)
+
+
+class WindowDrawer(Drawer):
+    """Graphs on `[batch, channels, length]` whose ops read along the length, which is sharded."""
+
+    def __init__(self, seed):
+        self.draw = random.Random(seed)
+        self.graph = Graph(seed, n=self.draw.choice((1, 3, 8, 17)))
+        self.mesh = ml.Mesh(**self.draw.choice(MESHES[:-1]))
+        self.values = [self.graph.input("x", 2, 2, self.draw.choice((N, 3, 7, 16, 21)))]
+
+    def window(self, x):
+        """Padded so that the result is never empty."""
+        taps, stride, gap = (
+            self.draw.choice(each) for each in ((2, 3, 5), (1, 1, 2, 3), (1, 1, 2))
+        )
+        shape = (*x.shape[:2], (x.shape[2] + stride - 1) // stride)
+        pad = gap * self.draw.randrange(taps)
+        return taps, {"shape": shape, "strides": (stride,), "padding": (pad,), "dilation": (gap,)}
+
+    def along_convolution(self, x):
+        (taps, options), groups = self.window(x), self.draw.choice((1, 2))
+        if transposed := self.draw.random() < 0.3:
+            options["shape"] = (*x.shape[:2], x.shape[2] * options["strides"][0])
+        weight = self.fresh(2, 2 // groups, taps)
+        return self.graph.convolution(x, weight, groups=groups, transposed=transposed, **options)
+
+    def along_pool(self, x):
+        taps, options = self.window(x)
+        return self.graph.max_pool(x, window=(taps,), **options)
+
+    def along_shift(self, x):
+        count = self.draw.randint(1, 4)
+        parts = self.draw.sample([x, self.fresh(*x.shape[:2], count)], 2)
+        padded = self.graph.concat(*parts, axis=2)
+        return self.graph.add(x, self.part(padded, 2, self.draw.randint(0, count), x.shape[2]))
+
+    def along_flip(self, x):
+        return self.graph.slice(x, shape=x.shape, axis=2, start=x.shape[2] - 1, step=-1)
+
+    def along_scan(self, x):
+        name = self.draw.choice(("cumsum", "cummax", "cumprod", "logcumsumexp"))
+        return self.graph.op(name, self.graph.tanh(x), axis=2)
+
+    def along_attention(self, x):
+        graph, length, mask = self.graph, x.shape[2], []
+        tokens = graph.transpose(x, order=(0, 2, 1))
+        if self.draw.random() < 0.7:
+            back, ahead = self.draw.randint(0, 5), self.draw.randint(0, 2)
+            first, last, keys = (
+                graph.arange(shape=(length,), dtype=DType.I64, start=start)
+                for start in (-back, ahead, 0)
+            )
+            first, last = (graph.reshape(each, shape=(length, 1)) for each in (first, last))
+            mask = [graph.op("and", graph.less_equal(first, keys), graph.less_equal(keys, last))]
+        queries = tokens if self.draw.random() < 0.7 else self.fresh(*tokens.shape)
+        causal = self.draw.random() < 0.5
+        mixed = graph.attention(queries, tokens, graph.sin(tokens), *mask, scale=0.5, causal=causal)
+        return graph.transpose(mixed, order=(0, 2, 1))
+
+    def results(self):
+        steps = [getattr(self, name) for name in dir(self) if name.startswith("along_")]
+        for _ in range(self.draw.randint(1, 3)):
+            self.values.append(self.draw.choice([*steps, self.step_binary])(self.values[-1]))
+        return [self.values[-1]]
+
+    def sharding(self, results):
+        def along(value):
+            own = f"S[2: {cut(self.draw, value.shape[2])}]" if self.draw.random() < 0.2 else "S[2]"
+            others = self.draw.choices((own, "R", "S[0]", "S[1]"), k=len(self.mesh.axes) - 1)
+            return ", ".join([*others, own])
+
+        return {"mesh": self.mesh, "shard": {"x": along(self.values[0]), "output": along(*results)}}
+
+
+def draw_windows(seed):
+    drawer = WindowDrawer(seed)
+    results = drawer.results()
+    return drawer.graph, results, drawer.sharding(results)

@@ -6,12 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshloom.core.dtypes import DType
-from meshloom.core.sizes import Size, minimum
 from meshloom.frontends.graph import Value
 from meshloom.frontends.pytorch.table import Call, Rule, add_rule
-
-_TILE_ROWS = 64
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -52,57 +48,7 @@ def _(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _import_routed(call: Call, x: Value, weight: Value, chosen: Value) -> Value:
-    """The first few tokens, which are all there are in decoding, each read their own experts.
-    The rest are grouped by expert, so that a tile of them shares each weight that is read.
-    """
-    (count, k), experts = chosen.shape, weight.shape[0]
-    few: Size = experts // k
-    if isinstance(count, int) and isinstance(few, int):
-        return (_by_own if count <= few else _grouped)(x, weight, chosen)
-    few = minimum(count, few)
-    first = _by_own(x.slice(0, 0, few), weight, chosen.slice(0, 0, few))
-    rest = _grouped(x.slice(0, few, count - few), weight, chosen.slice(0, few, count - few))
-    return call.graph.emit("concat", first, rest, axis=0)
-
-
-def _by_own(x: Value, weight: Value, chosen: Value) -> Value:
-    emit, rows = x.graph.emit, x.reshape((*x.shape[:2], 1, x.shape[2]))
-    product = emit("matmul", rows, emit("take", weight, chosen))
-    return product.reshape((*chosen.shape, weight.shape[2]))
-
-
-def _grouped(x: Value, weight: Value, chosen: Value) -> Value:
-    """One grouped matmul. Each expert's tokens fill whole tiles of rows, in their order.
-
-    There are tiles enough for any routing. A mask hides the rows that stay empty, and the
-    schedules skip those.
-    """
-    graph, (count, k), (experts, width, columns) = x.graph, chosen.shape, weight.shape
-    emit, pairs, height = graph.emit, count * k, _TILE_ROWS
-    tiles = minimum(pairs, pairs // height + experts)
-
-    def numbers(length: Size) -> Value:
-        return emit("arange", shape=(length,), dtype=DType.I64)
-
-    routes = chosen.cast(DType.I64).reshape((pairs, 1))
-    hits = routes.equals(numbers(experts)).cast(DType.I64)
-    loads = emit("sum", hits, axes=(0,))
-    needed = (loads + (height - 1)).apply("floor_divide", height)
-    firsts = emit("cumsum", needed, axis=0) - needed
-    places = emit("cumsum", hits, axis=0) + (firsts * height - 1)
-    slots = emit("take_along", places, routes, axis=1).reshape((pairs,))
-
-    within = numbers(tiles).reshape((tiles, 1)) - firsts
-    is_own = ((within >= 0) & (within < needed)).cast(DType.I64)
-    owners = emit("sum", is_own * numbers(experts), axes=(1,))
-    filled = emit("sum", is_own * (loads - within * height), axes=(1,), keepdims=True)
-
-    sources = numbers(pairs).apply("floor_divide", k) if x.shape[1] == 1 else numbers(pairs)
-    sources = emit("scatter", numbers(tiles * height) * 0, slots, sources, axis=0)
-    rows = emit("take", x.reshape((count * x.shape[1], width)), sources.reshape((tiles, height)))
-    products = emit("matmul", rows, emit("take", weight, owners))
-    products = products.where((numbers(height) < filled).reshape((tiles, height, 1)), 0)
-    return emit("take", products.reshape((tiles * height, columns)), slots.reshape((count, k)))
+    return call.graph.emit("routed_matmul", x, weight, chosen)
 
 
 add_rule(

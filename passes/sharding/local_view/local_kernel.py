@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.naming import Namer
 from meshloom.core.placement import Cut
 from meshloom.core.sizes import Expr, Size, has_variables, substitute
 from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement, blocks
 from meshloom.dialects.tir.terms import (
     Apply,
+    Buffer,
     Const,
     Index,
     Load,
@@ -30,8 +32,10 @@ from meshloom.dialects.tir.terms import (
     walk,
     with_operands,
 )
+from meshloom.passes.sharding.bands import narrowed
 from meshloom.passes.sharding.division import Division
 from meshloom.passes.sharding.edges import edge
+from meshloom.passes.sharding.halos import Interval
 from meshloom.passes.sharding.index_maps import IndexMap, at_least_one
 from meshloom.passes.sharding.spans import is_same, window
 
@@ -165,14 +169,18 @@ class _Shrinker:
                 dim, cut = division.cuts[old.buffer]
                 at = new.index[dim]
                 assert isinstance(at, Term)
-                held = cast(index_value(cut.held(division.worker, division.workers)), at.dtype)
-                is_own = apply("and", apply("le", 0, at), apply("lt", at, held))
-                value = select(is_own, value, const(-0.0, new.dtype))
+                value = select(_is_held(at, cut, division), value, const(-0.0, new.dtype))
         return value
 
     def _access(self, old: Load, new: Load, ranges: Ranges, parts: list[_Part]) -> Load:
         index = list(new.index)
         for division in self.divisions:
+            for halo in division.windows:
+                if self.kernel.inputs[halo.position] is old.buffer:
+                    read = halo.read(division.part, division.worker, division.workers)
+                    at = index[halo.dim]
+                    assert not isinstance(at, Term)
+                    index[halo.dim] = at - read.start
             if old.buffer not in division.cuts:
                 continue
             dim, cut = division.cuts[old.buffer]
@@ -207,11 +215,55 @@ def _comparison(term: Term, parts: list[_Part]) -> Term | None:
     return None
 
 
+def is_owned(choice: Term, division: Division) -> Term:
+    """Whether this worker owns the expert that a global index names."""
+    (_, cut), *_ = division.cuts.values()
+    return _is_held(_searched(choice, cut, division, owned=True), cut, division)
+
+
+def _is_held(at: Term, cut: Cut, division: Division) -> Term:
+    held = cast(index_value(cut.held(division.worker, division.workers)), at.dtype)
+    return apply("and", apply("le", 0, at), apply("lt", at, held))
+
+
+def _only_own_rows(local: Kernel, table: Buffer, division: Division) -> Kernel:
+    """A routed kernel that gives -0.0 for the rows of other workers' experts."""
+    dim, cut = next(iter(division.cuts.values()))
+    at = next(a.index[dim] for block in local.blocks for a in block.reads if a.buffer is table)
+    assert isinstance(at, Term)
+    (result,), (block, *_) = local.outputs, local.blocks
+    own = replace(result, name=Namer(buffer.name for buffer in local.buffers)("own"))
+    index = block.target.index
+    value = select(_is_held(at, cut, division), result[index], const(-0.0, result.dtype))
+    body = (*local.body, Block(block.spatial, own[index], value))
+    return Kernel(local.inputs, (own,), body, (*local.scratch, result))
+
+
 def localize(kernel: Kernel, divisions: Sequence[Division]) -> Kernel:
+    """An operand with a halo becomes the window that the worker reads."""
     shapes = {buffer: buffer.shape for buffer in kernel.buffers}
     for division in divisions:
         for buffer, (dim, cut) in division.cuts.items():
             held = cut.held(division.worker, division.workers)
             shapes[buffer] = resized(shapes[buffer], dim, held)
+        for halo in division.windows:
+            buffer = kernel.inputs[halo.position]
+            read = halo.read(division.part, division.worker, division.workers)
+            shapes[buffer] = resized(shapes[buffer], halo.dim, read.length)
     shrunk = replace(kernel, body=_Shrinker(kernel, divisions).body(kernel.body, (), (), []))
-    return shrunk.with_buffers({b: replace(b, shape=shape) for b, shape in shapes.items()})
+    local = shrunk.with_buffers({b: replace(b, shape=shape) for b, shape in shapes.items()})
+    for division in divisions:
+        if (band := division.strategy.band) and not band.is_ring:
+            worker, renamed = division.worker, dict(zip(kernel.buffers, local.buffers, strict=True))
+            keys = band.window.read_by(division.part, division.workers, worker, worker)
+            scratch = {renamed[buffer]: dim for buffer, dim in band.scratch}
+            local = narrowed(local, band, scratch, keys & Interval(0, band.length))
+    return local
+
+
+def with_own_rows(kernel: Kernel, local: Kernel, divisions: Sequence[Division]) -> Kernel:
+    """`local` is what `localize` made of the kernel."""
+    for division in (division for division in divisions if division.strategy.is_routed):
+        table = local.inputs[kernel.inputs.index(next(iter(division.cuts)))]
+        local = _only_own_rows(local, table, division)
+    return local

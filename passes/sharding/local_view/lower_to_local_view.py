@@ -1,6 +1,6 @@
 """From the global view to the program of one worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from xdsl.context import Context
 from xdsl.dialects import func
@@ -14,6 +14,7 @@ from meshloom.core.errors import ShardingError
 from meshloom.core.layout import Layout
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Partial, R, Shard
+from meshloom.core.sizes import Shape
 from meshloom.dialects import ccl
 from meshloom.dialects.dist import (
     GLOBAL,
@@ -36,11 +37,17 @@ from meshloom.dialects.relax.function import (
 from meshloom.dialects.relax.marks import NARROWED, keep_mark
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
+from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
 from meshloom.dialects.tir.kernel import Kernel
-from meshloom.dialects.tir.terms import Buffer
+from meshloom.dialects.tir.terms import Buffer, Load, Term, const, select
+from meshloom.passes.analysis.routing import routing_of
+from meshloom.passes.precision.retyping import unrounded
+from meshloom.passes.sharding.local_view.local_kernel import is_owned
 from meshloom.passes.sharding.local_view.local_reshard import Resharder
-from meshloom.passes.sharding.local_view.local_stages import BufferAllReduce, local_stages
+from meshloom.passes.sharding.local_view.local_stages import local_stages
+from meshloom.passes.sharding.local_view.owned_rows import OwnedRows
+from meshloom.passes.sharding.local_view.steps import Communicate, Compute
 
 Layouts = dict[Operation, tuple[Layout, ...]]
 """Of each op's operands and then its results, noted before any type changes."""
@@ -63,7 +70,9 @@ class ReduceThenSlice(RewritePattern):
 class ShrinkKernel(RewritePattern):
     kernels: Kernels
     layouts: Layouts
-    originals: dict[TensorOp | CallTIROp, Kernel]
+    originals: dict[Operation, Kernel]
+    owned: OwnedRows
+    operands: dict[Operation, dict[Buffer, SSAValue]] = field(default_factory=dict)
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: TensorOp | CallTIROp, rewriter: PatternRewriter) -> None:
@@ -73,31 +82,69 @@ class ShrinkKernel(RewritePattern):
                 "call it with relax.call_tir_local_view"
             )
         try:
-            whole, steps = local_stages(self.originals[op], self.layouts[op])
+            inputs, outputs, steps = local_stages(self.originals[op], self.layouts[op])
         except ShardingError as error:
             raise ShardingError(f"{kernel_name(op)}: {error}") from None
-        values: dict[Buffer, SSAValue] = dict(zip(whole.inputs, op.inputs, strict=True))
+        values: dict[Buffer, SSAValue] = dict(zip(inputs, op.inputs, strict=True))
+        self.operands[op] = dict(zip(self.originals[op].inputs, op.inputs, strict=True))
+        if op in self.owned.sums:
+            (step,) = steps
+            assert isinstance(step, Compute)
+            rewriter.replace(op, [], [self._sum_own_rows(op, step.kernel, rewriter)])
+            return
         for step in steps:
-            if isinstance(step, BufferAllReduce):
-                source = values[step.buffer]
-                reduce = ccl.AllReduceOp(source, step.axis, source.type, step.reduction)
-                reduce.location = NameLoc(StringAttr(kernel_name(op)), op.location)
-                values[step.buffer] = rewriter.insert(reduce).result
-            else:
-                call = self.kernels.call(kernel_name(op), step, [values[b] for b in step.inputs])
+            if isinstance(step, Communicate):
+                collective = step.collective(values[step.source])
+                collective.location = NameLoc(StringAttr(kernel_name(op)), op.location)
+                values[step.target] = rewriter.insert(collective).result
+                continue
+            kernel, name = step
+            operands = [values[buffer] for buffer in kernel.inputs]
+            call = self.kernels.call(name or kernel_name(op), kernel, operands)
+            if name is None:
                 keep_mark(NARROWED, op, call)
-                values.update(zip(step.outputs, rewriter.insert(call).outputs, strict=True))
-        rewriter.replace(op, [], [values[buffer] for buffer in whole.outputs])
+            values.update(zip(kernel.outputs, rewriter.insert(call).outputs, strict=True))
+        rewriter.replace(op, [], [values[buffer] for buffer in outputs])
+
+    def _sum_own_rows(
+        self, op: TensorOp | CallTIROp, kernel: Kernel, rewriter: PatternRewriter
+    ) -> SSAValue:
+        """The partial sums cross in f32."""
+        routed, division = self.owned.sums[op]
+        routing = routing_of(self.originals[routed])
+        assert routing and isinstance(routing.choice, Load)
+        choices = self.operands[routed][routing.choice.buffer]
+        chosen, x = Buffer("chosen", *spec_of(choices)), replace(kernel.inputs[0], name="x")
+
+        def own(i: Shape) -> Term:
+            is_own = is_owned(chosen[i[: len(chosen.shape)]], division)
+            return select(is_own, x[i], const(-0.0, x.dtype))
+
+        mask = Compute.of("own_rows", replace(x, name="out"), own).kernel
+        operands = [choices if buffer is chosen else op.inputs[0] for buffer in mask.inputs]
+        masked = rewriter.insert(self.kernels.call("own_rows", mask, operands)).outputs
+        (total,) = rewriter.insert(self.kernels.call("sum", unrounded(kernel), masked)).outputs
+        for axis in division.axes:
+            reduce = ccl.AllReduceOp(total, self.layouts[op][0].mesh.axes[axis], total.type, "sum")
+            reduce.location = NameLoc(StringAttr(kernel_name(op)), op.location)
+            total = rewriter.insert(reduce).result
+        if (dtype := kernel.outputs[0].dtype) is not spec_of(total).dtype:
+            rounding = self.kernels.call_operator("cast", total, dtype=dtype)
+            keep_mark(NARROWED, op, rounding)
+            (total,) = rewriter.insert(rounding).outputs
+        return total
 
 
 @dataclass
 class ReshardToCollectives(RewritePattern):
     kernels: Kernels
     layouts: Layouts
+    owned: OwnedRows
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: ReshardOp, rewriter: PatternRewriter) -> None:
         source, target = self.layouts[op]
+        target = source if op in self.owned.skipped else target
         moved = Resharder(rewriter, self.kernels, op.source, source).move_to(target)
         rewriter.replace(op, [], [moved])
 
@@ -154,12 +201,13 @@ class LowerGlobalViewToLocalView(ModulePass):
         op.attributes |= {MESH: MeshAttr(mesh), LOCAL_VIEW: UnitAttr()}
         with editing_kernels(op) as kernels:
             originals = {o: kernels.of(o) for o in ops if isinstance(o, TensorOp | CallTIROp)}
+            owned = OwnedRows(originals, layouts)
             for function in functions:
                 _localize_arguments(function)
             rewrite_graphs(
                 op,
-                ShrinkKernel(kernels, layouts, originals),
-                ReshardToCollectives(kernels, layouts),
+                ShrinkKernel(kernels, layouts, originals, owned),
+                ReshardToCollectives(kernels, layouts, owned),
                 TakeShards(layouts),
             )
         for function in functions:

@@ -44,6 +44,8 @@ class Cuts:
         self._mqa: set[_Segment] = set()
         self._cuts: dict[Hashable, Cut] = {}
         given = dict(sorted(dimensions.given, key=lambda pair: str(pair[1])))
+        plain = {m: Cut((Segment(dimensions.lengths[m]),)) for m in dimensions.consecutive}
+        given = plain | given
         for member, cut in given.items():
             self._boundaries[member] = Boundaries.of_cut(cut)
         self.faults = spread_boundaries(self._boundaries, dimensions.links, given)

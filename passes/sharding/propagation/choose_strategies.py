@@ -45,6 +45,17 @@ class AxisChoice:
     mqa: frozenset[SSAValue] = frozenset()
 
 
+def _needs_halo(strategy: Strategy, held: Sequence[Entry], others: Sequence[Strategy]) -> bool:
+    """Whether it has one for an operand as that is held, which no boundary in a cut can replace."""
+    sharded = [h.position for h in strategy.halos if held[h.position] == Shard(h.dim)]
+    return bool(sharded) and not any(
+        other.is_free
+        and other.axes == strategy.axes
+        and all(other.operands[n] == held[n] for n in sharded)
+        for other in others
+    )
+
+
 @dataclass
 class Chooser:
     """`earlier` are the choices for the mesh axes before this one. A value in `joining` is on its
@@ -116,7 +127,8 @@ class Chooser:
     def _demand(self, node: Node, position: int) -> Entry:
         """A shard is of use only if earlier mesh axes cut its dimension as the op needs.
 
-        A constant is not worth a boundary or a larger unit in what it is used with.
+        A constant is not worth a boundary or a larger unit in what it is used with, and
+        nothing that could be whole is worth a halo.
         """
         value, strategy = node.operands[position], self.choice.strategies[node]
         entry = strategy.operands[position]
@@ -129,6 +141,7 @@ class Chooser:
             factor.position == position and not factor.edge.is_plain for factor in strategy.factors
         )
         is_useful = agrees and not (constrains and value in self.graph.constants)
+        is_useful = is_useful and not strategy.has_halo(position)
         return entry if is_useful and isinstance(entry, Shard) else R
 
     def _open_strategies(self, node: Node) -> list[Strategy]:
@@ -167,6 +180,8 @@ class Chooser:
         def is_candidate(strategy: Strategy) -> bool:
             if strategy.passes_partials:
                 return self._should_stay_partial(node, strategy, held)
+            if strategy.halos:
+                return _needs_halo(strategy, held, found)
             if strategy is node.strategies[0] or followed(strategy):
                 return True
             is_new = all(strategy is not choice.strategies[node] for choice in self.earlier)
@@ -178,7 +193,13 @@ class Chooser:
             now = sum(self._price(*move) for move in moves - shared)
             later = list(map(self.lookahead.after, node.results, strategy.results))
             # A few numbers for each row are sent rather than the rows, whatever the latency.
-            sends = now > 0 or sum(exchanged_bytes(strategy)) > sum(map(nbytes, followed(strategy)))
+            # A halo also beats a gather if a partial operand has to be reduced either way.
+            reduces_only = all(a in (b, R) or isinstance(a, Partial) for _, a, b in moves)
+            moves_operand = now > 0 and not (strategy.halos and reduces_only)
+            sends = moves_operand or sum(exchanged_bytes(strategy)) > sum(
+                map(nbytes, followed(strategy))
+            )
+            sends = sends or strategy.is_ring
             stranded = bool(shared) or not strategy.is_free or any(each.stranded for each in later)
             total = now + exchange_cost(strategy, workers) + sum(each.extra_cost for each in later)
             return sends, stranded and not sends, total, not strategy.axes
@@ -200,7 +221,7 @@ class Chooser:
         """The operands are whole, so dividing is free. It pays if every consumer wants the same."""
         found = self._open_strategies(node)
         for strategy in found if any(wanted) else ():
-            is_local = not (strategy.is_partial or strategy.exchanges or strategy.is_pinned)
+            is_local = strategy.is_plain and not strategy.is_pinned
             if is_local and all(
                 each <= {entry} for each, entry in zip(wanted, strategy.results, strict=True)
             ):

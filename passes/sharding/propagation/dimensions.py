@@ -22,6 +22,7 @@ class Dimensions:
     classes span all mesh axes.
 
     `given` has the cuts that are written out. An operand in `whole` is read as it is, unsharded.
+    The `consecutive` classes can have only one segment, since a halo or a carry depends on them.
     """
 
     def __init__(self, graph: ShardingGraph, choices: Sequence[AxisChoice]) -> None:
@@ -30,6 +31,7 @@ class Dimensions:
         self._lengths: dict[Hashable, Size] = {}
         self._links: list[Link] = []
         self._given: list[tuple[Hashable, Cut]] = []
+        self._consecutive: list[Hashable] = []
         self.whole: set[tuple[Node, Strategy, int]] = set()
         for value, placement in graph.named.items():
             for entry in (entry for entry in placement if isinstance(entry, Shard)):
@@ -47,6 +49,15 @@ class Dimensions:
         self.lengths = {find(member): length for member, length in self._lengths.items()}
         self.links = [replace(k, short=find(k.short), long=find(k.long)) for k in self._links]
         self.given = [(find(member), cut) for member, cut in self._given]
+        self.consecutive = self._in_proportion(set(map(find, self._consecutive)))
+
+    def _in_proportion(self, members: set[Hashable]) -> set[Hashable]:
+        """With the classes that would pass their boundaries on to these."""
+        joined: UnionFind[Hashable] = UnionFind()
+        for link in (link for link in self.links if link.span.is_proportional):
+            joined.union(link.short, link.long)
+        roots = set(map(joined.find, members))
+        return {member for member in self.lengths if joined.find(member) in roots}
 
     def _note(self, member: Hashable, value: SSAValue, entry: Shard) -> None:
         self._lengths[member] = spec_of(value).shape[entry.dim]
@@ -63,6 +74,12 @@ class Dimensions:
             if isinstance(entry, Shard) and strategy.searched is not None:
                 self._classes.union((node, strategy), (node, position, entry.dim))
         work = node, strategy
+        self._consecutive += [work] if strategy.carry else []
+        for halo in strategy.halos:
+            if not any(isinstance(c.entries[node.operands[halo.position]], Shard) for c in choices):
+                self.whole.add((node, strategy, halo.position))
+            else:
+                self._consecutive += [work, (node, halo.position, halo.dim)]
         for number, (position, edge, grouped) in enumerate(strategy.factors):
             value, entry = node.values[position], strategy.entries[position]
             assert isinstance(entry, Shard)

@@ -62,7 +62,7 @@ class RoundAfterwards(RewritePattern):
 
     def _widened(self, op: TensorOp | CallTIROp) -> Operation:
         chosen = partial_sums_of(op)
-        if isinstance(op, TensorOp) and op.OPERATOR.name in ("linear", "matmul"):
+        if isinstance(op, TensorOp) and op.OPERATOR.name in ("linear", "matmul", "routed_matmul"):
             options = op.options | {"dtype": chosen or DType.F32}
             return build(op.OPERATOR.name, *op.inputs, **options)
         kernel = unrounded(self.kernels.of(op))

@@ -32,7 +32,9 @@ from meshloom.dialects.rewriting import editing_kernels, kernel_name, rewrite_gr
 from meshloom.passes.sharding.propagation.f32_partials import RoundAfterwards, needs_other_type
 from meshloom.passes.sharding.propagation.graph import ShardingGraph
 from meshloom.passes.sharding.propagation.inference import Inferred, infer
+from meshloom.passes.sharding.propagation.inline_masks import inline_masks
 from meshloom.passes.sharding.propagation.rematerialize_constants import rematerialize_constants
+from meshloom.passes.sharding.propagation.split_stencils import SplitStencil, blocked_stencils
 from meshloom.passes.sharding.propagation.top_k import SelectLocallyFirst, divided_selections
 from meshloom.passes.sharding.reshard_steps import sends
 from meshloom.passes.simplify.flatten import flatten
@@ -50,6 +52,8 @@ def _infer(module: ModuleOp, function: func.FuncOp, mesh: Mesh) -> Inferred:
                 rewrite_graphs(module, RoundAfterwards(kernels, mistyped))
             elif selections := divided_selections(inferred):
                 rewrite_graphs(module, SelectLocallyFirst(kernels, selections))
+            elif stencils := blocked_stencils(inferred):
+                rewrite_graphs(module, SplitStencil(kernels, stencils))
             elif not rematerialize_constants(inferred):
                 return inferred
 
@@ -157,6 +161,7 @@ class PropagateSharding(ModulePass):
             rewrite_graphs(op, DropAnnotation())
             return
         flatten(op)
+        inline_masks(op)
         functions = [function for function in graph_functions(op) if not _is_placed(function)]
         placing = PlaceOp([_infer(op, function, mesh) for function in functions])
         for argument in (value for function in functions for value in function.body.block.args):

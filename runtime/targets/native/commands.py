@@ -21,8 +21,11 @@ class Span:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def __getitem__(self, index: tuple[int, Any]) -> "Span":
-        """`span[row, ...]`, as of an array."""
+    def __getitem__(self, index: tuple[int, Any] | slice) -> "Span":
+        """`span[row, ...]` or `span[first:end]`, as of an array."""
+        if isinstance(index, slice):
+            shape = (index.stop - index.start, *self.shape[1:])
+            return Span(self.origin, self[index.start, ...].offset, shape, self.dtype)
         start = self.offset + index[0] * self.nbytes // self.shape[0]
         return Span(self.origin, start, self.shape[1:], self.dtype)
 

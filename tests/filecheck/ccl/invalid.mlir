@@ -118,3 +118,13 @@ builtin.module attributes {dist.mesh = #dist.mesh<tp=2>} {
     func.return
   }
 }
+
+// -----
+
+// CHECK: only the number of rows may differ
+builtin.module attributes {dist.mesh = #dist.mesh<tp=2>} {
+  func.func @wider_halo(%x: !relax.tensor<[1, 4], f32>) {
+    %y = ccl.halo_exchange %x along "tp" gives rank(tp, 2) takes 1 - rank(tp, 2) : !relax.tensor<[1, 5], f32>
+    func.return
+  }
+}

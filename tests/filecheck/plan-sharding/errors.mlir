@@ -1,6 +1,6 @@
 // RUN: meshloom-opt %s -p plan-sharding --split-input-file --verify-diagnostics | filecheck %s
 
-// CHECK: does not fit: in the tightest plan, a worker holds 128 bytes of weights and state, which is 28 bytes over the memory limit of 100 bytes
+// CHECK: does not fit: in the tightest plan, a worker holds 128 bytes of weights and state alone, which is 28 bytes over the memory limit of 100 bytes
 !t = !relax.tensor<[8, 8], f32>
 builtin.module attributes {dist.mesh = #dist.mesh<tp=2>, dist.memory_limit = 100 : i64} {
   func.func @too_large(%x: !t, %w: !t {relax.weight = "w", dist.auto}) -> !t {

@@ -112,3 +112,31 @@ func.func @one_workers_kernel_gets_its_pieces_without_a_collective(%x: !relax.te
   %z = relax.tanh %own : !relax.tensor<[], f32>
   func.return %z : !relax.tensor<[], f32>
 }
+
+// -----
+
+// An earlier attempt held the weight whole, and its arena then passed the limit.
+// CHECK-LABEL: @a_known_arena_leaves_less_room
+// CHECK:       dist.annotate %w mesh<tp=2>, "S[{{.}}]"
+!t = !relax.tensor<[2, 8], f32>
+builtin.module attributes {dist.mesh = #dist.mesh<tp=2>, dist.memory_limit = 300 : i64, dist.arenas = [64 : i64]} {
+  func.func @a_known_arena_leaves_less_room(%x: !t, %w: !relax.tensor<[8, 8], f32> {relax.weight = "w", dist.auto}) -> !t {
+    %h = relax.matmul %x, %w : !t
+    %y = relax.softmax %h {axis = 0} : !t
+    func.return %y : !t
+  }
+}
+
+// -----
+
+// CHECK-LABEL: @a_halo_makes_a_long_convolution_worth_sharding
+// CHECK:       dist.annotate %x mesh<tp=4>, "S[2]"
+!t = !relax.tensor<[1, 1, n], f32>
+builtin.module attributes {dist.mesh = #dist.mesh<tp=4>, dist.usual_sizes = {n = 100000000 : i64}} {
+  func.func @a_halo_makes_a_long_convolution_worth_sharding(%x: !t {dist.auto}, %w: !relax.tensor<[1, 1, 3], f32>) -> !relax.tensor<[], f32> {
+    %h = relax.convolution %x, %w {padding = [1]} : !t
+    %g = relax.convolution %h, %w {padding = [1]} : !t
+    %y = relax.max %g {axes = [0, 1, 2]} : !relax.tensor<[], f32>
+    func.return %y : !relax.tensor<[], f32>
+  }
+}

@@ -36,10 +36,18 @@ func.func @later_annotation_decides(%a: !t, %b: !t) -> !t {
 // CHECK-LABEL: @tie_leaves_the_arithmetic_divided
 // CHECK-NEXT:  dist.reshard %x : {{.*}} "R">
 // CHECK-NEXT:  %y = {{.*}} "S[0]">
+tir.func @mirrored(%a: !tir.buffer<[8], f32>) -> (%b: !tir.buffer<[8], f32>) {
+  tir.block spatial(i: 8) {
+    %here = tir.load %a[i]
+    %opposite = tir.load %a[7 - i]
+    %v = arith.mulf %here, %opposite : f32
+    tir.store %v, %b[i]
+  }
+}
 !t = !relax.tensor<[8], f32>
 func.func @tie_leaves_the_arithmetic_divided(%x: !t) -> !t {
   %pieces = dist.annotate %x mesh<tp=2>, "S[0]"
-  %y = relax.slice %pieces {axis = 0, start = 7, step = -1} : !t
+  %y = relax.call_tir @mirrored(%pieces) : !t
   %kept = dist.annotate %y mesh<tp=2>, "S[0]"
   func.return %kept : !t
 }

@@ -161,8 +161,8 @@ func.func @written_kernel_is_placed_by_its_indices(%x: !relax.tensor<[n, 7], f32
 
 // -----
 
-// CHECK-LABEL: @stencil_needs_its_neighbours
-// CHECK-NEXT:  dist.reshard %x : {{.*}} "R">
+// CHECK-LABEL: @stencil_keeps_its_operand_sharded
+// CHECK-NEXT:  relax.call_tir @difference(%x) : {{.*}} "S[0]">
 tir.func @difference(%a: !tir.buffer<[n], f32>) -> (%b: !tir.buffer<[n], f32>) {
   tir.block spatial(i: n) {
     %here = tir.load %a[i]
@@ -172,7 +172,7 @@ tir.func @difference(%a: !tir.buffer<[n], f32>) -> (%b: !tir.buffer<[n], f32>) {
   }
 }
 !t = !relax.tensor<[8], f32>
-func.func @stencil_needs_its_neighbours(%x: !t) -> !t {
+func.func @stencil_keeps_its_operand_sharded(%x: !t) -> !t {
   %pieces = dist.annotate %x mesh<tp=2>, "S[0]"
   %y = relax.call_tir @difference(%pieces) : !t
   func.return %y : !t

@@ -107,6 +107,20 @@ def test_a_recurrence_is_sharded_by_its_indices(placement):
     checked(selective_scan, *MAMBA, mesh=ml.Mesh(tp=2), shard=shard)
 
 
+def test_a_recurrence_that_is_sharded_in_time_sends_only_its_state():
+    def decay(a, b):
+        state, outputs = torch.zeros_like(b[0]), []
+        for t in range(a.shape[0]):
+            state = a[t] * state + b[t]
+            outputs.append(state)
+        return torch.stack(outputs)
+
+    inputs, shard = drawn([("t", 3), ("t", 3)], 40), {"x.*": "S[0]", "output": "S[0]"}
+    with ml.compile(Function(decay), (inputs,), mesh=ml.Mesh(tp=3), shard=shard) as program:
+        torch.testing.assert_close(program(inputs), decay(*inputs))
+    assert {each.bytes for each in program.report.collectives} == {12}
+
+
 def test_the_scan_ops_of_an_exported_program():
     def both(a, b):
         def combine(a1, b1, a2, b2):

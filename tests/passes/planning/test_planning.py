@@ -13,6 +13,7 @@ from transformer_graphs import Outline, Transformer
 from xdsl.context import Context
 
 import meshloom as ml
+from meshloom.core.bounds import typical
 from meshloom.core.dtypes import DType
 from meshloom.core.gpus import DEFAULT_GPU
 from meshloom.core.placement import R, parse_placement
@@ -56,6 +57,11 @@ def placements(module):
 
 def report_of(module, precision=None, **options):
     return describe(build_executable(ml.trace(module, **options), "cpu", precision), (), {})
+
+
+def total(report):
+    parts = report.weight_bytes, report.state_bytes, report.arena_bytes
+    return max(map(sum, zip(*parts, strict=True)))
 
 
 def held(report):
@@ -256,12 +262,12 @@ def test_the_estimate_of_an_mlp():
     assert (cost.collectives, cost.communication) == (1, 7 + 2 * result_bytes * 3 / 4 / 100)
 
 
-def needed(module, **options):
+def needed(module, given=1, **options):
     with pytest.raises(ml.Error, match="does not fit") as caught:
-        report_of(module, memory_limit=1, **options)
+        report_of(module, memory_limit=given, **options)
     amounts = re.findall(r"([\d,]+) byte", str(caught.value))
     least, excess, limit = (int(amount.replace(",", "")) for amount in amounts)
-    assert (excess, limit) == (least - 1, 1)
+    assert (excess, limit) == (least - given, given)
     return least
 
 
@@ -279,14 +285,28 @@ def needed(module, **options):
 )
 def test_a_model_that_cannot_fit_says_by_how_much(options, least):
     module = (g := Outline()).module(mlp(g))
-    assert needed(module, **options) == least
-    assert held(report_of(module, memory_limit=least, **options)) == least
+    with_arena = needed(module, least, **options)
+    assert needed(module, **options) in (least, with_arena)
+    report = report_of(module, memory_limit=with_arena, **options)
+    assert (held(report), total(report)) == (least, with_arena)
+
+
+def test_the_arena_counts_and_makes_the_planner_shard_activations():
+    module = (g := Outline()).module(mlp(g, rows=512, hidden=4, inner=256))
+    whole = report_of(module, mesh=TP4, memory_limit="1GB", shard={"x": "R", "w*": "R"})
+    limit = total(whole) // 2
+    assert held(whole) < limit // 10
+    assert total(report_of(module, mesh=TP4, memory_limit=limit)) <= limit
+    with pytest.raises(ml.Error, match=f"{total(whole):,} bytes .* of weights, state and arena"):
+        report_of(module, mesh=TP4, memory_limit=limit, shard={"x": "R", "w*": "R"})
 
 
 def test_the_least_that_is_reported_fits_though_heads_would_cut_unevenly():
     module, _ = outline(Transformer(hidden=2, heads=3, kv_heads=3, inner=8, layers=1, classic=True))
-    least = needed(module, mesh=TP4)
-    assert held(report_of(module, mesh=TP4, memory_limit=least)) == least
+    with pytest.raises(ml.Error, match="does not fit") as caught:
+        placed(module, mesh=TP4, memory_limit=1)
+    least = caught.value.needed
+    assert typical(weight_bytes(placed(module, mesh=TP4, memory_limit=least))) == least
 
 
 def test_a_weight_named_whole_is_still_narrowed_as_it_loads():
@@ -297,17 +317,17 @@ def test_a_weight_named_whole_is_still_narrowed_as_it_loads():
 
 def test_a_piece_of_one_row_is_narrowed_as_it_loads():
     options = {"mesh": TP4, "precision": "bf16", "tolerance": 0.03}
-    report = check(g := Graph(), mlp(g, inner=4), memory_limit=(16 + 1 + 16) * 2, **options)
+    report = check(g := Graph(), mlp(g, inner=4), shard={"w1": "S[0]", "*": "auto"}, **options)
     assert held(report) == (16 + 1 + 16) * 2
 
 
 @pytest.mark.usefixtures("without_padding")
 def test_a_looser_limit_is_never_slower_and_counts_shared_heads_and_the_cache():
     module, by_hand = outline(Transformer(heads=9, kv_heads=3, layers=1, tokens=1, cache=64))
-    usual, whole = held(report_of(module, mesh=TP2, shard=by_hand)), held(report_of(module))
+    usual, whole = total(report_of(module, mesh=TP2, shard=by_hand)), total(report_of(module))
     limits = [usual - 1, usual, whole - 1, whole]
     reports = [report_of(module, mesh=TP2, memory_limit=limit) for limit in limits]
-    assert all(held(report) <= limit for report, limit in zip(reports, limits, strict=True))
+    assert all(total(report) <= limit for report, limit in zip(reports, limits, strict=True))
     tighter, *counts = (len(report.collectives) for report in reports)
     assert (tighter > 2, counts) == (True, [2, 1, 0])
 
@@ -318,11 +338,11 @@ def test_in_a_pipeline_the_limit_is_for_the_share_of_a_stage():
         g = Graph()
         y = g.linear(g.relu(g.linear(mlp(g), g.weight("w3", 24, 16))), g.weight("w4", 16, 24))
         stages = {"w1": 0, "b1": 0, "w2": 0, "w3": 1, "w4": 1}
-        return check(g, y, mesh=ml.Mesh(pp=2, tp=2), stages=stages, **options).weight_bytes
+        return check(g, y, mesh=ml.Mesh(pp=2, tp=2), stages=stages, **options)
 
     first, second = (2 * 48 * 16 + 48) * 4, 2 * 24 * 16 * 4
-    assert run(shard="auto") == [first // 2] * 2 + [second // 2] * 2
-    assert run(memory_limit=first // 2) == [first // 2] * 2 + [second] * 2
+    assert (spread := run(shard="auto")).weight_bytes == [first // 2] * 2 + [second // 2] * 2
+    assert run(memory_limit=total(spread)).weight_bytes == [first // 2] * 2 + [second] * 2
     with pytest.raises(ml.Error, match="1 byte over"):
         run(memory_limit=first // 2 - 1)
 

@@ -130,15 +130,15 @@ def test_a_sharded_residual_stream_gives_sequence_parallelism(named):
 
 def test_an_op_that_needs_whole_columns_is_divided_along_the_rows():
     g = Graph()
-    sums = g.cumsum(g.input("x", 8, 8), axis=0)
-    report = check(g, sums, mesh=TP4, shard={"x": "S[0]", "output": "S[1]"})
+    order = g.argsort(g.input("x", 8, 8), axis=0)
+    report = check(g, order, mesh=TP4, shard={"x": "S[0]", "output": "S[1]"})
     assert kinds(report) == ["all_to_all"]
 
 
 def test_an_annotated_range_is_made_again_rather_than_sent():
     g = Graph()
     ramp = g.annotate(g.arange(shape=(10,), dtype=DType.F32), TP4, "S[0]")
-    result = g.cumsum(g.add(g.sin(ramp), g.sin(ramp)), axis=0)
+    result = g.argsort(g.add(g.sin(ramp), g.sin(ramp)), axis=0)
     report = check(g, result, g.add(ramp, g.input("x", 10)), mesh=TP4, shard={"output.1": "S[0]"})
     assert kinds(report) == []
 

@@ -155,8 +155,8 @@ def test_a_shift_has_no_cut_and_the_named_tensor_stays_divided(length):
     g = Graph()
     x = g.input("x", length)
     result = g.subtract(columns(g, x, 1, length - 1), columns(g, x, 0, length - 1))
-    report = check(g, result, mesh=TP4, shard={"x": "S[0]"})
-    assert (report.placements["x"], kinds(report)) == ("S[0]", ["all_gather"])
+    report = check(g, result, mesh=TP4, shard={"x": "S[0]", "output": "S[0]"})
+    assert (report.placements["x"], set(kinds(report))) == ("S[0]", {"halo_exchange"})
 
 
 def test_a_cut_may_have_64_segments():
@@ -175,7 +175,7 @@ def test_a_cut_that_is_written_out_is_kept():
     result = g.multiply(columns(g, both, 0, 12), columns(g, both, 12, 12))
     report = check(g, result, mesh=TP4, shard={"w": "S[0: 24]"})
     assert report.placements["w"] == "S[0]"
-    assert [(c.kind, c.bytes) for c in report.collectives] == [("all_gather", 4 * 6 * 4)]
+    assert kinds(report) == [*["halo_exchange"] * 2, "all_gather"]
 
 
 def test_dimensions_on_different_mesh_axes_cannot_both_be_merged():

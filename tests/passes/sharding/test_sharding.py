@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from graphs import Graph, N, check, kinds
-from random_graphs import draw
+from random_graphs import draw, draw_windows
 from targets import on_every_target, on_triton
 
 import meshloom as ml
@@ -144,9 +144,9 @@ def test_a_weight_named_replicated_stays_so():
 
 def test_an_op_without_a_cut_is_named_in_the_report():
     g = Graph()
-    result = g.cumsum(g.input("x", 4, 8), axis=1)
+    result = g.argsort(g.input("x", 4, 8), axis=1)
     (gather,) = check(g, result, mesh=TP4, shard={"x": "S[1]"}).collectives
-    assert (gather.kind, gather.cause) == ("all_gather", "cumsum")
+    assert (gather.kind, gather.cause) == ("all_gather", "argsort")
 
 
 def test_reshapes_that_share_no_unit_run_unsharded():
@@ -218,3 +218,10 @@ def test_the_reference_notices_a_wrong_answer():
     result.array[2] += 0.01
     with pytest.raises(AssertionError):
         check(g, result)
+
+
+@pytest.mark.filterwarnings("ignore:nothing is sharded")
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_random_graphs_that_read_along_the_sharded_axis(seed):
+    graph, results, sharding = draw_windows(seed)
+    check(graph, *results, tolerance=2e-4, target=("cpu", "numpy")[seed % 2], **sharding)

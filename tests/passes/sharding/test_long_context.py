@@ -1,0 +1,137 @@
+"""Attention whose keys are sharded by position never gathers them."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from graphs import Graph, N, check, kinds
+from targets import on_every_target
+from transformer_graphs import Outline
+
+import meshloom as ml
+from meshloom.core.dtypes import DType
+from meshloom.core.targets import Target
+from meshloom.driver.building import build_executable
+from meshloom.inspection.report import describe
+
+TP4 = ml.Mesh(tp=4)
+KEYS = {"[kv]": "S[1]"}
+EVERYTHING = {"[qkv]": "S[1]", "output": "S[1]"}
+
+
+def operands(g, queries, keys, dtype=DType.F32):
+    """Four query heads on two KV heads, of width 8."""
+    shapes = {"q": (4, queries, 8), "k": (2, keys, 8), "v": (2, keys, 8)}
+    return [g.input(name, *shape, dtype=dtype) for name, shape in shapes.items()]
+
+
+@on_every_target
+def test_workers_combine_their_accumulators(target):
+    """The causal mask hides the last shards from the first queries."""
+    result = (g := Graph()).attention(*operands(g, 10, 10), scale=0.5, causal=True)
+    report = check(g, result, target=target, mesh=TP4, shard=KEYS)
+    assert set(kinds(report)) == {"all_reduce"}
+    assert sum(each.bytes for each in report.collectives) == 4 * 10 * (1 + 1 + 8) * 4
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(3, DType.F32), (37, DType.F32), (37, DType.BF16)])
+def test_sinks_with_hidden_rows_and_hidden_or_empty_shards(n, dtype):
+    g, visible = Graph(n=n), np.array([[0], [1], [n // 2], [n]]) > np.arange(n)
+    mask, sinks = g.input("mask", 4, N, dtype=DType.BOOL, values=visible), g.weight("sinks", 4)
+    result = g.attention(*operands(g, 4, N, dtype), mask, sinks, scale=0.5)
+    report = check(g, result, mesh=TP4, shard=KEYS, tolerance=2e-2 if dtype.is_narrow else 2e-5)
+    assert set(kinds(report)) == {"all_reduce"}
+
+
+def test_scores_that_differ_widely_between_shards():
+    g = Graph()
+    q, k = g.input("q", 1, 1, 1, values=[[[1]]]), np.linspace(-300, 300, 8).reshape(1, 8, 1)
+    result = g.attention(q, g.input("k", 1, 8, 1, values=k), g.input("v", 1, 8, 3), scale=1.0)
+    check(g, result, mesh=TP4, shard=KEYS)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_no_worker_holds_its_scores(target):
+    result = (g := Outline()).attention(*operands(g, 8192, 8192), scale=0.5)
+    module = ml.trace(g.module(result), mesh=TP4, shard=KEYS)
+    report = describe(build_executable(module, Target.named(target)), (), {})
+    assert max(report.arena_bytes) < 4 * 8192 * 2048 * 4 // 20
+
+
+@on_every_target
+def test_sharded_queries_meet_the_keys_around_a_ring(target):
+    result = (g := Graph()).attention(*operands(g, 7, 7), scale=0.5, causal=True)
+    report = check(g, result, target=target, mesh=ml.Mesh(tp=2), shard=EVERYTHING)
+    assert kinds(report) == ["halo_exchange"] * 2
+
+
+@pytest.mark.parametrize("n", [2, 19])
+def test_a_ring_with_a_given_mask_and_sinks(n):
+    g = Graph()
+    mask = g.input("mask", n, n, dtype=DType.BOOL, values=g.random.random((n, n)) < 0.4)
+    result = g.attention(*operands(g, n, n), mask, g.weight("sinks", 4), scale=0.5)
+    assert kinds(check(g, result, mesh=ml.Mesh(tp=3), shard=EVERYTHING)) == ["halo_exchange"] * 4
+
+
+def test_the_arena_of_a_ring_shrinks_with_the_mesh():
+    def arena(workers):
+        g = Outline()
+        result = g.attention(*(g.input(name, 1, 8192, 8) for name in "qkv"), scale=0.5, causal=True)
+        module = ml.trace(g.module(result), mesh=ml.Mesh(tp=workers), shard=EVERYTHING)
+        return max(describe(build_executable(module, "cpu"), (), {}).arena_bytes)
+
+    assert arena(4) < 0.7 * arena(2)
+
+
+class Windowed(torch.nn.Module):
+    def __init__(self, allowed):
+        super().__init__()
+        self.allowed = allowed
+
+    def forward(self, q, k, v):
+        at = torch.arange(q.shape[-2])
+        mask = self.allowed(at[:, None], at[None, :])
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+def sliding(i, j):
+    return (j <= i) & (i - j < 4)
+
+
+def additive(i, j):
+    return torch.zeros(i.shape[0], j.shape[1]).masked_fill((j > i + 1) | (j < i - 2), -torch.inf)
+
+
+def windowed(allowed, lengths, target="cpu", **options):
+    """The positions in each halo. A position of the keys or values is 64 bytes."""
+    model, inputs = Windowed(allowed), [torch.randn(n, lengths[0], 8) for n in (4, 2, 2)]
+    with ml.compile(
+        model, tuple(inputs), mesh=TP4, shard=EVERYTHING, target=target, **options
+    ) as p:
+        for length in lengths:
+            given = [each[:, :length] for each in inputs]
+            torch.testing.assert_close(p(*given), model(*given))
+    assert set(kinds(p.report)) == {"halo_exchange"}
+    return sorted(each.bytes // 64 for each in p.report.collectives)
+
+
+@on_every_target
+def test_a_sliding_window_sends_only_the_keys_that_it_reaches(target):
+    assert windowed(sliding, [41], target) == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "halos"),
+    [
+        (lambda i, j: (i - j).abs() <= 2, [2] * 4),
+        (additive, [1, 1, 2, 2]),
+        (lambda i, j: (i // 4 == j // 4) & (j <= i), [2, 2]),
+    ],
+    ids=["both ways", "additive", "chunked"],
+)
+def test_other_bands(allowed, halos):
+    assert windowed(allowed, [40]) == halos
+
+
+def test_a_window_that_is_wider_than_a_shard_of_a_dynamic_length():
+    assert windowed(sliding, [40, 2, 5, 11], dynamic={name: {1: "n"} for name in "qkv"}) == [3, 3]
