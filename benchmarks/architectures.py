@@ -172,7 +172,7 @@ def check(model_type: str, workers: int = 2, target: Any = "cpu", **changes: Any
 
 def _form(decoder: Any) -> str:
     kinds = ["stepwise"] * (decoder.chunk == 1) + ["growing"] * decoder.growing
-    return " and ".join(kinds) or "fixed"
+    return (" and ".join(kinds) or "fixed") + ", recurrent" * decoder.recurrent
 
 
 def table(outcomes: dict[str, Outcome]) -> str:

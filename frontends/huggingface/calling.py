@@ -15,6 +15,7 @@ from meshloom.frontends.huggingface.cache import StepCache
 from meshloom.frontends.huggingface.crossing import Crossed, decoder_arguments, encode
 from meshloom.frontends.huggingface.stand_ins import rotary
 from meshloom.frontends.huggingface.stand_ins.functions import substituted
+from meshloom.frontends.huggingface.stand_ins.recurrent import scanning
 
 
 def logits_of(
@@ -25,8 +26,12 @@ def logits_of(
     keep: int | None = None,
     gives_positions: bool = True,
     crossed: Crossed | None = None,
+    scans: bool = False,
 ) -> Tensor:
-    """`[rows, tokens, vocabulary]`, for at least the last token, or for the last `keep`."""
+    """`[rows, tokens, vocabulary]`, for at least the last token, or for the last `keep`.
+
+    With `scans`, recurrent layers take any number of tokens.
+    """
     takes, name = inspect.signature(model.forward).parameters, _cache_argument(model)
     arguments: dict[str, Any] = {"input_ids": tokens, name: cache}
     if crossed is not None:
@@ -37,6 +42,8 @@ def logits_of(
         last = undo.enter_context(_keeping(model, keep))
         undo.enter_context(substituted(model))
         undo.enter_context(rotary.for_length(model, length))
+        if scans:
+            undo.enter_context(scanning(model, cache))
         if cache.past is None:
             undo.enter_context(_attending_by_position(model))
             if gives_positions and "position_ids" in takes:

@@ -218,9 +218,9 @@ class _Cache(StepCache):
             held[name] = state.narrow(2, 0, count).to(given.dtype)
         return Crossed(held, new.width)
 
-    def keep_states(self) -> None:
-        for name, value in self.states.items():
-            state = self._buffer(name)
+    def keep_states(self, names: Collection[str]) -> None:
+        for name in [name for name in names if name in self.states]:
+            state, value = self._buffer(name), self.states.pop(name)
             slots = torch.arange(1, device=state.device) if self._slots is None else self._slots
             state.index_copy_(0, slots, value.to(state))
 
@@ -247,6 +247,7 @@ class _Step(nn.Module):
         self.model, self.cache = model.module, nn.ModuleDict()
         self._context, self._paged = context, set[str]()
         found, self._repeats = model.survey, model.survey.repeats
+        self._owned, self._scans = found.owned, found.scans
         self._chunk = found.form.chunk(context) or context
         for name, (heads, width, window) in found.sequences.items():
             rows, count = slots, found.form.capacity(window, context)
@@ -295,10 +296,12 @@ class _Step(nn.Module):
         earlier = None if past is None else past.shape[0]
         paging = None if pages is None else _Paging(self._paged, pages, positions)
         cache = _Cache(self.cache, positions, slots, paging, self._context, earlier)
-        with skipping(self.model, self._repeats):
+        with skipping(self.model, self._repeats, lambda path: cache.keep_states(self._owned[path])):
             crossed = None if source is None else cache.cross(crossed_with(self.model, source))
-            logits = logits_of(self.model, tokens, cache, length, keep, crossed=crossed)
-        cache.keep_states()
+            logits = logits_of(
+                self.model, tokens, cache, length, keep, crossed=crossed, scans=self._scans
+            )
+        cache.keep_states(cache.states)
         return logits[:, -1] if scored is None else (logits[:, -1], logits)
 
 

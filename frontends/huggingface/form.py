@@ -19,7 +19,7 @@ class Form:
     """
 
     stepwise: bool = False
-    """A step has one token in a row, as where a layer carries a state that each token replaces."""
+    """A step has one token in a row, as where a layer updates a state by code of its own."""
 
     window: int | None = None
     """The narrowest window through which a layer attends."""

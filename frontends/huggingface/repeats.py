@@ -1,6 +1,6 @@
 """Exporting each distinct layer once. A layer that repeats another gets a copy of its ops."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import signature
@@ -24,9 +24,12 @@ _MARK = "<mark>"
 
 
 @contextmanager
-def skipping(model: nn.Module, repeats: Mapping[str, str]) -> Iterator[None]:
+def skipping(
+    model: nn.Module, repeats: Mapping[str, str], finish: Callable[[str], None]
+) -> Iterator[None]:
     """Each key of `repeats` is the path of a layer that does what an earlier one does. In a trace
-    it leaves only a mark, and that earlier layer is between two.
+    it leaves only a mark, and that earlier layer is between two. `finish` takes that layer's path,
+    and adds to it.
     """
 
     def skipped(path: str, hidden: Tensor, *_: object, **__: object) -> Tensor:
@@ -35,6 +38,7 @@ def skipping(model: nn.Module, repeats: Mapping[str, str]) -> Iterator[None]:
 
     def traced(path: str, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = forward(_mark(hidden, f"from {path}"), *args, **kwargs)
+        finish(path)
         marked: Tensor = _mark(result, f"to {path}")
         return marked
 

@@ -1,6 +1,7 @@
 """Finding out what a model carries from step to step, by running its code without values."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from meshloom.frontends.huggingface.crossing import Crossed
 from meshloom.frontends.huggingface.form import Form
 from meshloom.frontends.huggingface.stand_ins import rotary
 from meshloom.frontends.huggingface.stand_ins.adapting import exportable
+from meshloom.frontends.huggingface.stand_ins.recurrent import OwnRecurrence
 from meshloom.frontends.huggingface.traces import Tracer
 
 _EARLIER, _SOURCE = 3, 7
@@ -43,7 +45,8 @@ class Survey:
     """`states` has each recurrent state of one row, and `used` the weights that text needs.
 
     `repeats` has the path of each layer that does what an earlier one does, with that one's.
-    `owned` has each layer's sequences, and `crossed` what an encoder gives for a source.
+    `owned` has each layer's sequences and states, and `crossed` what an encoder gives for a source.
+    Unless it `scans`, the model updates a state by code of its own, one token at a time.
     """
 
     form: Form = field(default_factory=Form)
@@ -54,6 +57,11 @@ class Survey:
     repeats: dict[str, str] = field(default_factory=dict)
     owned: dict[str, list[str]] = field(default_factory=dict)
     crossed: Crossed | None = None
+    scans: bool = True
+
+    def kind_of(self, name: str) -> object:
+        """Of a sequence or a state: all but its values."""
+        return self.sequences.get(name) or (self.states[name].shape, self.states[name].dtype)
 
 
 def survey(model: nn.Module, source: tuple[int, ...] | None = None) -> Survey:
@@ -104,9 +112,10 @@ def _cause(error: Exception) -> str:
 
 
 def _survey(model: nn.Module, past: int | None, source: tuple[int, ...] | None = None) -> Survey:
-    found = Survey(Form(source=source))
-    cache = _run(model, found, past, tokens=2)
-    if found.states:
+    try:
+        cache = _run(model, found := Survey(Form(source=source)), past, tokens=2)
+    except OwnRecurrence:
+        _run(model, found := Survey(Form(source=source), scans=False), past, tokens=2)
         # With a state to start from, a model goes another way.
         cache = _run(model, found, past, tokens=1)
     if not (found.sequences or found.states):
@@ -119,15 +128,18 @@ def _survey(model: nn.Module, past: int | None, source: tuple[int, ...] | None =
             found.sequences[name] = found.sequences[name]._replace(window=widest)
     narrowest = min(filter(None, (each.window for each in found.sequences.values())), default=None)
     # An indexer's choice among the keys has sizes that are only simple for one token.
-    stepwise = bool(found.states) or any(map(is_index, found.sequences))
+    stepwise = not found.scans or any(map(is_index, found.sequences))
     reads_all = cache.reads_all or any(map(is_index, found.sequences))
     rescaling = rotary.rescaling(model)
     found.form = Form(past is not None, stepwise, narrowest, *rescaling, source, reads_all)
+    owners = Counter(name for trace in cache.tracer.traces for name in trace.owned)
+    for trace in cache.tracer.traces:
+        trace.is_closed &= all(owners[name] == 1 for name in trace.owned)
     for trace, earlier in cache.tracer.repeats():
-        kinds = ([found.sequences[name] for name in each.sequences] for each in (trace, earlier))
+        kinds = (list(map(found.kind_of, each.owned)) for each in (trace, earlier))
         if operator.eq(*kinds):
             found.repeats[trace.path] = earlier.path
-            found.owned |= {trace.path: trace.sequences, earlier.path: earlier.sequences}
+            found.owned |= {trace.path: trace.owned, earlier.path: earlier.owned}
     return found
 
 
@@ -152,15 +164,16 @@ class _Recorder(StepCache):
         own = self._layers.setdefault(name.partition(".")[0], _FIRST_LENGTH + len(self._layers))
         self.lengths[name] = own if self.past is None or is_index(name) else self.past + tokens
         if (trace := self.tracer.current) is not None:
-            trace.sequences.append(name)
+            trace.owned.append(name)
             trace.keys = own
         self._given.add(held := new.new_empty((1, heads, self.lengths[name], width)))
         return held
 
     def recall(self, name: str) -> Tensor | None:
-        if (trace := self.tracer.current) is not None:
-            trace.is_closed = False
         known = self._found.states.get(name)
+        if (trace := self.tracer.current) is not None:
+            trace.is_closed &= self._found.scans
+            trace.owned += [name] * (name not in trace.owned)
         return None if known is None else known.clone()
 
     def note_keys(self, keys: Tensor, values: Tensor, window: int | None) -> None:
@@ -177,7 +190,7 @@ def _run(model: nn.Module, found: Survey, past: int | None, tokens: int) -> _Rec
         if (shape := found.form.source) is not None:
             source = torch.empty(1, *shape, device="meta") if shape else ids.new_zeros(1, _SOURCE)
             found.crossed = crossed_with(model, source)
-        logits = logits_of(model, ids, cache, crossed=found.crossed)
+        logits = logits_of(model, ids, cache, crossed=found.crossed, scans=found.scans)
     if masks and not any(masks) and found.sequences:
         raise ModelError("its attention is not causal, so it cannot generate text")
     crossed = found.crossed.tensors.values() if found.crossed and not found.form.source else ()

@@ -20,13 +20,14 @@ _ITS_NUMBER = re.compile(r"layer_(idx|id|number)")
 class Trace:
     """All that one call of a layer does, in terms that do not say which layer it is.
 
-    It `is_closed` if the only thing that it changes or gives out is its result.
+    It `is_closed` if the only thing that it changes or gives out is its result, beside
+    the parts of the cache that it has `owned`.
     """
 
     path: str
     names: dict[int, Hashable]
     steps: list[Hashable] = field(default_factory=list)
-    sequences: list[str] = field(default_factory=list)
+    owned: list[str] = field(default_factory=list)
     keys: int | None = None
     is_closed: bool = True
 

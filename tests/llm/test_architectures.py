@@ -31,6 +31,8 @@ TOKENS = np.random.default_rng(1).integers(3, 90, 60).tolist()
         pytest.param("gpt_oss", {}, "fixed", id="sinks, windows and experts"),
         pytest.param("deepseek_v3", {}, "fixed", id="latent attention"),
         pytest.param("diffllama", {}, "fixed", id="a norm over heads"),
+        pytest.param("mamba2", {"n_groups": 2}, "fixed, recurrent", id="a scan by heads"),
+        pytest.param("olmo_hybrid", {}, "fixed, recurrent", id="the delta rule"),
         pytest.param("bloom", {}, "growing", id="ALiBi by hand"),
         pytest.param("roberta", {}, "growing", id="positions that start elsewhere"),
     ],
@@ -86,6 +88,7 @@ def test_a_recurrent_state_survives_a_neighbour_that_stops_early(tmp_path, monke
     wanted = [own[: own.index(stop) + 1] if stop in own else own for own in wanted]
     options = {"context": 16, "slots": 2, "sampling": False, "target": "cpu"}
     with ml.compile_generator(tmp_path, **options) as ours:
+        assert ours.decoder.chunk is None
         pieces = list(ours.stream(prompts, 8, stop_tokens=[stop]))
     assert [[piece.token for piece in pieces if piece.prompt == n] for n in range(3)] == wanted
 
@@ -119,6 +122,7 @@ def test_rope_scaling_reaches_past_the_trained_positions(tmp_path, kind):
     ("model_type", "changes", "repeats"),
     [
         ("llama", {}, {1: 0, 2: 0, 3: 0}),
+        ("mamba", {}, {1: 0, 2: 0, 3: 0}),
         ("gemma2", {}, {2: 0, 3: 1}),
         ("smollm3", {"no_rope_layers": [1, 1, 0, 1], "pad_token_id": 0}, {1: 0, 3: 0}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_attention_heads": 4}, {}),
@@ -142,6 +146,16 @@ def test_a_repeated_layer_is_what_its_own_export_would_be(tmp_path):
         ours, own = ([op.location for op in f.walk() if op.name == name] for f in functions)
         assert ours == own != []
     assert functions[0].arg_attrs == functions[1].arg_attrs
+
+
+@pytest.mark.parametrize(
+    ("model_type", "is_stepwise"), [("zamba", True), ("gemma4_unified", False)]
+)
+def test_the_form_follows_from_the_models_code(tmp_path, model_type, is_stepwise):
+    """One scans each head by itself. The other masks for images, though text has none."""
+    sweep.build(model_type).config.save_pretrained(tmp_path)
+    form = CausalModel.read(tmp_path, None).survey.form
+    assert (form.stepwise, form.growing) == (is_stepwise, False)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from transformers import masking_utils
 
 
 @contextmanager
@@ -25,7 +26,32 @@ def substituted(model: nn.Module) -> Iterator[None]:
         view_as_complex=lambda pairs: _Complex(pairs[..., 0], pairs[..., 1]),
         view_as_real=lambda z: torch.stack([z.real, z.imag], -1),
     )
-    with functions, patch.object(inspect.getmodule(type(model)), "max", _max, create=True):
+    own_max = patch.object(inspect.getmodule(type(model)), "max", _max, create=True)
+    with functions, own_max, _without_empty_blocks():
+        yield
+
+
+@contextmanager
+def _without_empty_blocks() -> Iterator[None]:
+    """A multimodal model lets the tokens of an image see each other, as a block. For text it fills
+    the numbers of the blocks with -1, and its mask is then the causal one.
+    """
+    full, empty = torch.full, list[Tensor]()
+
+    def noted(size: Any, fill_value: Any, **options: Any) -> Tensor:
+        made = full(size, fill_value, **options)
+        empty.extend([made] * (type(fill_value) is int and fill_value == -1))
+        return made
+
+    def masking(make: Any, *args: Any, block_sequence_ids: Any = None, **options: Any) -> Any:
+        blocks = block_sequence_ids
+        if blocks is None or any(blocks is each and not each._version for each in empty):
+            return make(*args, **options)
+        return make(*args, block_sequence_ids=blocks, **options)
+
+    makers = masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
+    own = {kind: partial(masking, make) for kind, make in makers.items() if callable(make)}
+    with patch.object(torch, "full", noted), patch.dict(makers, own):
         yield
 
 
