@@ -8,6 +8,8 @@ from meshloom.core.rates import Rates
 _COLLECTIVE_SECONDS = 2e-6
 """Nominal: a few cache lines pass between cores."""
 
+_LAUNCH_SECONDS, _STEP_SECONDS = 5e-7, 2e-9
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -27,7 +29,9 @@ class Cpu:
     def rates(self) -> Rates:
         """Over shared memory, a collective moves up to four bytes for each that a ring sends."""
         flops, copy = self.multiply_rate, self.copy_rate
-        return Rates(flops, flops, copy, copy / 4, _COLLECTIVE_SECONDS)
+        return Rates(
+            flops, flops, copy, copy / 4, _COLLECTIVE_SECONDS, _LAUNCH_SECONDS, _STEP_SECONDS
+        )
 
     @property
     def rows(self) -> int:

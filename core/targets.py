@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias, get_args
 from meshloom.core.cpus import CPUS, DEFAULT_CPU, Cpu
 from meshloom.core.errors import CompileError
 from meshloom.core.gpus import DEFAULT_GPU, Gpu
+from meshloom.core.rates import Rates
 
 TargetName: TypeAlias = Literal["cpu", "numpy", "cuda", "interpret"]
 CodeGenerator: TypeAlias = Literal["llvm", "numpy", "triton"]
@@ -58,6 +59,10 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.name} on {self.arch}" if self.arch else self.name
+
+
+def nominal_rates(arch: str) -> Rates:
+    return (Cpu if target_of_arch(arch) == "cpu" else Gpu).named(arch).rates
 
 
 def target_of_arch(arch: str) -> TargetName:

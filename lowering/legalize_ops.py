@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from meshloom.dialects.relax.marks import NARROWED, keep_mark
+from meshloom.dialects.relax.marks import NARROWED, TOP_K, keep_mark
 from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, rewrite_graphs
 
@@ -20,6 +20,8 @@ class CallKernel(RewritePattern):
     def match_and_rewrite(self, op: TensorOp, rewriter: PatternRewriter) -> None:
         call = self.kernels.call(kernel_name(op), op.kernel, op.inputs, op.result_types)
         keep_mark(NARROWED, op, call)
+        if op.OPERATOR.name == "topk":
+            call.attributes[TOP_K] = op.written_options
         rewriter.replace(op, call)
 
 

@@ -6,6 +6,7 @@
 | `relax.class`       | call       | that operator's own rule, which any other beats            |
 | `dist.partial_sums` | op, call   | the type in which its partial sums cross workers           |
 | `relax.narrowed`    | op, call   | it rounds to f16 what the source model did not, and what   |
+| `relax.top_k`       | call       | it is what `relax.topk` became, with these options         |
 | `relax.check`       | call       | it only looks for faults, and stays where it is            |
 | `relax.backward`    | op, call   | it is part of the backward pass                            |
 | `relax.recomputed`  | op         | it repeats a forward op, for the reader with this number   |
@@ -21,16 +22,19 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError
 from meshloom.core.precision import Rule, parse_dtype
 from meshloom.dialects.relax.function import CHECK
+from meshloom.dialects.relax.options import OptionsAttr
 from meshloom.dialects.syntax import require
 
 PRECISION, PARTIAL_SUMS, MAGNITUDE = "relax.precision", "dist.partial_sums", "relax.magnitude"
 OWN_NAME, OWN_CLASS, NARROWED = "relax.op", "relax.class", "relax.narrowed"
+TOP_K = "relax.top_k"
 OUTLIERS, LEFT_AS_FLOATS = "relax.outliers", "relax.floats"
 BACKWARD, RECOMPUTED = "relax.backward", "relax.recomputed"
 
 ON_OP: dict[str, type[Attribute]] = {
     **dict.fromkeys((PRECISION, PARTIAL_SUMS, OWN_NAME, OWN_CLASS, NARROWED), StringAttr),
     CHECK: UnitAttr,
+    TOP_K: OptionsAttr,
     BACKWARD: UnitAttr,
     RECOMPUTED: IntegerAttr,
 }

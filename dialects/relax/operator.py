@@ -166,15 +166,6 @@ def build(name: str, *inputs: SSAValue, **options: Any) -> TensorOp:
     return OPS[name](inputs, Options.of(written), TensorType(kernel.outputs[0].spec))
 
 
-def computes(kernel: Kernel, name: str, **options: Any) -> bool:
-    """Whether a kernel is that of `relax.<name>` with these options, whatever it is called."""
-    try:
-        defined = OPS[name].OPERATOR.kernel([buffer.spec for buffer in kernel.inputs], **options)
-    except CompileError:
-        return False
-    return defined.anonymous is kernel.anonymous
-
-
 def producer(value: SSAValue, name: str) -> TensorOp | None:
     """The op that gives `value`, if it is a `relax.<name>` whose operands can still be read."""
     op = value.owner

@@ -242,6 +242,11 @@ def select(condition: Term, then: Term, otherwise: Term) -> Term:
     return Apply(then.dtype, "select", (condition, then, otherwise))
 
 
+def also_storing(value: Term, target: Term, other: Term) -> Term:
+    """The value, in a nest that stores `other` at `target` too. The IR has a block for each."""
+    return Apply(value.dtype, "also", (value, target, other))
+
+
 def is_less(left: Size, right: Size, ranges: Ranges = ()) -> Term:
     """`left < right`, in one form for all equal comparisons, and constant if `ranges` decide it."""
     if is_nonnegative(right - left - 1, ranges) or is_nonnegative(left - right, ranges):
@@ -295,6 +300,8 @@ def with_operands(term: Term, new: Callable[[Term], Term]) -> Term:
             return cast(new(operand), dtype)
         case Apply(dtype, "bitcast", (operand,)):
             return bitcast(new(operand), dtype)
+        case Apply(_, "also", args):
+            return also_storing(*map(new, args))
         case Apply(_, "select", args):
             return select(*map(new, args))
         case Apply(_, op, args):

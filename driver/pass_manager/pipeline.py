@@ -54,7 +54,7 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
     passes += [PropagateSharding(), SplitStages(strict=False)]
     passes += [LegalizeOps(), LowerGlobalViewToLocalView(), CheckArithmetic(), MergeCollectives()]
     passes.append(GroupMatmuls())
-    passes += [FuseKernels(rolling=target.generator == "numpy"), LiftWeightTransforms()]
+    passes += [FuseKernels.of(target), LiftWeightTransforms()]
     passes += [ConnectStages(), MergeCollectives()]
     return _with_added([*passes, *[JoinLaunches()] * (target.generator == "triton")])
 

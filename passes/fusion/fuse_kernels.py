@@ -13,6 +13,10 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from meshloom.core.cpus import CPUS
+from meshloom.core.gpus import DEFAULT_GPU, GPUS
+from meshloom.core.rates import Rates
+from meshloom.core.targets import Target, nominal_rates
 from meshloom.dialects.dist import expect_local_view
 from meshloom.dialects.locations import fused_location
 from meshloom.dialects.relax.function import CHECK, graph_functions, is_overwritten, parameters
@@ -89,6 +93,7 @@ class PullProducers(_Pull):
     """
 
     rolling: bool
+    rates: Rates
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CallTIROp, rewriter: PatternRewriter) -> None:
@@ -115,7 +120,7 @@ class PullProducers(_Pull):
             read_by_calls = all(isinstance(user, CallTIROp) for user in _users(op.results[0]))
             if is_view(self.kernels.of(op)) and read_by_calls:
                 return None
-        return self.merged(source, op, partial(merge, rolling=self.rolling))
+        return self.merged(source, op, partial(merge, rolling=self.rolling, rates=self.rates))
 
 
 @dataclass
@@ -165,9 +170,10 @@ def _hoist_loads(function: func.FuncOp, kernels: Kernels) -> set[SSAValue]:
 class FuseKernels(ModulePass):
     """Merges sibling matmuls of one input, then producers into consumers.
 
-    Two kernels merge if the result is still one launch and repeats no reduction. Then a matmul
-    absorbs the producer of its rows, and attention absorbs the updates of its KV cache; those
-    values become extra outputs. Work on weights alone is left for `lift-weight-transforms`.
+    Two kernels merge if the result is still one launch, repeats no reduction, and is not much
+    slower by the cost model, at the nominal speeds of the GPU or CPU `arch`. Then a matmul absorbs
+    the producer of its rows, and attention absorbs the updates of its KV cache; those values
+    become extra outputs. Work on weights alone is left for `lift-weight-transforms`.
 
     A producer also joins a consumer that reads it through a window, as a pool or a convolution
     does. It must be cheap enough to recompute, unless `rolling` is set, as it is for `numpy`.
@@ -178,6 +184,12 @@ class FuseKernels(ModulePass):
 
     name = "fuse-kernels"
     rolling: bool = False
+    arch: str = DEFAULT_GPU.arch
+
+    @staticmethod
+    def of(target: Target) -> "FuseKernels":
+        arch = target.arch if target.arch in (*CPUS, *GPUS) else None
+        return FuseKernels(target.generator == "numpy", arch or DEFAULT_GPU.arch)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         expect_local_view(op, self.name)
@@ -187,7 +199,9 @@ class FuseKernels(ModulePass):
             order = {o: n for f in functions for n, o in enumerate(f.body.block.ops)}
             rewrite_graphs(op, MergeSiblingMatmuls(kernels, weights, order))
             rewrite_graphs(op, FuseSteps(kernels))
-            rewrite_graphs(op, PullProducers(kernels, weights, self.rolling))
+            rewrite_graphs(
+                op, PullProducers(kernels, weights, self.rolling, nominal_rates(self.arch))
+            )
             for function in functions:
                 fuse_streams(function, kernels)
                 fuse_loop_readers(function, kernels)

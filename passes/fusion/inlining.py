@@ -1,12 +1,13 @@
 """Replacing the loads of a scratch buffer with the computation that fills it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
+from operator import add, mul
 
 from meshloom.core.bounds import Axis, Ranges
 from meshloom.core.dtypes import DType
-from meshloom.core.sizes import Expr, Size, leaves, var
+from meshloom.core.sizes import Atom, Call, Expr, Size, leaves, of, terms, var
 from meshloom.dialects.tir.kernel import Block, Kernel
 from meshloom.dialects.tir.terms import (
     COMBINERS,
@@ -23,7 +24,6 @@ from meshloom.dialects.tir.terms import (
     loads,
     reductions,
     select,
-    sizes_in,
     substitute_term,
     transform,
     walk,
@@ -96,7 +96,7 @@ def _can_inline(kernel: Kernel, blocks: list[Block], position: int, through_data
         and block.buffer not in sources
         and not any(other.buffer in (block.buffer, *sources) for other in later)
         and all(
-            not access.operands or (through_data and _can_look_up(block, access))
+            through_data or not access.operands
             for other in later
             for access in other.reads
             if access.buffer is block.buffer
@@ -113,26 +113,39 @@ def _looked_up(producer: Block, access: Load) -> dict[Expr, Term]:
     }
 
 
-def _can_look_up(producer: Block, access: Load) -> bool:
-    """Whether the producer uses those axes only as whole entries of subscripts, or as values."""
-    axes, sizes = _looked_up(producer, access), list[Size]()
-    for term in walk(producer.value):
-        sizes += sizes_in(term.index) if isinstance(term, Load) else []
-        sizes += [term.size] if isinstance(term, Index) else []
-    return all(size in axes or leaves(size).isdisjoint(axes) for size in sizes)
+def _computed(size: Size, data: Mapping[Expr, Term]) -> Term:
+    """The size as a value, in which data stands for some of its variables."""
+
+    def factor(atom: Atom) -> Term:
+        if not isinstance(atom, Call) or of(atom).leaves.isdisjoint(data):
+            return data.get(of(atom)) or index_value(of(atom))
+        left, right = _computed(atom.left, data), _computed(atom.right, data)
+        if atom.function == "mod":
+            return left - apply("floordiv", left, right) * right
+        return apply(atom.function, left, right)
+
+    products = (
+        reduce(mul, map(factor, monomial)) * c if monomial else index_value(c)
+        for monomial, c in terms(size)
+    )
+    return reduce(add, products)
 
 
 def _value_at(producer: Block, access: Load, ranges: Ranges) -> Term:
     """What the load would read, which is zero outside the buffer."""
     looked_up = _looked_up(producer, access)
-    places: dict[Expr, Size] = {axis: var(f"data.{n}") for n, axis in enumerate(looked_up)}
-    data: dict[Size | Term, Term] = {places[axis]: at for axis, at in looked_up.items()}
+    places = {axis: var(f"data.{n}") for n, axis in enumerate(looked_up)}
+    data = {places[axis]: at for axis, at in looked_up.items()}
     value = substitute_term(producer.value, producer.position(access.index) | places)
+
+    def moved(at: Size | Term) -> Size | Term:
+        return at if isinstance(at, Term) or leaves(at).isdisjoint(data) else _computed(at, data)
 
     def with_data(term: Term) -> Term:
         if isinstance(term, Load):
-            return term.buffer[tuple(data.get(at, at) for at in term.index)]
-        return data.get(term.size, term) if isinstance(term, Index) else term
+            return term.buffer[tuple(map(moved, term.index))]
+        is_moved = isinstance(term, Index) and not term.leaves.isdisjoint(data)
+        return _computed(term.size, data) if isinstance(term, Index) and is_moved else term
 
     value, zero = transform(value, with_data) if data else value, const(0, value.dtype)
     for entry, length in zip(access.index, access.buffer.shape, strict=True):

@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.bounds import upper_bound
+from meshloom.core.gpus import DEFAULT_GPU
 from meshloom.core.sizes import Size, leaves, product, substitute
 from meshloom.dialects.dist import expect_local_view
 from meshloom.dialects.locations import fused_location
@@ -83,7 +84,9 @@ class _Joiner:
             if not self._is_small(source := made[0].owner):
                 return None
             producer = self.kernels.of(source), list(source.inputs)
-            found = _merged(partial(merge, rolling=False), producer, found, made[0])
+            found = _merged(
+                partial(merge, rolling=False, rates=DEFAULT_GPU.rates), producer, found, made[0]
+            )
         return found
 
     def _joined(

@@ -7,11 +7,13 @@ from functools import lru_cache
 
 from meshloom.core.bounds import typical
 from meshloom.core.naming import Namer
+from meshloom.core.rates import Rates
 from meshloom.core.sizes import Call, Size, atoms, has_variables, of, product
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.tir.kernel import Block, Kernel, buffers_used, map_blocks, statements
 from meshloom.dialects.tir.terms import Buffer, Load, sizes_in, walk
 from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.cost import work_of
 from meshloom.passes.analysis.nests import nests
 from meshloom.passes.analysis.structure import has_at_most
 from meshloom.passes.fusion.bias_rounding import round_once
@@ -21,9 +23,13 @@ from meshloom.passes.fusion.stencils import chain, recomputed, with_stages
 
 MAX_TERMS = 256
 MAX_CHEAP_TERMS = 24
-MAX_REPEATED_TERMS = 96
 MAX_DIVISIONS = 12
 MAX_QUERIES_COMPUTING_KEYS = 128
+
+_DOUBT = 2
+"""The estimate for a merged kernel may be this many times that of its parts. It also saves memory,
+and a schedule may keep what the estimate takes to be computed again.
+"""
 
 
 @lru_cache(maxsize=1 << 12)
@@ -71,6 +77,10 @@ def _computes_keys(kernel: Kernel) -> bool | None:
     if match is None or has_at_most(match.queries, MAX_QUERIES_COMPUTING_KEYS):
         return None
     return has_arithmetic(match.scores.right, *(each.value for each in match.sums if each.value))
+
+
+def _seconds(kernel: Kernel, rates: Rates) -> float:
+    return sum(work_of(nest).seconds(rates) for nest in nests(kernel))
 
 
 def fused_name(calls: Iterable[CallTIROp]) -> str:
@@ -126,27 +136,31 @@ def _into_loops(kernel: Kernel, between: Buffer) -> Kernel | None:
 
 
 @lru_cache(maxsize=1 << 12)
-def merge(producer: Kernel, consumer: Kernel, wiring: Wiring, rolling: bool) -> Kernel | None:
-    """The two as one kernel, if that is still one launch and repeats no long computation.
+def merge(
+    producer: Kernel, consumer: Kernel, wiring: Wiring, rolling: bool, rates: Rates
+) -> Kernel | None:
+    """The two as one kernel, if that is still one launch, and is not slower for what it repeats.
 
     With `rolling`, any chain is one launch. Otherwise only one that can be `recomputed` is.
     """
     if (both := _in_sequence(producer, consumer, wiring)) is None:
         return None
     *outputs, between = both.outputs
-    uses = sum(read.buffer is between for block in both.blocks for read in block.reads)
     both = replace(both, outputs=tuple(outputs), scratch=(*both.scratch, between))
     if not consumer.is_flat:
         return _into_loops(both, between)
     if rolling and chain(both) and _is_manageable(staged := with_stages(both)):
         return round_once(staged)
-    if uses > 1 and _size(producer) > MAX_REPEATED_TERMS:
-        return None
     merged = inline_pointwise(both)
     if not _is_manageable(merged) or len(nests(recomputed(merged))) != 1:
         return None
     if _computes_keys(merged) and _computes_keys(consumer) is False:
         return None
+    # A short chain spends arithmetic to hold nothing, within limits of its own.
+    if recomputed(merged) is merged and has_arithmetic(*(b.value for b in producer.blocks)):
+        together, *apart = (_seconds(each, rates) for each in (merged, producer, consumer))
+        if together > _DOUBT * sum(apart):
+            return None
     return round_once(merged)
 
 

@@ -12,11 +12,11 @@ from meshloom.core.sizes import Size
 from meshloom.core.targets import Target
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop
 from meshloom.dialects.tir.terms import Buffer, Load, Reduce, Term, cast, replace_terms
+from meshloom.passes.analysis.cost import bytes_moved, flops
 from meshloom.passes.analysis.structure import matmuls, row_mask
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.tiler import Tiler
 from meshloom.passes.schedule.tiling import Tiling, grid_axes
-from meshloom.passes.schedule.work import bytes_moved, flops
 
 Conditions: TypeAlias = tuple[tuple[Size, Size], ...]
 """Pairs `low <= high`, under which a launch is made."""
@@ -85,6 +85,16 @@ class Launches:
         """With the default tiles, for nests that hold no matmul."""
         for nest in nests:
             self.write(nest, self.row_tilings(nest)[0], conditions)
+
+    @contextmanager
+    def only_if(self, conditions: Conditions) -> Iterator[None]:
+        """Adds the conditions to the launches that are written inside."""
+        start = len(self.tiler.body)
+        yield
+        for position, loop in enumerate(self.tiler.body[start:], start):
+            assert isinstance(loop, Loop) and loop.grid
+            grid = replace(loop.grid, conditions=conditions + loop.grid.conditions)
+            self.tiler.body[position] = replace(loop, grid=grid)
 
     @contextmanager
     def as_one(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ program then keeps its rows of the state in its own scratch, which on a GPU is r
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, typical
@@ -24,6 +25,7 @@ from meshloom.dialects.tir.kernel import (
     statements,
 )
 from meshloom.dialects.tir.terms import Buffer, Load, reductions, substitute_term
+from meshloom.passes.analysis.cost import launch_cost
 from meshloom.passes.analysis.independence import has_independent_iterations
 from meshloom.passes.analysis.structure import most_points
 from meshloom.passes.buffers.compact_buffers import compact
@@ -32,9 +34,9 @@ from meshloom.passes.schedule import numpy_tiles
 from meshloom.passes.schedule.cpu.accesses import strides
 from meshloom.passes.schedule.cpu.rows import write_rows
 from meshloom.passes.schedule.launches import Launches
+from meshloom.passes.schedule.scatter_launches import Scatter, launch_scatter, with_chunked_scatters
 from meshloom.passes.schedule.tiler import Tiles
 from meshloom.passes.schedule.tiling import Tiling, cover, share, volume
-from meshloom.passes.schedule.work import launch_cost
 
 Body = tuple[Statement, ...]
 
@@ -67,6 +69,7 @@ def launch_loops(out: Launches, kernel: Kernel, launch: Callable[[Block], None])
     """`launch` takes each block that stands outside the loops."""
     # Workspace cannot shrink later.
     kernel, generator = compact(kernel), out.target.generator
+    kernel = with_chunked_scatters(kernel) if generator == "triton" else kernel
     if generator == "numpy":
         out.tiler.scratch += kernel.scratch
         _launch_in_order(out, kernel.body)
@@ -86,7 +89,12 @@ def launch_loops(out: Launches, kernel: Kernel, launch: Callable[[Block], None])
     out.tiler.scratch += (buffer for buffer in kernel.scratch if buffer in private)
     for at, statement in enumerate(kernel.body[:end]):
         if at in groups:
-            _launch_group(out, groups[at])
+            in_order = partial(_launch_group, out, groups[at])
+            is_alone = generator == "triton" and not groups[at].private
+            if is_alone and (scatter := Scatter.match(statement)):
+                launch_scatter(out, scatter, launch, in_order)
+            else:
+                in_order()
         elif isinstance(statement, Loop):
             with out.tiler.loop(statement.axes[:1], {}, Grid()):
                 _write(out, (replace(statement, axes=statement.axes[1:]),), ())
@@ -199,7 +207,7 @@ def _cpu_tiles(out: Launches, group: _Group) -> Tiles:
         is_scatter = any(target.operands for target in targets)
         return share(axes, _COLUMNS if is_across else 1 if is_scatter else _ROWS)
     most = min(_CACHED // (group.inner or _CACHED), _points(axes) // _LEAST_PROGRAMS)
-    return share(axes, max(power_of_two(most), 4 * lanes))
+    return share(axes, max(power_of_two(most + 1) // 2, 4 * lanes))
 
 
 def _write(out: Launches, body: Body, opened: Ranges, is_whole: bool = False) -> None:

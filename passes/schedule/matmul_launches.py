@@ -2,19 +2,21 @@
 
 from dataclasses import replace
 
-from meshloom.core.bounds import Ranges
+from meshloom.core.bounds import Ranges, typical
 from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
-from meshloom.dialects.tir.terms import Load, Term, reductions, replace_terms, unwidened
+from meshloom.dialects.tir.terms import Load, Term, loads, reductions, replace_terms, unwidened
+from meshloom.passes.analysis.cost import pays_to_stage
 from meshloom.passes.analysis.reindex import capped, merge_axes, reindexed
 from meshloom.passes.analysis.structure import matmuls, most_points, used_by
+from meshloom.passes.fusion.inlining import has_arithmetic
 from meshloom.passes.fusion.multi_output import MultiOutput
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.norm_folding import fold_norms
 
-_LOW_ROWS = 64
+_LOW_ROWS, _USUAL_TILE = 64, 128
 _BUCKETS = ((_LOW_ROWS, _LOW_ROWS), (1024, 512), (None, 2048))
 """Past one row, where the count is a symbol: each bucket's limit, and the rows it is tiled for."""
 
@@ -57,21 +59,33 @@ def _tile(out: Launches, gpu: Gpu, nest: Block, usual: int, conditions: Conditio
     out.write(nest, out.choose(tilings, conditions), conditions)
 
 
+def _is_dear(out: Launches, operand: Term, axes: Ranges, others: Ranges) -> bool:
+    """Whether each tile along the other axes should not compute it again. One that is larger than
+    what it reads, as a window or a quantised weight is, never goes to memory.
+    """
+    size, across = (typical(product(axis.extent for axis in each)) for each in (axes, others))
+    read = sum(typical(buffer.spec.nbytes) for buffer in {each.buffer for each in loads(operand)})
+    is_small = size * operand.dtype.itemsize <= read and has_arithmetic(operand)
+    return is_small and pays_to_stage(operand, axes, across // _USUAL_TILE, out.target.gpu.rates)
+
+
 def _after_prologues(out: Launches, work: MultiOutput, conditions: Conditions) -> Block:
     """Every tile of columns would repeat a norm before a matmul, so it gets a launch of its own.
 
-    So do the extra outputs, and the same launch prepares the matmul's rows.
+    So does a costly operand. So do the extra outputs, in the launch that prepares the rows.
     """
     plain = all(isinstance(unwidened(match.left), Load) for match in matmuls(work.main))
     nest, sides = work.main if plain else work.alone, list(work.sides)
     outlined: dict[Term, Term] = {}
     with out.as_one():
         for match in matmuls(nest):
-            for operand in map(unwidened, (match.left, match.right)):
-                is_rows = nest is not work.main and operand is unwidened(match.left)
-                if operand in outlined or not (is_rows or reductions(operand)):
-                    continue
+            for side, others in ((match.left, match.columns), (match.right, match.rows)):
+                operand = unwidened(side)
+                is_rows = nest is not work.main and side is match.left
                 axes = used_by(operand, nest.spatial + match.term.axes)
+                is_ahead = is_rows or reductions(operand) or _is_dear(out, operand, axes, others)
+                if operand in outlined or not is_ahead:
+                    continue
                 target = outlined[operand] = out.new_workspace("operand", operand, axes)
                 prologue = Block(axes, target, operand)
                 beside = {side: _on_axes(side, axes, operand) for side in sides if is_rows}

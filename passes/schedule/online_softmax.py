@@ -26,13 +26,13 @@ from meshloom.dialects.tir.terms import (
     walk,
 )
 from meshloom.passes.analysis.attention import Attention
+from meshloom.passes.analysis.cost import attention_costs
 from meshloom.passes.analysis.masks import MaskBound
 from meshloom.passes.analysis.structure import used_by
 from meshloom.passes.schedule.cpu.sums import reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.tiler import Tiler, fits_one_tile
 from meshloom.passes.schedule.tiling import Tiling
-from meshloom.passes.schedule.work import attention_costs
 
 
 def _prepare(tiler: Tiler, match: Attention, tiling: Tiling) -> None:

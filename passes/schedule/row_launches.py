@@ -19,19 +19,21 @@ from meshloom.dialects.tir.terms import (
 )
 from meshloom.passes.analysis.structure import most_points, used_by
 from meshloom.passes.schedule.launches import Launches
-from meshloom.passes.schedule.tiling import grid_axes, widest
+from meshloom.passes.schedule.tiling import grid_axes, volume, widest
 
 _LONG_ROW = 1 << 15
 """From here on, one program would take several times as long over a row as another launch does."""
 
 _CHUNK, _MOST_CHUNKS = 2048, 512
+_LEAST_COLUMN = 4096
 
 
 def launch_rows(out: Launches, nest: Block) -> None:
-    split = out.target.generator == "triton" and _would_idle(nest, out.target.gpu)
-    if split:
+    is_gpu = out.target.generator == "triton"
+    least = _chunk_of_columns(out, nest) if is_gpu else None
+    if split := is_gpu and (least is not None or _would_idle(nest, out.target.gpu)):
         chunked: list[Block] = []
-        nest = after_chunks(out, nest, chunked.append)
+        nest = after_chunks(out, nest, chunked.append, least=least or _CHUNK)
         for independent in _waves(chunked):
             with out.as_one():
                 out.write_each(independent, ())
@@ -45,6 +47,21 @@ def _would_idle(nest: Block, gpu: Gpu) -> bool:
     lengths = (most_points(term.axes) or 0 for term in reductions(nest.value))
     long = min(lengths, default=0) >= _LONG_ROW
     return long and (most_points(grid_axes(nest)) or 0) <= gpu.processors // 4
+
+
+def _chunk_of_columns(out: Launches, nest: Block) -> int | None:
+    """Down columns, a program takes many side by side, so that even hundreds make few programs.
+    If those would be long, this gives the length of chunks that fill the GPU.
+    """
+    axes, gpu = grid_axes(nest), out.target.gpu
+    length = min((most_points(term.axes) or 0 for term in reductions(nest.value)), default=0)
+    if length < _LEAST_COLUMN or not (count := most_points(axes)):
+        return None
+    width = volume(out.row_tilings(nest)[0].tiles, axes)
+    programs = -(count // -width)
+    if width == 1 or length * width < _LONG_ROW or programs > gpu.processors // 4:
+        return None
+    return max(length * programs // (4 * gpu.processors), _CHUNK // width)
 
 
 def _waves(nests: list[Block]) -> list[list[Block]]:
@@ -64,15 +81,16 @@ def after_chunks(
     nest: Block,
     launch: Callable[[Block], None],
     cut: Callable[[Ranges], Ranges] = widest,
+    least: int = _CHUNK,
 ) -> Block:
     """Each reduction gets a launch over chunks of the rows. What reads it combines the chunks.
-    `cut` picks the axis to divide.
+    `cut` picks the axis to divide, into chunks of at `least` so many points.
     """
     combined: dict[Term, Term] = {}
     for term in reductions(nest.value):
         (axis,) = cut(term.axes)
         length = upper_bound(axis.extent) or 1
-        size = power_of_two(length // min((most_points(term.axes) or 0) // _CHUNK, _MOST_CHUNKS))
+        size = power_of_two(length // min((most_points(term.axes) or 0) // least, _MOST_CHUNKS))
         chunk = Axis(var("chunk.number"), ceildiv(length, size))
         inner = tuple(Axis(a.var, size) if a == axis else a for a in term.axes)
         at, axes = chunk.var * size + axis.var, (*used_by(term, nest.spatial), chunk)

@@ -5,6 +5,7 @@ from meshloom.dialects.tir.kernel import Block, Kernel
 from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.nests import nests
 from meshloom.passes.analysis.structure import matmuls
+from meshloom.passes.fusion.extra_results import in_one_pass
 from meshloom.passes.fusion.multi_output import MultiOutput, multi_output
 from meshloom.passes.fusion.stencils import chain, recomputed
 from meshloom.passes.schedule.attention_launches import launch_attention
@@ -46,7 +47,7 @@ def schedule(kernel: Kernel, target: Target, choose: Choose) -> Kernel:
         if generator != "llvm" and (fused := multi_output(kernel)):
             _launch(out, fused)
         else:
-            for nest in found:
+            for nest in in_one_pass(found):
                 launch(nest)
     else:
         launch_loops(out, kernel, launch)

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from meshloom.core.bounds import Axis, Ranges, simplify, upper_bound
 from meshloom.core.sizes import Size, ceildiv, minimum, power_of_two, total, var
 from meshloom.dialects.tir.kernel import Block, Grid
+from meshloom.passes.analysis.cost import bytes_moved, flops
 from meshloom.passes.analysis.reindex import reindexed
 from meshloom.passes.fusion.stencils import Chain, Slide
 from meshloom.passes.schedule import numpy_tiles
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiler import fits_one_tile
-from meshloom.passes.schedule.work import bytes_moved, flops
 
 _STRIP_ELEMENTS = 1 << 16
 _USUAL_LENGTH = 256

@@ -167,6 +167,11 @@ class Tiler:
         over: Ranges = (),
         accumulate: bool = False,
     ) -> None:
+        match value:
+            case Apply(_, "also", (own, Load() as place, other)):
+                self.emit(place, other)
+                self.emit(target, own)
+                return
         placed = substitute_term(target, self._at)
         assert isinstance(placed, Load)
         value = substitute_term(replace_terms(value, self.computed), self._at)

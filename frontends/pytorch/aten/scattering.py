@@ -189,6 +189,23 @@ def add_slices(call: Call, x: Value, dim: int, index: Value, source: Value, alph
     return put_slices(call, x, dim, index, source if alpha == 1 else source * alpha, "sum")
 
 
+@rule("histc")
+def histogram(call: Call, x: Value, bins: int, min: float, max: float) -> Value:
+    """What lies outside the range goes into one more bin, which is dropped."""
+    graph, flat = call.graph, x.flatten().wide
+    low, high = flat.like(min), flat.like(max)
+    if min == max:
+        low, high = (graph.emit(each, flat, axes=(0,)) for each in ("min", "max"))
+        is_point = low.equals(high).cast(flat.dtype)
+        low, high = low - is_point, high + is_point
+    is_inside = (low <= flat) & (flat <= high)
+    scaled = ((flat - low) * bins / (high - low)).where(is_inside, 0)
+    places = scaled.cast(DType.I64).apply("minimum", bins - 1).where(is_inside, bins)
+    zeros = graph.tensor(0, DType.I64).broadcast((bins + 1,))
+    counts = scattering.put_jointly(zeros, 0, [places], zeros.like(1), "sum")
+    return counts.slice(0, 0, bins).cast(call.dtype)
+
+
 @rule(
     *("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"),
     ignores=["scale_grad_by_freq", "sparse", "include_last_offset"],

@@ -6,21 +6,8 @@ from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.sizes import Size, ceildiv, leaves
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.lanes import stride_along
-from meshloom.dialects.tir.terms import Apply, Load, Term, loads, sizes_in, walk
+from meshloom.dialects.tir.terms import Load, Term, loads, sizes_in
 from meshloom.passes.analysis.reindex import merge_axes
-
-_COSTLY = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "pow", "fmod"})
-_COSTLY_WEIGHT = 16
-
-
-def arithmetic(*roots: Term) -> int:
-    """About how many instructions the terms take."""
-    applied = (term for term in walk(*roots) if isinstance(term, Apply))
-    return sum(_COSTLY_WEIGHT if term.op in _COSTLY else 1 for term in applied)
-
-
-def is_costly(term: Term) -> bool:
-    return any(isinstance(each, Apply) and each.op in _COSTLY for each in walk(term))
 
 
 def strides(reads: Iterable[Load], axis: Axis, lanes: int) -> set[Size | None]:

@@ -29,6 +29,7 @@ from meshloom.dialects.tir.terms import (
     sizes_in,
     unwidened,
 )
+from meshloom.passes.analysis.cost import bytes_moved, flops
 from meshloom.passes.analysis.reindex import capped
 from meshloom.passes.analysis.structure import (
     Matmul,
@@ -57,7 +58,6 @@ from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.tiler import Tiler
 from meshloom.passes.schedule.tiling import Tiling
-from meshloom.passes.schedule.work import bytes_moved, flops
 
 _DEPTH = 256
 """A panel of this depth stays in the first cache while all the rows of a tile pass it."""

@@ -20,17 +20,17 @@ from meshloom.dialects.tir.terms import (
     transform,
     walk,
 )
+from meshloom.passes.analysis.cost import bytes_moved, flops, is_costly
 from meshloom.passes.analysis.reindex import merged_axis
 from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
 from meshloom.passes.fusion.inlining import height, one_range_each
-from meshloom.passes.schedule.cpu.accesses import is_costly, merge_while, strides
+from meshloom.passes.schedule.cpu.accesses import merge_while, strides
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.cpu.vectorize import reduction_lanes
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.row_launches import after_chunks
 from meshloom.passes.schedule.tiler import Tiler, Tiles
 from meshloom.passes.schedule.tiling import Tiling, cover, grid_axes, share, volume, widest
-from meshloom.passes.schedule.work import bytes_moved, flops
 
 _BUDGETS = (8192, 2048, 32768)
 """The points of one program, the default first."""

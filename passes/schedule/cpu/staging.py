@@ -18,13 +18,12 @@ from meshloom.dialects.tir.terms import (
     sizes_in,
     substitute_term,
 )
+from meshloom.passes.analysis.cost import arithmetic, bytes_moved, flops
 from meshloom.passes.analysis.reindex import reindexed
 from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
-from meshloom.passes.schedule.cpu.accesses import arithmetic
 from meshloom.passes.schedule.cpu.rows import launch_rows, write_rows
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiling import share
-from meshloom.passes.schedule.work import bytes_moved, flops
 
 _USUALLY_HELD, _MOST_HELD = 1 << 11, 1 << 16
 """The elements of padded planes in one program's scratch."""

@@ -23,7 +23,8 @@ from meshloom.dialects.tir.ops import FuncOp
 from meshloom.dialects.tir.reader import read_kernel
 from meshloom.dialects.tir.terms import Index, Load, sizes_in, walk
 from meshloom.dialects.tir.writer import write_kernel
-from meshloom.passes.schedule.cpu.accesses import arithmetic, strides
+from meshloom.passes.analysis.cost import arithmetic
+from meshloom.passes.schedule.cpu.accesses import strides
 
 _LONG = 64
 """From this length on, a contiguous reduction is vectorised along itself in any case."""

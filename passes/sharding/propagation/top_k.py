@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
@@ -16,8 +15,10 @@ from meshloom.core.layout import DimSplit, Layout, place
 from meshloom.core.placement import Partial, R, Shard
 from meshloom.core.sizes import Shape, Size
 from meshloom.dialects.dist import DistTensorType
-from meshloom.dialects.relax.operator import TensorOp, computes
+from meshloom.dialects.relax.marks import TOP_K
+from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
+from meshloom.dialects.relax.options import OptionsAttr
 from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.relax.sorting import Entries, Sorter
 from meshloom.dialects.relax.types import spec_of
@@ -39,20 +40,29 @@ class Selection(NamedTuple):
     largest: bool
 
 
-@lru_cache(maxsize=1 << 12)
-def _selection(kernel: Kernel) -> Selection | None:
-    """What it selects, if it is the kernel of `relax.topk`."""
-    if (len(kernel.inputs), [buffer.dtype for buffer in kernel.outputs]) != (1, [DType.I64]):
+def _selection(op: Operation) -> Selection | None:
+    """What it selects, if it is or was a `relax.topk` that does not keep whole rows."""
+    is_operator = isinstance(op, TensorOp) and op.OPERATOR.name == "topk"
+    given = op.properties["written_options"] if is_operator else op.attributes.get(TOP_K)
+    if not isinstance(given, OptionsAttr) or (len(op.operands), len(op.results)) != (1, 1):
         return None
-    rows, shape = kernel.inputs[0].shape, kernel.outputs[0].shape
-    found = (
-        Selection(axis, shape[axis], largest)
-        for axis in range(len(rows) if len(rows) == len(shape) else 0)
-        for largest in (True, False)
-        if rows[axis] != shape[axis]
-        and computes(kernel, "topk", shape=shape, axis=axis, largest=largest)
-    )
-    return next(found, None)
+    rows, shape = (spec_of(value).shape for value in (*op.operands, *op.results))
+    if len(dims := [d for d, (a, b) in enumerate(zip(rows, shape, strict=False)) if a != b]) != 1:
+        return None
+    return Selection(dims[0], shape[dims[0]], bool(given.data.values.get("largest", True)))
+
+
+def _takes_along(kernel: Kernel, axis: int) -> bool:
+    """Whether all that it does is to look its first operand up with its second, along the axis."""
+    if (
+        not kernel.is_flat
+        or len(kernel.body) != 1
+        or not (block := kernel.blocks[0]).defines_buffer
+    ):
+        return False
+    (rows, positions), i = kernel.inputs, block.target.index
+    is_whole = block.buffer.shape == positions.shape and not block.reduce
+    return is_whole and block.value is rows[(*i[:axis], positions[i], *i[axis + 1 :])]
 
 
 @dataclass(frozen=True)
@@ -168,7 +178,7 @@ def divided_selections(inferred: Inferred) -> dict[Operation, TopK]:
     """The ops that should not gather the rows that they select from."""
     found = {}
     for node in inferred.graph.nodes:
-        if node.kernel and (selection := _selection(node.kernel)):
+        if node.kernel and (selection := _selection(node.op)):
             (rows,) = node.operands
             if top := TopK.of(selection, inferred.layouts[rows], spec_of(rows).dtype):
                 found[node.op] = top
@@ -202,5 +212,5 @@ class SelectLocallyFirst(RewritePattern):
         return (
             isinstance(op, TensorOp | CallTIROp)
             and tuple(op.operands) == (rows, positions)
-            and computes(self.kernels.of(op), "take_along", axis=axis)
+            and _takes_along(self.kernels.of(op), axis)
         )

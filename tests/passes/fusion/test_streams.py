@@ -113,8 +113,14 @@ def test_memory_is_linear_in_the_length(name, target):
     check(SPELLINGS[name], target)
 
 
-@pytest.mark.parametrize("name", ["spelled out", "sinks first", "soft cap and ALiBi", "sigmoid"])
-def test_one_result_takes_one_pass_over_the_keys(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("spelled out", "sinks first", "soft cap and ALiBi", "sigmoid"),
+        *("log-sum-exp too", "from the log-sum-exp"),
+    ],
+)
+def test_all_results_take_one_pass_over_the_keys(name):
     inputs = tuple(torch.randn(HEADS, LENGTH, 16) for _ in range(3))
     with ml.compile(Function(SPELLINGS[name]).eval(), inputs, target="cpu") as program:
         assert program.report.launches == 1

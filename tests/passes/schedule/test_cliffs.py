@@ -1,0 +1,202 @@
+"""What can be counted in the scheduled program stays near what the source needs."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from targets import TRITON
+
+import meshloom as ml
+from meshloom.core.executable import Launch
+from meshloom.core.sizes import evaluate
+from meshloom.core.targets import Target
+from meshloom.dialects.tile import TileType
+from meshloom.driver.building import build_executable
+from meshloom.driver.pass_manager.pipeline import pipeline
+from meshloom.driver.pass_manager.runner import run_passes
+
+on_both = pytest.mark.parametrize("target", ["cpu", "cuda"])
+SMS = Target.named("cuda").gpu.processors
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function, *weights):
+        super().__init__()
+        self.function = function
+        self.weights = torch.nn.ParameterList(torch.empty(shape) for shape in weights)
+
+    def forward(self, x):
+        return self.function(*x, *self.weights)
+
+
+def traced(function, *inputs, weights=()):
+    inputs = [each if torch.is_tensor(each) else torch.empty(each) for each in inputs]
+    return ml.trace(Function(function, *weights).eval(), (inputs,))
+
+
+def indices(*shape):
+    return torch.empty(shape, dtype=torch.int64)
+
+
+class Counts:
+    """Of a program that is compiled and never run."""
+
+    def __init__(self, module, target):
+        executable = build_executable(module, Target.named(target))
+        launches = [step.kernel for step in executable.steps if isinstance(step, Launch)]
+        self.programs, self.flops, self.bytes = (
+            [evaluate(getattr(each, name), {}) for each in launches]
+            for name in ("programs", "flops", "bytes")
+        )
+        self.launches, self.arena = len(launches), evaluate(executable.arena_bytes, {})
+
+
+def scores(q, k):
+    return q @ k.mT / 8
+
+
+ATTENTIONS = {
+    "log-sum-exp": (lambda q, k, v: ((s := scores(q, k)).softmax(-1) @ v, s.logsumexp(-1)), 64),
+    "greatest score": (lambda q, k, v: ((s := scores(q, k)).amax(-1), s.softmax(-1) @ v), 64),
+    "sink": (lambda q, k, v: F.pad(scores(q, k), (0, 1)).softmax(-1)[..., :-1] @ v, 64),
+    "wide heads": (F.scaled_dot_product_attention, 320),
+}
+
+
+@on_both
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_multiplies_once_and_holds_no_scores(name, target):
+    function, width = ATTENTIONS[name]
+    counts = Counts(traced(function, *[(8, 2048, width)] * 3), target)
+    assert (counts.arena, counts.flops) == (0, [4 * 8 * 2048**2 * width])
+    assert sum(counts.bytes) <= 1.1 * 4 * (8 * 2048 * width * 4)
+    assert counts.programs[0] >= SMS
+
+
+@on_both
+def test_a_loss_holds_no_logits(target):
+    def loss(x, labels, weight):
+        return F.cross_entropy(x @ weight.T, labels)
+
+    counts = Counts(traced(loss, (2048, 256), indices(2048), weights=[(32000, 256)]), target)
+    assert counts.arena < 2048 * 32000 // 16 and sum(counts.flops) < 1.1 * 2 * 2048 * 256 * 32000
+
+
+LARGE = {
+    "cumsum": (lambda x: x.cumsum(1), (4096, 4096)),
+    "cumsum of columns": (lambda x: x.cumsum(0), (4096, 4096)),
+    "index_add": (lambda x, at, v: x.index_add(0, at, v), (32000, 512), indices(8192), (8192, 512)),
+    "histogram": (lambda x: torch.histc(x, 100, -3, 3), (1 << 22,)),
+    "softmax of columns": (lambda x: x.softmax(0), (4096, 512)),
+    "searchsorted": (torch.searchsorted, (1 << 19,), (1 << 19,)),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_the_heaviest_launch_fills_a_gpu(name):
+    counts = Counts(traced(*LARGE[name]), "cuda")
+    heavy = [
+        n for n, b in zip(counts.programs, counts.bytes, strict=True) if 4 * b >= max(counts.bytes)
+    ]
+    assert min(heavy) >= SMS
+
+
+@on_both
+def test_a_selective_scan_reads_only_its_inputs(target):
+    def selective_scan(x, dt, b, c, a):
+        decay, added = (dt[..., None] * a).exp(), (dt * x)[..., None] * b[:, None]
+        state, outputs = torch.zeros_like(a), []
+        for t in range(x.shape[0]):
+            state = decay[t] * state + added[t]
+            outputs.append(state @ c[t])
+        return torch.stack(outputs)
+
+    rows, narrow = [(2048, 1536)] * 2, [(2048, 16)] * 2
+    counts = Counts(traced(selective_scan, *rows, *narrow, weights=[(1536, 16)]), target)
+    assert counts.arena <= 2048 * 1536 * 4 and sum(counts.bytes) < 7 * 2048 * 1536 * 4
+    assert counts.launches <= 2 and counts.programs[-1] >= (SMS if target == "cuda" else 8)
+
+
+@on_both
+@pytest.mark.parametrize("turned", ["", "qkv", "k"])
+def test_siblings_merge_in_any_layout(turned, target):
+    def projected(x, *weights):
+        q, k, v = (x @ (w.T if n in turned else w) for n, w in zip("qkv", weights, strict=True))
+        return q * k + v
+
+    counts = Counts(traced(projected, (128, 512), weights=[(512, 512)] * 3), target)
+    assert [each for each in counts.flops if each] == [2 * 128 * 512 * 3 * 512]
+
+
+@on_both
+def test_a_grouped_convolution_between_transposes_multiplies_each_tap_once(target):
+    def positions(x, weight):
+        return F.gelu(F.conv1d(x.mT, weight, padding=64, groups=16)[..., :-1]).mT
+
+    counts = Counts(traced(positions, (1, 174, 768), weights=[(768, 48, 128)]), target)
+    assert 1 <= sum(counts.flops) / (2 * 174 * 768 * 48 * 128) < 1.05
+
+
+def costly(x):
+    return F.gelu(x).exp().sin()
+
+
+@on_both
+def test_a_costly_producer_is_not_repeated_for_each_tap(target):
+    def pooled(x):
+        return F.avg_pool1d(costly(x), 64, 1)
+
+    source = build_executable(traced(pooled, (64, 4096)), Target.named(target)).steps[-1].kernel
+    assert "gelu" not in source.name
+
+
+def test_a_costly_producer_is_not_repeated_for_each_tile_of_a_gemm():
+    def flops(before):
+        module = traced(lambda x, w: before(x) @ w, (2048, 1024), weights=[(1024, 4096)])
+        return [bool(each) for each in Counts(module, "cuda").flops]
+
+    assert flops(costly) == [False, True] and flops(torch.relu) == [True]
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_the_tiles_of_a_reduction_fit_the_registers(axis):
+    module = traced(lambda x: x.softmax(axis), (4096, 24, 512))
+    run_passes(pipeline(Target.named("cuda")), module)
+    types = (result.type for op in module.walk() for result in op.results)
+    assert max(math.prod(t.data.shape) for t in types if isinstance(t, TileType)) <= 32 * 4 * 32
+
+
+def windowed(q, k, v, _):
+    gap = torch.arange(q.shape[1])[:, None] + 330 - torch.arange(k.shape[1])
+    return F.scaled_dot_product_attention(q, k, v, (gap >= 0) & (gap < 50))
+
+
+def ragged(q, k, v, offsets):
+    """Each of the sequences attends to its own part of the packed keys."""
+    keys = torch.arange(k.shape[1])
+    is_own = (keys >= offsets[:-1, None, None]) & (keys < offsets[1:, None, None])
+    return scores(q, k).masked_fill(~is_own, -math.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("target", ["cpu", *TRITON])
+@pytest.mark.parametrize("function", [windowed, ragged])
+def test_hidden_keys_are_not_read(function, target):
+    """A NaN among the values shows in each row that sees it, and not if its tile is skipped."""
+    inputs = [torch.randn(2, 20, 16), *torch.randn(2, 1, 700, 16), torch.tensor([270, 300, 380])]
+    if function is windowed:
+        inputs[0] = inputs[0][:1]
+    wanted = function(*inputs)
+    inputs[2][:, :256] = inputs[2][:, 384:] = inputs[2][:, 299, 0] = math.nan
+    with ml.compile(Function(function).eval(), (inputs,), target=target) as program:
+        found = program(inputs)
+    torch.testing.assert_close(found[..., 1:], wanted[..., 1:])
+    assert found[0, :19, 0].isnan().all()
+
+
+@pytest.mark.parametrize("target", TRITON)
+def test_long_columns_are_reduced_in_chunks(target):
+    model, inputs = Function(lambda x: x.log_softmax(0)).eval(), [torch.randn(4100, 33)]
+    with ml.compile(model, (inputs,), target=target) as program:
+        assert program.report.launches == 3
+        torch.testing.assert_close(program(inputs), model(inputs))
