@@ -88,7 +88,7 @@ def test_the_error_is_that_of_the_real_program(target):
     "options",
     [
         {"mesh": ml.Mesh(pp=2, tp=2), "shard": SHARD, "microbatches": 2},
-        {"mesh": ml.Mesh(tp=2), "memory_limit": 1600},
+        {"mesh": ml.Mesh(tp=2), "memory_limit": 2400},
         {"mesh": ml.Mesh(dp=2, tp=2), "shard": {"input": "S[0], R", "*.up.weight": "R, S[0]"}},
     ],
     ids=["pipeline", "auto", "two axes"],

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from random_graphs import MESHES, placement
-from random_kernels import KernelDrawer
+from random_kernels import KernelDrawer, SweepDrawer
 from targets import on_triton
 
 import meshloom as ml
@@ -35,6 +35,21 @@ def check_kernel(seed, target):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_kernels(seed):
     check_kernel(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 10))
+def test_random_loops_that_are_sharded_along_their_steps(seed):
+    kernel, random = SweepDrawer(seed), np.random.default_rng(seed)
+    inputs = [random.uniform(-1, 1, kernel.shape(name)).astype("f") for name in "ab"]
+    options = {
+        "mesh": ml.Mesh(tp=2 + seed % 3),
+        "shard": dict.fromkeys(("[ab]", "output.0"), "S[0]"),
+    }
+    with ml.compile(parse(kernel.text()), target="numpy", **options) as program:
+        outputs = program(*inputs)
+    for output, wanted in zip(outputs, kernel.reference(inputs), strict=True):
+        is_defined = ~np.isnan(wanted)
+        np.testing.assert_allclose(output[is_defined], wanted[is_defined], rtol=1e-4, atol=1e-4)
 
 
 @on_triton
