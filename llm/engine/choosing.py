@@ -7,6 +7,8 @@ from meshloom.llm.sampling import Sampling
 from meshloom.runtime.arrays import Array
 
 _LOW = (1 << 32) - 1
+_NOISE_RANGE = 27
+"""Gumbel noise from 32 bits lies between -3.2 and 22.9."""
 
 
 def choose(scores: Array, sampling: Sampling, position: int, seed: int) -> int:
@@ -14,7 +16,7 @@ def choose(scores: Array, sampling: Sampling, position: int, seed: int) -> int:
     if not sampling.temperature:
         return int(scores.argmax())
     wide = scores.astype(np.float64)
-    ids = np.flatnonzero((wide >= _least(wide, sampling)) & (wide > -np.inf))
+    ids = np.flatnonzero(wide >= _least(wide, sampling))
     uniform = (_philox(ids, position, seed) + 0.5) / (_LOW + 1)
     return int(ids[(wide[ids] - sampling.temperature * np.log(-np.log(uniform))).argmax()])
 
@@ -30,7 +32,7 @@ def logprobs_of(logits: Array, token: int, alternatives: int) -> Logprobs:
 
 
 def _least(scores: Array, sampling: Sampling) -> float:
-    """The lowest score that top-k, then top-p, then min-p leave."""
+    """The lowest score that top-k, then top-p, then min-p leave, and that noise could lift."""
     least, best = -np.inf, scores.max()
     if sampling.top_k and sampling.top_k < len(scores):
         least = np.partition(scores, -sampling.top_k)[-sampling.top_k]
@@ -40,7 +42,7 @@ def _least(scores: Array, sampling: Sampling) -> float:
         least = falling[np.searchsorted(mass, sampling.top_p * mass[-1])]
     if sampling.min_p:
         least = max(least, best + sampling.temperature * np.log(sampling.min_p))
-    return float(least)
+    return float(max(least, best - _NOISE_RANGE * sampling.temperature))
 
 
 def _philox(ids: Array, position: int, seed: int) -> Array:

@@ -198,12 +198,27 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
     if (most := upper_bound(count)) is not None:
         _launch(out, sides, most, ())
         return
-    for least, limit in ((1, 1), (2, _FEW_ROWS)):
+    for limit, conditions in _few_rows(count, cpu):
         few = capped(sides.nest, sides.rows[-1:], limit)
         row = next(axis for axis in few.spatial if axis.var == sides.rows[-1].var)
-        conditions = ((least, count), (count, limit))
         _launch(out, sides._replace(nest=few, rows=(*sides.rows[:-1], row)), limit, conditions)
     _launch(out, sides, None, ((_FEW_ROWS + 1, count),))
+
+
+def _few_rows(count: Size, cpu: Cpu) -> list[tuple[int, Conditions]]:
+    """The most rows of each GEMV, and when it runs. A batch of sequences mostly has a few rows, so
+    it also gets a shorter register tile, for the counts at which that takes no more passes.
+    """
+    one, few = ((1, count), (count, 1)), ((2, count), (count, _FEW_ROWS))
+    if len(leaves(count)) < 2:
+        return [(1, one), (_FEW_ROWS, few)]
+    short = 2 * cpu.rows // 3
+    more, usual = ceildiv(count, short), ceildiv(count, cpu.rows)
+    return [
+        (1, one),
+        (2 * short, ((2, count), (count, 2 * short), (more, usual))),
+        (_FEW_ROWS, (*few, (usual + 1, more))),
+    ]
 
 
 def _after_staging(out: Launches, sides: _Sides) -> _Sides:
