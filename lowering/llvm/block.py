@@ -7,7 +7,7 @@ repeating its last point.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TypeAlias
@@ -21,6 +21,7 @@ from meshloom.dialects.tir.terms import (
     COMBINERS,
     Apply,
     Buffer,
+    Load,
     for_dtype,
     identity,
 )
@@ -38,7 +39,9 @@ _Step: TypeAlias = Callable[[RegisterTile, list[Value]], list[Value]]
 
 
 class BlockWriter:
-    """`ahead` says how many bytes early a reduction prefetches the vectors of a buffer."""
+    """`ahead` says how many bytes early a reduction prefetches the vectors of a buffer. `upcoming`
+    are loads that a later block will make, whose vectors are prefetched too.
+    """
 
     def __init__(
         self,
@@ -48,10 +51,11 @@ class BlockWriter:
         spare: Value,
         outer: Ranges,
         ahead: Mapping[Buffer, int],
+        upcoming: Sequence[Load] = (),
     ) -> None:
         self.block, self.b, self.indices, self._outer = block, indices.b, indices, outer
         self._memory = Memory(indices, pointers, spare, outer + block.axes)
-        self._ahead = ahead
+        self._ahead, self._upcoming = ahead, upcoming
         self._vector = next((name for name, _ in block.vectorize), None)
         self._lanes = next((lanes for _, lanes in block.vectorize), 1)
         self._unroll = dict(block.unroll)
@@ -138,6 +142,7 @@ class BlockWriter:
         if block.reduce:
             values = self._reduced(tile)
         else:
+            self._prefetch(tile, known)
             values = [known.value(block.value, point) for point in tile.points]
         if block.accumulate:
             before = (known.value(block.target, point) for point in tile.points)
@@ -171,7 +176,7 @@ class BlockWriter:
 
         def step(inner: RegisterTile, sums: list[Value]) -> list[Value]:
             known = self._values(inner)
-            self._prefetch(inner)
+            self._prefetch(inner, known)
             for n, point in enumerate(inner.points):
                 old = sums[slot := n % len(sums)]
                 sums[slot] = b.splat(self._taken_in(old, known, point), lanes)
@@ -197,15 +202,19 @@ class BlockWriter:
             value = self._combined(*halves)
         return self._combined(self.b.extract(value, 0), self.b.extract(value, 1))
 
-    def _prefetch(self, tile: RegisterTile) -> None:
-        """Once for each cache line that the tile reads of such a buffer."""
-        for read in self.block.reads:
-            if not self._ahead.get(read.buffer) or read.operands:
-                continue
-            offset, lines = flat_offset(read, self._memory.ranges), {}
+    def _prefetch(self, tile: RegisterTile, known: TileValues) -> None:
+        """Once for each cache line that the tile would read."""
+        streamed = (read for read in self.block.reads if self.block.reduce and not read.operands)
+        wanted = {read: ahead for read in streamed if (ahead := self._ahead.get(read.buffer))}
+        for read, ahead in (wanted | dict.fromkeys(self._upcoming, 0)).items():
+            offset, size, lines = flat_offset(read, self._memory.ranges), read.dtype.itemsize, {}
             for point in tile.points:
-                if (found := strided(point[offset], point.lanes)) and found.stride == 1:
-                    near = dict(terms(found.start)).get((), 0)
-                    lines[found.start - near, near * read.dtype.itemsize // _CACHE_LINE] = point
-            for point in lines.values():
-                self._memory.prefetch(read, point, self._ahead[read.buffer])
+                found, data = strided(point[offset], point.lanes), known.data(read, point)
+                if not found or found.stride == 0 or any(each.lanes > 1 for each in data):
+                    continue
+                for lane in range(1 if found.stride == 1 else 0 if ahead else point.lanes):
+                    start = found.start + lane * found.stride
+                    near = dict(terms(start)).get((), 0)
+                    lines[start - near, near * size // _CACHE_LINE] = start + ahead // size, data
+            for place in lines.values():
+                self._memory.prefetch(read, *place)

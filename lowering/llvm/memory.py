@@ -95,10 +95,9 @@ class Memory:
         else:
             b.effect(b.call_text(_masked(b, "store", value), "void", (value, pointer, mask)))
 
-    def prefetch(self, access: Load, point: Point, ahead: int) -> None:
-        """Asks for the cache line that many bytes on. That is harmless outside any buffer."""
-        start, _ = self._layout(access, point, ())
-        pointer = self._pointer(access, start + ahead // access.dtype.itemsize, (), None, None)
+    def prefetch(self, access: Load, offset: Size, data: Sequence[Value]) -> None:
+        """Asks for the cache line at this offset. That is harmless outside any buffer."""
+        pointer = self._pointer(access, offset, data, None, None)
         options = [constant(n, "i32") for n in (0, 3, 1)]
         self.b.effect(self.b.call_text("llvm.prefetch.p0", "void", (pointer, *options)))
 

@@ -10,7 +10,7 @@ from meshloom.core.errors import CompileError
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size, ceildiv, in_order, product
 from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement, buffers_used
-from meshloom.dialects.tir.terms import Buffer
+from meshloom.dialects.tir.terms import Buffer, Load, substitute_term
 from meshloom.lowering.llvm.block import BlockWriter
 from meshloom.lowering.llvm.builder import Builder, Value, constant
 from meshloom.lowering.llvm.indices import Indices
@@ -85,7 +85,10 @@ class _Launch:
         elif isinstance(statement, Block):
             assert self.loop.grid
             ahead = dict.fromkeys(self.kernel.inputs, self.loop.grid.prefetch)
-            BlockWriter(statement, self.indices, self.pointers, self._memory, ranges, ahead).write()
+            places = self.indices, self.pointers, self._memory
+            BlockWriter(
+                statement, *places, ranges, ahead, self._upcoming(statement, ranges)
+            ).write()
         else:
             element = memory_type(statement.source.dtype)
             value = b.emit(
@@ -95,6 +98,16 @@ class _Launch:
             value = value if element == "i64" else b.convert("sext", value, "i64")
             value = b.intrinsic("smin", value, self.indices.scalar(statement.limit))
             self.indices.names[statement.var] = b.intrinsic("smax", value, 0)
+
+    def _upcoming(self, block: Block, ranges: Ranges) -> list[Load]:
+        """With several stages, what the block reads of the arguments in its loop's next trip."""
+        assert self.loop.grid
+        if self.loop.grid.stages == 1 or ranges[-1:] == self.loop.axes[-1:]:
+            return []
+        trip, given = ranges[-1].var, self.kernel.parameters
+        moving = (read for read in block.reads if read.buffer in given and trip in read.leaves)
+        later = (substitute_term(read, {trip: trip + 1}) for read in moving)
+        return [read for read in later if isinstance(read, Load)]
 
     def _loops(self, loop: Loop, position: int, ranges: Ranges) -> None:
         if position == len(loop.axes):

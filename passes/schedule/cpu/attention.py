@@ -43,11 +43,11 @@ def _launch(out: Launches, nest: Block, conditions: Conditions) -> None:
     whole |= {axis.var: even_tile(axis.extent, _WIDEST, 32) for axis in match.widths}
     whole[match.keys.var] = cover(match.keys, _KEYS)
     tiles = head_tiles(match) | {name: max(tile, 2) for name, tile in whole.items()}
+    # A few queries do so little with a tile of keys that they would wait for the next.
+    grid = Grid(reversed=is_causal, stages=2 if has_at_most(match.queries, _QUERIES[0]) else 1)
     tilings = []
     for count in _QUERIES:
         own = {axis.var: even_tile(axis.extent, count, rows) for axis in widest(match.queries)}
         is_shared = (most_points(match.queries) or count) > rows
-        tilings.append(
-            Tiling(tiles | own, Grid(reversed=is_causal), staging="both" if is_shared else "keys")
-        )
+        tilings.append(Tiling(tiles | own, grid, staging="both" if is_shared else "keys"))
     write_attention(out, nest, out.choose(tilings, conditions), conditions)
