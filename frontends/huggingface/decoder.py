@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from xdsl.dialects import func
+from xdsl.rewriter import Rewriter
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import substitute, symbol
 from meshloom.dialects.relax.function import REQUIRES, entry_function, parameters, update_signature
-from meshloom.dialects.relax.types import SizesAttr
+from meshloom.dialects.relax.operator import build, producer
+from meshloom.dialects.relax.types import SizesAttr, spec_of
 from meshloom.frontends.huggingface.cache import StepCache, is_index
 from meshloom.frontends.huggingface.calling import crossed_with, logits_of
 from meshloom.frontends.huggingface.crossing import Crossed
@@ -93,10 +95,25 @@ def import_decoder(
     function, repeats = entry_function(imported.module), model.survey.repeats
     _check_sizes(function, model, context)
     fill_in(function, repeats, {path: _counterparts(model, path, imported) for path in repeats})
+    _slice_scored_tokens(function)
     add_selection(imported.module, sampling, truncating=sampling)
     weights = {**imported.weights, **model.computed}
     _drop_weights(function, keep={*weights, *model.stored_shapes})
     return replace(imported, weights=weights, aliases=model.stored.aliases)
+
+
+def _slice_scored_tokens(function: func.FuncOp) -> None:
+    """They are traced as a lookup, through which the last norm would not fuse with the logits."""
+    scored = symbol("scored")
+    for op in list(function.body.block.ops):
+        if (take := op.results and producer(op.results[0], "take")) and (
+            spec_of(take.inputs[1]).shape == (scored,)
+        ):
+            tokens, shape = take.inputs[0], spec_of(take.result).shape
+            start = spec_of(tokens).shape[1] - scored
+            last = build("slice", tokens, shape=shape, axis=1, start=start)
+            last.location = take.location
+            Rewriter.replace_op(take, last)
 
 
 def _check_sizes(function: func.FuncOp, model: CausalModel, context: int) -> None:

@@ -118,40 +118,46 @@ def _likely(graph: _Ending, logits: SSAValue, temperature: SSAValue) -> SSAValue
     At a temperature of 0 the odds are NaN, which leaves the most likely token.
     """
     emit, each = graph.emit, spec_of(temperature).shape
-    distance = emit("subtract", emit("max", logits, axes=(1,), keepdims=True), logits)
-    steps = emit("multiply", emit("log", emit("add", distance, 1)), _KEY_STEPS)
-    keys = emit("cast", steps, dtype=DType.I64)
+
+    def distances(limit: SSAValue) -> SSAValue:
+        """From the greatest logit. They depend on the limit, so without one none is computed."""
+        own = emit("where", emit("equal", limit, limit), logits, 0)
+        return emit("subtract", emit("max", own, axes=(2,), keepdims=True), own)
+
+    top_k, top_p = (
+        graph.optional("top_k", each, DType.I64),
+        graph.optional("top_p", each, DType.F64),
+    )
     one = emit("constant", shape=(), dtype=DType.I64, values=(1,))
-    in_top_k = _within(graph, keys, one, graph.optional("top_k", each, DType.I64))
+    in_top_k, distance = _within(graph, distances(top_k), one, top_k), distances(top_p)
     odds = emit("exp", emit("negative", emit("divide", distance, temperature)))
     odds = emit("where", in_top_k, odds, 0)
-    total = emit("sum", odds, axes=(1,), keepdims=True)
-    mass = emit("multiply", total, graph.optional("top_p", each, DType.F64))
-    return emit("and", in_top_k, _within(graph, keys, odds, mass))
+    mass = emit("multiply", emit("sum", odds, axes=(2,), keepdims=True), top_p)
+    return emit("and", in_top_k, _within(graph, distance, odds, mass))
 
 
-def _within(graph: _Ending, keys: SSAValue, weights: SSAValue, budget: SSAValue) -> SSAValue:
-    """Whether the weights of the smaller keys in its row sum to less than the optional `budget`.
+def _within(graph: _Ending, distances: SSAValue, weights: SSAValue, budget: SSAValue) -> SSAValue:
+    """Whether the weights of the nearer tokens in its row sum to less than the optional `budget`.
 
-    A sort would take far longer than finding the greatest such key a digit at a time. Each round
-    has evenly spaced candidates, of which the first is known to be within the budget.
+    Distances become integer keys. A sort would take far longer than finding the greatest such key
+    a digit at a time. Each round has evenly spaced candidates, of which the first is known to be
+    within the budget.
     """
     emit, base = graph.emit, 1 << _DIGIT_BITS
+    steps = emit("multiply", emit("log", emit("add", distances, 1)), _KEY_STEPS)
+    keys = emit("cast", steps, dtype=DType.I64)
 
     def per_candidate(x: SSAValue) -> SSAValue:
         shape = spec_of(x).shape
         return emit("reshape", x, shape=(*shape[:-1], 1, *shape[-1:]))
 
-    shape = (spec_of(budget).shape[0], spec_of(keys).shape[0], 1)
+    shape = (*spec_of(keys).shape[:2], 1)
     budget, digits = (
         emit("broadcast", budget, shape=shape),
         emit("arange", shape=(base,), dtype=DType.I64),
     )
     first = emit("multiply", digits, 1 << (_KEY_BITS - _DIGIT_BITS))
-    # They depend on the budget, so that without one not even the first round is computed.
-    candidates = emit(
-        "multiply", first, emit("cast", emit("equal", budget, budget), dtype=DType.I64)
-    )
+    candidates = emit("broadcast", first, shape=(*shape[:2], base))
     row, weights = per_candidate(keys), per_candidate(weights)
     for _ in range(_KEY_BITS // _DIGIT_BITS):
         column = emit("reshape", candidates, shape=(*shape[:2], base, 1))
@@ -161,4 +167,4 @@ def _within(graph: _Ending, keys: SSAValue, weights: SSAValue, budget: SSAValue)
         low, high = (emit("slice", candidates, shape=shape, axis=2, start=n) for n in (0, 1))
         spacing = emit("floor_divide", emit("subtract", high, low), base)
         candidates = emit("add", found, emit("multiply", digits, spacing))
-    return emit("less_equal", keys, emit("min", found, axes=(0,)))
+    return emit("min", emit("less_equal", keys, found), axes=(0,))

@@ -5,9 +5,9 @@ needs them, no part depends on another, and all can share a launch.
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 
-from meshloom.core.bounds import Axis, Ranges
+from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import product, var
@@ -24,7 +24,8 @@ from meshloom.dialects.tir.terms import (
 )
 from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.nests import nests, parts
-from meshloom.passes.analysis.structure import matmuls, used_by
+from meshloom.passes.analysis.structure import matmuls
+from meshloom.passes.fusion.inlining import inline
 
 
 @dataclass(frozen=True)
@@ -42,24 +43,32 @@ class MultiOutput:
 
 def updated_rows(block: Block) -> Ranges | None:
     """If it overwrites whole slices of its buffer at indices that are data, the axes of those."""
-    if len(block.target.operands) != 1 or block.reduce or block.accumulate:
+    if not (places := block.target.operands) or block.reduce or block.accumulate:
         return None
-    rows = used_by(block.target.operands[0], block.spatial)
+    rows = tuple(
+        axis
+        for axis in block.spatial
+        if any(axis.var in place.leaves for place in places)
+        or (axis.extent == 1 and axis.var not in block.target.leaves)
+    )
     return rows if _as_written(block, rows).defines_buffer else None
 
 
 def _as_written(update: Block, rows: Ranges) -> Block:
     """The whole buffer as it is after the update's first row."""
-    (place,), shape = update.target.operands, update.buffer.shape
-    slot = Axis(var("slot.any"), shape[update.target.index.index(place)])
-    element = update.buffer[tuple(slot.var if e is place else e for e in update.target.index)]
 
     def first(term: Term) -> Term:
         return substitute_term(term, {axis.var: 0 for axis in rows})
 
-    written = apply("eq", index_value(slot.var), cast(first(place), DType.I64))
-    axes = (*(axis for axis in update.spatial if axis not in rows), slot)
-    return Block(axes, element, select(written, first(update.value), element))
+    axes = [axis for axis in update.spatial if axis not in rows]
+    index, matches = list(update.target.index), []
+    for dim, place in enumerate(update.target.index):
+        if isinstance(place, Term):
+            axes.append(slot := Axis(var(f"slot.{dim}"), update.buffer.shape[dim]))
+            matches.append(apply("eq", index_value(slot.var), cast(first(place), DType.I64)))
+            index[dim] = slot.var
+    element, written = update.buffer[tuple(index)], reduce(partial(apply, "and"), matches)
+    return Block(tuple(axes), element, select(written, first(update.value), element))
 
 
 def _without_reading(main: Kernel, sides: list[Kernel]) -> Kernel | None:
@@ -76,16 +85,28 @@ def _without_reading(main: Kernel, sides: list[Kernel]) -> Kernel | None:
         copy = copies[last.buffer] = replace(last.buffer, name=name(last.buffer.name))
         body += [*steps, replace(last, target=copy[last.target.index])]
     scratch = (*(b for part in (*sides, main) for b in part.scratch), *copies.values())
-    return replace(main, body=(*body, *main.with_buffers(copies).body), scratch=scratch)
+    whole = replace(main, body=(*body, *main.with_buffers(copies).body), scratch=scratch)
+    # A paged cache is read at the indices in its page table.
+    paged = {r.buffer for b in whole.blocks for r in b.reads if r.operands} & {*copies.values()}
+    return inline(whole, lambda block, _: block.buffer in paged, through_data=True)
+
+
+def _has_a_row_for_each_token(update: Block, attention: Attention) -> bool:
+    """Whether it writes one row where attention has one query for each head: a row in all, or for
+    each query, or for each query of each sequence in a batch of any size.
+    """
+    if (rows := updated_rows(update)) is None:
+        return False
+    free = (axis.extent for axis in attention.scored if upper_bound(axis.extent) is None)
+    tokens = (1, product(free), *(axis.extent for axis in attention.queries))
+    return product(axis.extent for axis in rows) in tokens
 
 
 def _gains(found: MultiOutput) -> bool:
     """Whether the recomputation leaves the main nest its structure, and so its speed."""
     if attention := Attention.match(found.main):
-        tokens = (1, *(axis.extent for axis in attention.queries))
-        updates = list(map(updated_rows, found.sides))
         return Attention.match(found.alone) is not None and all(
-            rows is not None and product(axis.extent for axis in rows) in tokens for rows in updates
+            _has_a_row_for_each_token(side, attention) for side in found.sides
         )
     before, after = matmuls(found.main), matmuls(found.alone)
     results = {side.buffer for side in found.sides}

@@ -42,7 +42,7 @@ def launch_attention(out: Launches, work: MultiOutput) -> None:
     count, length = (product(axis.extent for axis in axes) for axes in (free, tokens))
     updates = [axis for side in work.sides for axis in updated_rows(side) or ()]
     one_row = all(
-        has_at_most((axis,), 1) or axis.extent in (each.extent for each in tokens)
+        has_at_most((axis,), 1) or axis.extent in (count, *(each.extent for each in free))
         for axis in updates
     )
     single, few = capped(work.main, free, 1), capped(work.alone, free, 1)

@@ -44,9 +44,13 @@ def _would_idle(nest: Block, gpu: Gpu) -> bool:
     """Whether the rows are long, and may be too few to keep the GPU busy. If they turn out to be
     many, chunks cost little: such rows would not stay in the cache between reductions anyway.
     """
-    lengths = (most_points(term.axes) or 0 for term in reductions(nest.value))
-    long = min(lengths, default=0) >= _LONG_ROW
-    return long and (most_points(grid_axes(nest)) or 0) <= gpu.processors // 4
+    rows, lengths = grid_axes(nest), [most_points(term.axes) for term in reductions(nest.value)]
+    # Every program repeats a reduction that is not cut into chunks.
+    if not lengths or any(n is None or _CHUNK < n < _LONG_ROW for n in lengths):
+        return False
+    after = most_points(tuple(axis for axis in nest.spatial if axis not in rows))
+    long = any((length or 0) >= _LONG_ROW for length in (*lengths, after))
+    return long and (most_points(rows) or 0) <= gpu.processors // 4
 
 
 def _chunk_of_columns(out: Launches, nest: Block) -> int | None:
@@ -84,10 +88,13 @@ def after_chunks(
     least: int = _CHUNK,
 ) -> Block:
     """Each reduction gets a launch over chunks of the rows. What reads it combines the chunks.
-    `cut` picks the axis to divide, into chunks of at `least` so many points.
+    `cut` picks the axis to divide, into chunks of at `least` so many points. A shorter reduction
+    stays where it is.
     """
     combined: dict[Term, Term] = {}
     for term in reductions(nest.value):
+        if (most_points(term.axes) or 0) <= least:
+            continue
         (axis,) = cut(term.axes)
         length = upper_bound(axis.extent) or 1
         size = power_of_two(length // min((most_points(term.axes) or 0) // least, _MOST_CHUNKS))

@@ -74,6 +74,50 @@ def test_sharded_by_batch(target, workers):
     compare(Cached(3, 4, 2, 70), [[0], [69], [1]], target, **options)
 
 
+class Paged(nn.Module):
+    """Six pages of four tokens."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.zeros(6, 2, 4, 16))
+
+    def forward(self, x, positions, table):
+        q, k, v = x.split((4, 2, 2), 1)
+        pages, held = table.gather(1, positions // 4), []
+        for cache, new in ((self.keys, k.tanh()), (self.values, v)):
+            cache[pages, :, positions % 4] = new.transpose(1, 2)
+            rows = cache.index_select(0, table.flatten()).unflatten(0, table.shape)
+            held.append(rows.transpose(1, 2).flatten(2, 3))
+        mask = torch.arange(12) <= positions[:, None, :, None]
+        return nn.functional.scaled_dot_product_attention(q, *held, mask, enable_gqa=True)
+
+
+@on_every_target
+def test_a_paged_cache_is_written_where_one_token_attends(target):
+    first, second = [5, 0, 2], [5, 3, 1]
+    steps = [
+        ([[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]], [first, [4, 3, 1]]),
+        ([[5]], [first]),
+        # Its place in its page is also one of the shared page, and of a page that it does not have.
+        ([[5]], [second]),
+        ([[6], [10]], [first, second]),
+        ([[11]], [second]),
+        ([[0]], [[4, 4, 4]]),
+    ]
+    generator, peer = torch.Generator().manual_seed(0), Paged()
+    calls = [
+        (torch.randn(len(at), 8, len(at[0]), 16, generator=generator), *map(torch.tensor, (at, t)))
+        for at, t in steps
+    ]
+    dynamic = {"x": {0: "batch", 2: "n"}, "positions": {0: "batch", 1: "n"}, "table": {0: "batch"}}
+    with ml.compile(Paged().eval(), calls[0], dynamic=dynamic, target=target) as program:
+        for call in calls:
+            torch.testing.assert_close(program(*call), peer(*call), atol=2e-5, rtol=0)
+        attending = [k for k in program.report.kernels if "attention" in k.name]
+    assert attending and all("update" in kernel.name for kernel in attending)
+
+
 class Slots(nn.Module):
     def __init__(self, write):
         super().__init__()

@@ -9,6 +9,7 @@ from targets import on_every_target, on_triton
 
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import symbol
+from meshloom.driver.building import build_executable
 from meshloom.passes.schedule import choices, schedule_kernels
 from meshloom.runtime.targets import devices
 
@@ -146,3 +147,18 @@ def test_long_rows_of_any_number_share_launches_where_reductions_are_independent
     x = g.input("x", N, 33_000, values=g.random.integers(-99, 99, (2, 33_000)))
     span = g.subtract(g.max(x, axes=(1,)), g.min(x, axes=(1,)))
     assert check(g, span, target=target).launches == 2
+
+
+@on_triton
+def test_a_short_reduction_keeps_no_long_row_in_one_program(target):
+    def built():
+        g = Graph()
+        x = g.input("x", 1, 33_000, values=g.random.integers(-99, 99, (1, 33_000)))
+        few = g.input("few", 1, 3)
+        shifted = g.subtract(x, g.max(few, axes=(1,), keepdims=True))
+        return g, shifted, g.add(g.sum(x, axes=(1,)), g.min(few, axes=(1,)))
+
+    check(*built(), target=target)
+    g, *results = built()
+    steps = build_executable(g.module(*results), target).steps
+    assert [step.kernel.programs > 8 for step in steps] == [True, True, False]
