@@ -14,8 +14,9 @@ import numpy as np
 from meshloom.core.errors import CompileError
 from meshloom.driver.reference.random_draws import evaluate
 from meshloom.frontends.builder.arithmetic import shape_from
+from meshloom.frontends.builder.draws import generator_named
 from meshloom.frontends.builder.graphs import Tensor
-from meshloom.frontends.builder.random import RANDOM, generator_named
+from meshloom.frontends.builder.random import RANDOM
 
 __all__ = ["bits", "normal", "split", "uniform"]
 

@@ -37,7 +37,11 @@ def call_of(inputs: Any, signature: inspect.Signature) -> tuple[Sequence[Any], M
     if inputs is None or isinstance(inputs, tuple | list):
         return inputs or (), {}
     if isinstance(inputs, Mapping):
-        is_named = not signature.parameters.keys().isdisjoint(inputs)
+        # A wrapper's `forward(*args, **kwargs)` names no argument, and passes any on.
+        is_open = all(
+            p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()
+        )
+        is_named = is_open or not signature.parameters.keys().isdisjoint(inputs)
         if (is_named and _binds(signature, (), inputs)) or not _binds(signature, (inputs,), {}):
             return (), dict(inputs)
     return (inputs,), {}

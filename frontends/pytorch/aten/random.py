@@ -1,13 +1,19 @@
 """Dropout and the other random ops, which only a training step has a key for."""
 
 import math
+from functools import partial
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
+from meshloom.core.precision import Rule
 from meshloom.core.sizes import Shape
-from meshloom.frontends.builder.random import RANDOM
+from meshloom.dialects.relax.defined import Definition
+from meshloom.frontends.builder.draws import random
+from meshloom.frontends.builder.kernels import from_function
 from meshloom.frontends.graph import Operand, Value
 from meshloom.frontends.pytorch.table import Call, rule
+
+_RANDOM = Definition("random", partial(from_function, random), Rule.of("never"))
 
 _SATURATION = 1.7580993408473766
 """What SELU gives for minus infinity, negated. Alpha dropout puts that in place of zero."""
@@ -20,7 +26,7 @@ def _draw(call: Call, kind: str, shape: Shape) -> Value:
     if call.keys is None:
         raise ModelError("it has no key; draw from meshloom.random instead")
     options = {"shape": shape, "kind": kind, "generator": "threefry"}
-    (drawn,) = call.graph.call(RANDOM.definition, [next(call.keys)], options)
+    (drawn,) = call.graph.call(_RANDOM, [next(call.keys)], options)
     return drawn
 
 

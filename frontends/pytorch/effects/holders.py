@@ -101,7 +101,7 @@ def holders_of(value: Any) -> Iterator[Holder]:
             yield _fixed(dict(enumerate(value.__bases__)))
         return
     if _has_attributes(value):
-        if hasattr(value, "__dict__"):
+        if isinstance(getattr(value, "__dict__", None), dict):
             yield _mapping(vars(value), "{path}.{key}")
         if slots := _slots(kind):
             yield _attributes(value, slots, "{path}.{key}")
