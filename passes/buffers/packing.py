@@ -4,17 +4,18 @@ A packing is an order. Each extent rests on the highest earlier one that is live
 which keeps them apart for any sizes. The order is sought with numbers; the offsets are formulas.
 """
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate, combinations, islice
 from operator import ge
 from typing import NamedTuple, TypeAlias
 
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.executable import ALIGNMENT
-from meshloom.core.sizes import Call, Expr, Size, atoms, ceildiv, evaluate, maximum, total
+from meshloom.core.sizes import Call, Expr, Size, atoms, ceildiv, evaluate, maximum, terms, total
 
 _GOOD_ENOUGH = 1.02
 """The search stops at an arena of this many times the live bytes."""
@@ -30,6 +31,9 @@ _MOST_CALLS = 4
 """Each quotient, `min` or `max` multiplies the cases of a proof. Two stacks that differ by more
 than these are compared a size at a time.
 """
+
+_MOST_PROVED = 32
+"""With more extents live at once, as before a backward pass, proofs would take too long."""
 
 _Stack: TypeAlias = Counter[Size]
 """Sizes that lie one on another."""
@@ -127,6 +131,12 @@ class _Search:
         return ends
 
 
+def _as_multiple(size: Size) -> _Stack:
+    """Sizes that differ by a factor then compare without a proof."""
+    factor = math.gcd(*(coefficient for _, coefficient in terms(size)))
+    return Counter({size // factor: factor} if factor else {})
+
+
 def _height(stack: _Stack) -> Size:
     return total(size * count for size, count in stack.items())
 
@@ -153,27 +163,31 @@ def _reaches(high: _Stack, low: _Stack, values: _Values) -> bool:
     return True
 
 
-def _highest(stacks: Iterable[_Stack], values: _Values) -> list[_Stack]:
+def _highest(stacks: Iterable[_Stack], values: _Values, proves: bool) -> list[_Stack]:
     """Without those that another provably reaches."""
+    reaches = partial(_reaches, values=values) if proves else ge
     kept: list[_Stack] = []
-    for stack in {_height(stack): stack for stack in stacks}.values():
-        if not any(_reaches(old, stack, values) for old in kept):
-            kept = [*(old for old in kept if not _reaches(stack, old, values)), stack]
+    for stack in {frozenset(stack.items()): stack for stack in stacks}.values():
+        if not any(reaches(old, stack) for old in kept):
+            kept = [*(old for old in kept if not reaches(stack, old)), stack]
     return kept or [Counter()]
 
 
-def _bounded(stacks: list[_Stack], values: _Values) -> list[_Stack]:
+def _bounded(stacks: list[_Stack], values: _Values, most: int) -> list[_Stack]:
     """Few stacks that reach all of these. Those are joined whose union stands out least."""
 
-    def excess(stack: _Stack) -> float:
-        pairs = zip(_heights(stack, values), tops, strict=True)
-        return max(height / max(top, 1) for height, top in pairs)
+    def excess(stack: _Stack) -> list[float]:
+        ratios = [h / max(top, 1) for h, top in zip(_heights(stack, values), tops, strict=True)]
+        return [max(ratios), sum(ratios)]
 
     tops = list(map(max, zip(*(_heights(stack, values) for stack in stacks), strict=True)))
-    while len(stacks) > _MOST_STACKS:
-        a, b = min(combinations(stacks, 2), key=lambda pair: excess(pair[0] | pair[1]))
-        stacks = [a | b, *(each for each in stacks if each is not a and each is not b)]
-    return stacks
+    kept: list[_Stack] = []
+    for stack in stacks:
+        kept.append(stack)
+        if len(kept) > most:
+            a, b = min(combinations(kept, 2), key=lambda pair: excess(pair[0] | pair[1]))
+            kept = [a | b, *(each for each in kept if each is not a and each is not b)]
+    return kept
 
 
 def _formula(stacks: Sequence[_Stack]) -> Size:
@@ -189,14 +203,31 @@ def pack(extents: Sequence[Extent], samples: Sequence[Mapping[Expr, int]]) -> li
     if not extents:
         return [0]
     sizes = [aligned(extent.nbytes) for extent in extents]
-    values = [{size: max(evaluate(size, sample), 0) for size in {*sizes}} for sample in samples]
+    proves = live_peak(extents, [1] * len(extents)) <= _MOST_PROVED
+    own = {size: Counter([size]) if proves else _as_multiple(size) for size in sizes}
+    known = {*own, *(size for stack in own.values() for size in stack)}
+    values = [{size: max(evaluate(size, sample), 0) for size in known} for sample in samples]
     search = _Search(extents, list(dict.fromkeys(tuple(map(v.__getitem__, sizes)) for v in values)))
+    most = _MOST_STACKS if proves else _MOST_STACKS // 2
+    order = search.best()
+    place = {extent: position for position, extent in enumerate(order)}
+    ends: list[list[_Stack]] = []
+    buried: list[int] = []
+
+    def resting_on(positions: Iterable[int]) -> list[_Stack]:
+        """`buried` gets a bit for each extent below. Only the uppermost of them can decide."""
+        below, uppermost = 0, []
+        for position in sorted(positions, reverse=True):
+            if not below >> position & 1:
+                below |= buried[position] | 1 << position
+                uppermost.append(position)
+        buried.append(below)
+        stacks = (stack for position in reversed(uppermost) for stack in ends[position])
+        return _bounded(_highest(stacks, values, proves), values, most)
+
     starts: list[Size] = [0] * len(extents)
-    ends: dict[int, list[_Stack]] = {}
-    for new in search.best():
-        under = (stack for old in search.neighbours[new] for stack in ends.get(old, ()))
-        below = _bounded(_highest(under, values), values)
-        starts[new] = _formula(below)
-        ends[new] = [stack + Counter([sizes[new]]) for stack in below]
-    top = _highest((stack for each in ends.values() for stack in each), values)
-    return [*starts, _formula(_bounded(top, values))]
+    for position, new in enumerate(order):
+        under = resting_on(at for old in search.neighbours[new] if (at := place[old]) < position)
+        starts[new] = _formula(under)
+        ends.append([stack + own[sizes[new]] for stack in under])
+    return [*starts, _formula(resting_on(range(len(order))))]
