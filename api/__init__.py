@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from meshloom.llm.generator import Generator
     from meshloom.loading import load
     from meshloom.runtime.weights.user_steps import register_step
+    from meshloom.trainers import compile_training
+    from meshloom.training.trainer import Trainer
     from meshloom.verifying import verify
 
 __all__ = [
@@ -29,8 +31,10 @@ __all__ = [
     "PassContext",
     "Precision",
     "Program",
+    "Trainer",
     "compile",
     "compile_generator",
+    "compile_training",
     "first_difference",
     "load",
     "register_step",
@@ -44,6 +48,8 @@ _LAZY = {
     "trace": "compiler",
     "compile_generator": "generation",
     "Generator": "llm.generator",
+    "compile_training": "trainers",
+    "Trainer": "training.trainer",
     "load": "loading",
     "Precision": "core.precision",
     "Program": "inspection.program",

@@ -250,6 +250,13 @@ class Executable:
         return leaves(*(size for port in self.inputs for size in port.layout.shape))
 
     @cached_property
+    def residents(self) -> tuple[Weight, ...]:
+        """All that stays on the workers: the weights, then each state as if it were one."""
+        dtypes = (self.tensors[port.tensor].dtype for port in self.states)
+        pairs = zip(self.states, dtypes, strict=True)
+        return (*self.weights, *(Weight(Read(p.name, p.layout, d), p.tensor) for p, d in pairs))
+
+    @cached_property
     def is_pipeline(self) -> bool:
         return any(tensor.stages for tensor in self.tensors)
 

@@ -53,6 +53,11 @@ ARENAS = "dist.arenas"
 LARGEST_SIZES = "dist.largest_sizes"
 """On the module: the values of symbols at which the arena counts, where those are not the usual."""
 
+TRAINING = "dist.training"
+"""On the module: it is a training step. Its gradients cross in buckets, and values that the
+backward pass needs may be computed again.
+"""
+
 USUAL_SIZES = "dist.usual_sizes"
 """On the module: the values of symbols for which a plan is to be fast."""
 

@@ -101,7 +101,7 @@ def start(
 def compile_and_start(compilation: Compilation, imported: "Imported | None" = None) -> Program:
     """With `imported`, calls take and give the model's own kinds of container."""
     if missing := compilation.missing_weights():
-        return _without_weights(compilation.compile(), missing)
+        return without_weights(compilation.compile(), missing)
     devices.require(compilation.code.target.name)
     weights, compiled = compilation.weights, compilation.compile()
     flatten, unflatten = (imported.flatten, imported.unflatten) if imported else (None, None)
@@ -109,7 +109,7 @@ def compile_and_start(compilation: Compilation, imported: "Imported | None" = No
     return start(compiled, weights, session, progress, flatten, unflatten, compilation.recompile)
 
 
-def _without_weights(compiled: Compiled, missing: Sequence[str]) -> Program:
+def without_weights(compiled: Compiled, missing: Sequence[str]) -> Program:
     """A program with a report and no workers. `missing` are the weights that have no values."""
     description = compiled.description
     report = describe(description.executable, description.examples, description.aliases)

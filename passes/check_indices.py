@@ -39,7 +39,7 @@ def _are_positions(value: SSAValue, length: Size) -> bool:
     return bool(order and spec_of(order.inputs[0]).shape[order.options["axis"]] == length)
 
 
-def _index_bounds(function: func.FuncOp) -> dict[SSAValue, Size]:
+def index_bounds(function: func.FuncOp) -> dict[SSAValue, Size]:
     bounds: dict[SSAValue, Size] = {}
     for op in function.body.block.ops:
         if not isinstance(op, TensorOp):
@@ -69,7 +69,7 @@ class CheckIndices(ModulePass):
         arguments = [parameter.attributes for parameter in parameters(function)]
         results, returned = result_attributes(function), return_op(function)
         checked = {v for v, given in zip(returned.operands, results, strict=True) if CHECK in given}
-        for value, length in _index_bounds(function).items():
+        for value, length in index_bounds(function).items():
             if isinstance(value, BlockArgument) and role_of(value) == "input":
                 arguments[value.index][BOUND] = SizesAttr((length,))
             elif value not in checked:

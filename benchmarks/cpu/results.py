@@ -40,7 +40,7 @@ class Target:
 class Result:
     """`seconds` has each system's time. With `tokens`, that many took it, and a rate is shown.
 
-    `part` tells apart the results of one row.
+    `part` tells apart the results of one row. If they `are_bytes`, less is better likewise.
     """
 
     seconds: Mapping[str, float]
@@ -49,6 +49,7 @@ class Result:
     part: str = ""
     tokens: int = 0
     note: str = ""
+    are_bytes: bool = False
 
     def line(self, row: str, judged: bool) -> str:
         own, target = self.seconds[MESHLOOM], self.target
@@ -76,6 +77,8 @@ class Result:
         ).rstrip()
 
     def _figure(self, seconds: float) -> str:
+        if self.are_bytes:
+            return f"{seconds / 1e6:.2f} MB"
         if self.tokens:
             return f"{self.tokens / seconds:.1f} tok/s"
         scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")

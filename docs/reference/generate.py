@@ -34,7 +34,7 @@ DIALECTS = {
 """Each with its section of ir.md."""
 
 MODULES = ("instruments", "builder", "random", "runtime")
-MADE_BY_MESHLOOM = ("Program", "Explanation", "Reference", "Exchange", "Membership")
+MADE_BY_MESHLOOM = ("Program", "Trainer", "Explanation", "Reference", "Exchange", "Membership")
 MEMBERS = {
     "Error": [],
     "Mesh": ["parse", "size"],

@@ -12,6 +12,7 @@ LEVELS = {
     "alias-views": 1,
     "plan-memory": 1,
     "group-matmuls": 1,
+    "recompute": 1,
     "fuse-kernels": 2,
     "choose-layouts": 2,
     "compact-buffers": 2,

@@ -18,6 +18,7 @@ from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
 from meshloom.passes.buffers.pack_weights import PackWeights
 from meshloom.passes.buffers.plan_memory import PlanMemory
+from meshloom.passes.buffers.recompute import Recompute
 from meshloom.passes.check_arithmetic import CheckArithmetic
 from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
@@ -66,7 +67,7 @@ def kernel_passes(target: Target, tuned: Mapping[str, int] | None = None) -> lis
     panel = target.cpu.panel if is_native else 0
     passes: list[ModulePass] = [ChooseLayouts()] if is_native else []
     passes.append(PackWeights(panel, tensor_cores=target.generator == "triton"))
-    passes += [AliasViews(), schedule, CompactBuffers(), PlanMemory()]
+    passes += [AliasViews(), schedule, CompactBuffers(), Recompute(), PlanMemory()]
     if is_native:
         passes.append(VectorizeBlocks(target.cpu.arch))
     if target.generator == "triton":

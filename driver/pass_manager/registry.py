@@ -21,6 +21,7 @@ from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.lift_weight_transforms import LiftWeightTransforms
 from meshloom.passes.buffers.pack_weights import PackWeights
 from meshloom.passes.buffers.plan_memory import PlanMemory
+from meshloom.passes.buffers.recompute import Recompute
 from meshloom.passes.check_arithmetic import CheckArithmetic
 from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
@@ -85,6 +86,7 @@ PASSES: dict[str, type[ModulePass]] = {
         AliasViews,
         ScheduleKernels,
         CompactBuffers,
+        Recompute,
         PlanMemory,
         VectorizeBlocks,
         ConvertTIRToTile,

@@ -81,6 +81,12 @@ def _samples(extents: list[Extent], usual: Mapping[Expr, int]) -> list[dict[Expr
     return [each | {name: 0 for name in names if name.leaf.kind == "rank"} for each in samples]
 
 
+def arena_size(module: ModuleOp, function: func.FuncOp, kernels: Kernels) -> Size:
+    """What `plan-memory` would make it."""
+    extents, _ = extents_of(function, kernels)
+    return pack(extents, _samples(extents, usual_sizes_of(module)))[-1]
+
+
 @dataclass
 class WriteOffsets(RewritePattern):
     offsets: dict[SSAValue, Size]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import TypeGuard
 
 from xdsl.context import Context
@@ -17,7 +18,7 @@ from meshloom.core.cpus import CPUS
 from meshloom.core.gpus import DEFAULT_GPU, GPUS
 from meshloom.core.rates import Rates
 from meshloom.core.targets import Target, nominal_rates
-from meshloom.dialects.dist import expect_local_view
+from meshloom.dialects.dist import TRAINING, expect_local_view
 from meshloom.dialects.locations import fused_location
 from meshloom.dialects.relax.function import CHECK, graph_functions, is_overwritten, parameters
 from meshloom.dialects.relax.marks import keep_mark
@@ -30,6 +31,9 @@ from meshloom.passes.fusion.loops import fuse_loop_readers
 from meshloom.passes.fusion.merge import Wiring, fused_name, is_cheap, is_view, merge, merge_keeping
 from meshloom.passes.fusion.siblings import MergeSiblingMatmuls
 from meshloom.passes.fusion.streams import fuse_streams
+
+_TRAINING_REACH = 16
+"""A gradient's matmul that joined a distant sum would keep its activations alive until then."""
 
 
 def _users(value: SSAValue) -> Iterator[Operation]:
@@ -47,10 +51,20 @@ class FuseSteps(RewritePattern):
             rewriter.replace(op, self.kernels.call(op.kernel_name, fused, op.inputs))
 
 
+def _following(op: Operation) -> Iterator[Operation]:
+    while op.next_op:
+        yield (op := op.next_op)
+
+
 @dataclass
 class _Pull(RewritePattern):
     kernels: Kernels
     weights: set[SSAValue]
+    stale: set[SSAValue] = field(default_factory=set, kw_only=True)
+    """The states that the calls visited so far have overwritten."""
+
+    def note_updates(self, op: CallTIROp) -> None:
+        self.stale.update(op.inputs[position] for position in op.updated)
 
     def is_movable(self, op: object) -> TypeGuard[CallTIROp]:
         """Whether it is a call with one result, which would read the same values further down."""
@@ -59,7 +73,7 @@ class _Pull(RewritePattern):
             and len(op.outputs) == 1
             and op.outputs[0] not in self.weights
             and CHECK not in op.attributes
-            and not any(is_overwritten(v) for n, v in enumerate(op.inputs) if n not in op.updated)
+            and not any(v in self.stale for n, v in enumerate(op.inputs) if n not in op.updated)
         )
 
     def merged(
@@ -89,14 +103,17 @@ class PullProducers(_Pull):
     """A call absorbs each producer that only it uses, and a copy of each cheap one.
 
     Calls are visited in order, so pointwise work joins the matmul before it, as an epilogue,
-    before the matmul after it can claim it as a prologue.
+    before the matmul after it can claim it as a prologue. With a `reach`, a producer that is not
+    cheap moves down by at most so many calls.
     """
 
     rolling: bool
     rates: Rates
+    reach: int | None = None
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CallTIROp, rewriter: PatternRewriter) -> None:
+        self.note_updates(op)
         if op.outputs[0] in self.weights:
             return
         while fused := next(filter(None, (self._fused(op, value) for value in op.inputs)), None):
@@ -115,6 +132,8 @@ class PullProducers(_Pull):
             return None
         if not is_cheap(self.kernels.of(source)):
             if any(user is not op for user in _users(value)):
+                return None
+            if self.reach and op not in islice(_following(source), self.reach):
                 return None
             # A view is better folded into the index of what reads it.
             read_by_calls = all(isinstance(user, CallTIROp) for user in _users(op.results[0]))
@@ -136,6 +155,7 @@ class FuseMultiOutput(_Pull):
         self.visited.add(self._grown(op, rewriter) if isinstance(op, CallTIROp) else op)
 
     def _grown(self, op: CallTIROp, rewriter: PatternRewriter) -> CallTIROp:
+        self.note_updates(op)
         for value in () if op.updated else reversed(dict.fromkeys(op.inputs)):
             source = value.owner
             if not self.is_movable(source) or not self.visited.isdisjoint(_users(value)):
@@ -199,10 +219,12 @@ class FuseKernels(ModulePass):
             order = {o: n for f in functions for n, o in enumerate(f.body.block.ops)}
             rewrite_graphs(op, MergeSiblingMatmuls(kernels, weights, order))
             rewrite_graphs(op, FuseSteps(kernels))
-            rewrite_graphs(
-                op, PullProducers(kernels, weights, self.rolling, nominal_rates(self.arch))
-            )
+            reach = _TRAINING_REACH if TRAINING in op.attributes else None
+            rates = nominal_rates(self.arch)
+            rewrite_graphs(op, PullProducers(kernels, weights, self.rolling, rates, reach))
             for function in functions:
                 fuse_streams(function, kernels)
                 fuse_loop_readers(function, kernels)
-            rewrite_graphs(op, FuseMultiOutput(kernels, weights))
+            # `recompute` could make an extra output again only together with its matmul.
+            if TRAINING not in op.attributes:
+                rewrite_graphs(op, FuseMultiOutput(kernels, weights))

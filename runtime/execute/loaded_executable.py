@@ -55,7 +55,7 @@ class LoadedExecutable:
         for worker in (each for each in self._workers if each.number in parcels):
             number = worker.number
             with blame(number, "to load a weight"):
-                sizes[number] = worker.load(self._executable.weights[weight], parcels[number])
+                sizes[number] = worker.load(self._executable.residents[weight], parcels[number])
         return sizes
 
     def run(self, symbols: Symbols, inputs: Mapping[int, list[Array]]) -> Results:
@@ -86,7 +86,7 @@ class LoadedExecutable:
         shards = {}
         for worker in (each for each in self._workers if each.number in workers):
             with blame(worker.number, "to read a weight"):
-                shards[worker.number] = worker.read(self._executable.weights[weight])
+                shards[worker.number] = worker.read(self._executable.residents[weight])
         return shards
 
     def reset(self) -> None:

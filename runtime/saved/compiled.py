@@ -192,7 +192,19 @@ def save_program(
         raise ModelError(f"cannot save to {folder}: {error.strerror}") from None
 
 
+def is_training_run(folder: Path) -> bool:
+    return any(name.startswith("training-") for name in checksums_in(folder))
+
+
 def read_program(folder: Path) -> tuple[Compiled, Weights]:
+    if is_training_run(folder):
+        raise ModelError(f"{folder} is a training run; resume it in Python, with meshloom.load")
+    compiled, weights, _ = read_saved(folder)
+    return compiled, weights
+
+
+def read_saved(folder: Path) -> tuple[Compiled, Weights, dict[str, Path]]:
+    """Also gives the file of each part."""
     checksums = checksums_in(folder)
     shards = {name: each for name, each in checksums.items() if worker_of(name) is not None}
     files = verified(folder, {name: each for name, each in checksums.items() if name not in shards})
@@ -214,5 +226,5 @@ def read_program(folder: Path) -> tuple[Compiled, Weights]:
     except (Error, ValueError, TypeError, LookupError, AttributeError) as error:
         raise ModelError(f"{files['program.json']} is damaged: {error}") from None
     if shards:
-        return compiled, Shards(compiled.description.executable, folder, shards)
-    return compiled, Checkpoint(files["weights.safetensors"])
+        return compiled, Shards(compiled.description.executable, folder, shards), files
+    return compiled, Checkpoint(files["weights.safetensors"]), files

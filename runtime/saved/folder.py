@@ -31,6 +31,8 @@ Part: TypeAlias = Literal[
     "defaults.safetensors",
     "tokenizer.json",
     "model.json",
+    "training.json",
+    "forward.mlir",
 ]
 Chunks: TypeAlias = Iterable[bytes | memoryview]
 

@@ -58,37 +58,44 @@ def as_held(executable: Executable) -> Executable:
     return replace(executable, weights=tuple(weights))
 
 
-def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[bytes | memoryview]:
-    """A safetensors file from which an executable `as_held` loads the same shards."""
-    written: set[Read] = set()
-
-    def wholes(position: int, recipe: Recipe) -> Iterator[Array]:
-        tensor = executable.weights[position].tensor
-        holders = {
-            read: [w for w in range(read.layout.mesh.size) if not is_replica(read.layout, w)]
-            for read in reads(recipe)
-        }
-        stage, ranks = executable.holders(tensor), sorted(set().union(*holders.values()))
-        held = resident(position, [stage[rank] for rank in ranks])
-        shards = {rank: dict(_undo(recipe, held[stage[rank]], rank)) for rank in ranks}
-        del held  # Unpacking has copied it.
-        for read, workers in holders.items():
-            if read in written:
-                continue
-            written.add(read)
-            whole = ShardMap(read.layout, read.dtype, {}).assemble(
-                {w: shards[w][read] for w in workers}
-            )
-            yield nibbles(whole) if read.bits else whole
-            del whole  # Before the next is made.
-
-    recipes = [weight.recipe for weight in executable.weights]
-    tensors = {
-        read.name: (evaluate_shape(read.source[1], {}), DType.U8 if read.bits else read.dtype)
-        for recipe in recipes
+def held_wholes(
+    executable: Executable, resident: Resident, position: int
+) -> Iterator[tuple[Read, Array]]:
+    """The whole tensors that a resident is made of, in the type that the workers hold."""
+    recipe, tensor = (weight := executable.residents[position]).recipe, weight.tensor
+    holders = {
+        read: [w for w in range(read.layout.mesh.size) if not is_replica(read.layout, w)]
         for read in reads(recipe)
     }
-    return file_chunks(tensors, (w for each in enumerate(recipes) for w in wholes(*each)))
+    stage, ranks = executable.holders(tensor), sorted(set().union(*holders.values()))
+    held = resident(position, [stage[rank] for rank in ranks])
+    shards = {rank: dict(_undo(recipe, held[stage[rank]], rank)) for rank in ranks}
+    del held  # Unpacking has copied it.
+    for read, workers in holders.items():
+        yield (
+            read,
+            ShardMap(read.layout, read.dtype, {}).assemble({w: shards[w][read] for w in workers}),
+        )
+
+
+def checkpoint_chunks(executable: Executable, resident: Resident) -> Iterator[bytes | memoryview]:
+    """A safetensors file from which an executable `as_held` loads the same shards."""
+
+    def wholes() -> Iterator[Array]:
+        written: set[Read] = set()
+        for position in range(len(executable.weights)):
+            for read, whole in held_wholes(executable, resident, position):
+                if read not in written:
+                    written.add(read)
+                    yield nibbles(whole) if read.bits else whole
+                del whole  # Before the next is made.
+
+    tensors = {
+        read.name: (evaluate_shape(read.source[1], {}), DType.U8 if read.bits else read.dtype)
+        for weight in executable.weights
+        for read in reads(weight.recipe)
+    }
+    return file_chunks(tensors, wholes())
 
 
 def _undo(recipe: Recipe, shard: Array, worker: int) -> Iterator[tuple[Read, Array]]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -26,7 +27,7 @@ from meshloom.runtime.session.references import Handle
 from meshloom.runtime.session.requests import ByWorker, Replies, Request
 from meshloom.runtime.session.signature import FailedCheckError, Signature, check_types
 from meshloom.runtime.weights.checkpoint import Weights
-from meshloom.runtime.weights.loader import pack_weight
+from meshloom.runtime.weights.loader import check_weights, pack_weight
 from meshloom.runtime.workers.inline import Inline
 
 T = TypeVar("T")
@@ -105,6 +106,22 @@ class ProgramCalls:
                 if any(read.source[0] in names for read in reads(weight.recipe)):
                     self._load(weights, position)
 
+    def load_states(self, values: Weights) -> None:
+        """Overwrites each state that has a tensor of its name among these."""
+        residents, first = self.executable.residents, len(self.executable.weights)
+        states = enumerate(self.executable.states, first)
+        positions = [position for position, port in states if port.name in values.names]
+        loaded = replace(self.executable, weights=tuple(residents[n] for n in positions))
+        check_weights(loaded, values)
+        with self._turn():
+            self._controller.workers.agree_on(loaded, values)
+            for position in positions:
+                self._load(values, position)
+
+    def keep_states(self) -> None:
+        """After a call that failed a check, for a program that then leaves its state as it was."""
+        self._spoiled_by = None
+
     def call(self, inputs: Sequence[Array]) -> list[Array]:
         """Runs the program. Inputs that are refused leave the session as it was. A call that
         fails once it has begun to update state makes later ones fail, until `reset`.
@@ -144,7 +161,7 @@ class ProgramCalls:
         return times
 
     def read_weight(self, position: int, workers: Sequence[int]) -> dict[int, Array]:
-        """Copies of what these workers hold of the executable's weight at this position."""
+        """Copies of what these workers hold of the executable's resident at this position."""
         with self._turn():
             return self._ask(LoadedExecutable.read, position, workers)
 

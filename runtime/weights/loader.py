@@ -90,7 +90,7 @@ def pack_weight(
     executable: Executable, position: int, weights: Weights, workers: Sequence[int] | None = None
 ) -> dict[int, Parcel]:
     """The parcel of each of these workers, by default all, that holds the weight at `position`."""
-    weight = executable.weights[position]
+    weight = executable.residents[position]
     holders = [w for w in executable.holders(weight.tensor) if workers is None or w in workers]
     if isinstance(weights, Presharded):
         return {worker: weights.held(position, worker) for worker in holders}

@@ -1,0 +1,104 @@
+"""Whole models follow eager PyTorch step after step, on meshes that divide nothing evenly."""
+
+import peft
+import tiny_llama
+import torch
+import transformers as hf
+from targets import on_host, on_triton
+from torch import nn
+from torch.nn import functional as F
+from trained import WithLoss, batches, follow, mlp, sgd
+
+import meshloom as ml
+
+BY_BATCH = {"x": "S[0]", "y": "S[0]"}
+
+
+def kinds(report):
+    return [each.kind for each in report.collectives]
+
+
+def tokens(shapes, masked=False):
+    torch.manual_seed(2)
+    found = []
+    for shape in shapes:
+        ids = torch.randint(50, shape)
+        found.append({"input_ids": ids, "labels": ids.masked_fill(torch.rand(shape) < 0.3, -100)})
+        if masked:
+            lengths = torch.randint(2, shape[1] + 1, (shape[0], 1))
+            found[-1]["attention_mask"] = mask = (torch.arange(shape[1]) < lengths).long()
+            ids *= mask
+    return found
+
+
+def llama(**changes):
+    torch.manual_seed(0)
+    settings = tiny_llama.CONFIG | {"num_hidden_layers": 1, "head_dim": 8} | changes
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**settings))
+
+
+@on_host
+def test_an_mlp_on_two_axes(target):
+    shard = {"x": "S[0], R", "y": "S[0], R", "net.0.weight": "R, S[0]"}
+    report = follow(mlp(), batches(), mesh=ml.Mesh(dp=2, tp=3), shard=shard, target=target)
+    assert (
+        report.placements["net.2.weight"] == report.placements["net.2.weight:exp_avg"] == "R, S[1]"
+    )
+
+
+@on_triton
+def test_a_step_runs_as_triton_kernels(target):
+    torch.manual_seed(0)
+    follow(WithLoss(nn.Linear(6, 4, bias=False)), batches(2), target=target)
+
+
+def test_a_convolutional_network_has_the_whole_batchs_statistics():
+    torch.manual_seed(0)
+    model = WithLoss(
+        *(nn.Conv2d(3, 5, 3, padding=1, bias=False), nn.BatchNorm2d(5), nn.ReLU(inplace=True)),
+        *(nn.MaxPool2d(2), nn.Conv2d(5, 4, 3, stride=2), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        loss=F.cross_entropy,
+    )
+    data = [(torch.randn(5, 3, 10, 10), torch.randint(4, (5,))) for _ in range(3)]
+    report = follow(model, data, sgd, mesh=ml.Mesh(dp=3), shard=BY_BATCH)
+    assert set(kinds(report)) == {"all_reduce"}
+
+
+def test_llama_with_uneven_heads_and_batch():
+    shard = {"input_ids": "S[0], R", "labels": "S[0], R"}
+    shard |= {f"*.{name}_proj.weight": "R, S[0]" for name in ("q", "k", "v", "gate", "up")}
+    data = tokens([(3, 7)] * 3)
+    report = follow(llama(), data, mesh=ml.Mesh(dp=2, tp=2), shard=shard, max_grad_norm=0.5)
+    assert report.placements["model.layers.0.mlp.down_proj.weight"] == "R, S[1]"
+
+
+def test_bert_with_padding_and_dynamic_sizes():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "intermediate_size": 20, "num_attention_heads": 3}
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = hf.BertForMaskedLM(
+        hf.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes, **dropout)
+    )
+    data = tokens([(3, 6), (5, 4), (1, 9)], masked=True)
+    dynamic = {name: {0: "batch", 1: "seq"} for name in data[0]}
+    shard = dict.fromkeys(data[0], "S[0]")
+    follow(model, data, mesh=ml.Mesh(dp=2), shard=shard, dynamic=dynamic, target="numpy")
+
+
+def test_gpt2_fully_sharded():
+    torch.manual_seed(0)
+    dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    sizes = {"vocab_size": 50, "n_positions": 16, "n_embd": 20, "n_layer": 1, "n_head": 2}
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, **dropout))
+    report = follow(model, tokens([(4, 6)] * 3), mesh=ml.Mesh(dp=3), shard={"*": "S[0]"})
+    assert {"all_gather", "reduce_scatter"} <= set(kinds(report))
+
+
+def test_lora_trains_only_its_adapters():
+    settings = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(llama(), settings)
+    report = follow(
+        model, tokens([(3, 5)] * 2), mesh=ml.Mesh(dp=2), shard={"input_ids": "S[0]"}, target="numpy"
+    )
+    trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    assert report.state_bytes == [3 * trained] * 2
