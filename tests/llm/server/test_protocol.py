@@ -1,6 +1,7 @@
 """The endpoints, through the openai package, against transformers' own results."""
 
 import codecs
+import importlib
 import json
 import re
 import threading
@@ -393,6 +394,21 @@ def test_a_wrong_path_or_method_gets_an_error_of_the_same_shape(server):
     for path, wanted in ("/v1/embeddings", 404), ("/v1/models/", 404), ("/v1/completions", 405):
         status, body = server.ask(path)
         assert (status, body["error"]["type"]) == (wanted, "invalid_request_error")
+
+
+def test_the_benchmarks_load_generator_times_each_token(server, monkeypatch):
+    monkeypatch.syspath_prepend(DOCS.parent / "benchmarks")
+    load = importlib.import_module("cpu.load")
+    bodies = [
+        {"prompt": p, "temperature": 0, "logit_bias": LETTERS, "max_tokens": 5} for p in "abc"
+    ]
+    seconds, answers = load.run_clients(server.port, bodies, clients=2)
+    assert [each.text for each in answers] == [server.complete(**b).choices[0].text for b in bodies]
+    for each in answers:
+        assert len(each.times) == each.usage["completion_tokens"] == 5
+        assert 0 < each.times[0] <= each.times[-1] < seconds
+    with pytest.raises(RuntimeError, match="the prompt has no tokens"):
+        load.run_clients(server.port, [{"prompt": ""}], clients=1)
 
 
 def test_the_guides_examples_run(server, capsys):
