@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from meshloom.core.errors import ModelError
@@ -60,6 +61,15 @@ class ChatTemplate:
                 raise ModelError(f"the conversation would forge the template's token {text}")
         return tokens
 
+    @cached_property
+    def _escapes(self) -> bool:
+        """A tokenizer with code of its own may not encode control tokens as text when asked."""
+        texts = _SAMPLE, _SAMPLE + next(iter(self._controls.values()))
+        with suppress(ModelError):
+            plain, marked = (self._encode([{"role": "user", "content": t}], None) for t in texts)
+            return self._count(marked) == self._count(plain)
+        return False
+
     def _shows(self, content: object) -> bool:
         with suppress(ModelError):
             return _SAMPLE in self.render([{"role": "user", "content": content}])
@@ -85,10 +95,12 @@ class ChatTemplate:
             return list(map(self._harmless, given))
         if not isinstance(given, str):
             return given
-        return self._starts.sub(
-            lambda found: found[1] if found[1] and not is_key else f"_{found[0].encode().hex()}",
-            unicodedata.normalize("NFKC", given),
-        )
+
+        def replaced(found: re.Match[str]) -> str:
+            stays = found[1] and not is_key and self._escapes
+            return found[0] if stays else f"_{found[0].encode().hex()}"
+
+        return self._starts.sub(replaced, unicodedata.normalize("NFKC", given))
 
 
 def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:

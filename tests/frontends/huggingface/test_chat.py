@@ -6,6 +6,7 @@ from tokenizers import AddedToken, normalizers
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.huggingface import Tokenizer
+from meshloom.frontends.huggingface.chat import ChatTemplate
 
 TURN = 257
 TEMPLATE = (
@@ -52,3 +53,15 @@ def test_a_template_that_takes_only_parts_does_not_drop_a_text(tmp_path):
     made.chat_template = "{% for part in messages[0].content %}[{{ part.text }}]{% endfor %}"
     made.save_pretrained(tmp_path)
     assert Tokenizer(tmp_path).encode("Hi", chat=True) == made.encode("[Hi]")
+
+
+def test_a_tokenizer_that_cannot_escape_a_control_token_refuses_it():
+    made = tiny_llama.tokenizer()
+    apply = made.apply_chat_template
+    made.apply_chat_template = lambda *a, **k: apply(*a, **k | {"sanitize_control_tokens": False})
+    template = ChatTemplate(made)
+    assert template.encode([{"role": "user", "content": "<b>"}]) == made.encode(
+        "[user]<b>[assistant]"
+    )
+    with pytest.raises(ModelError, match="would forge"):
+        template.encode([{"role": "user", "content": tiny_llama.END}])
