@@ -150,7 +150,7 @@ class Conversations:
         starts = before.rstrip(), self._render(_QUESTION, tools=_TOOLS).rstrip()
         if not (start := next((each for each in starts if each and text.startswith(each)), None)):
             return []
-        text, around = text.removeprefix(start).removesuffix(after).strip(), []
+        text, around = text.removeprefix(start).removesuffix(after).strip(), list[str]()
         for end in self._ends:
             text = text.partition(end)[0].rstrip()
         for _ in range(count):

@@ -111,4 +111,4 @@ def wait_until(condition):
     end = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < end
-        time.sleep(0.005)
+        time.sleep(0.02)

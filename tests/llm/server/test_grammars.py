@@ -139,7 +139,9 @@ def test_no_url_of_a_request_is_fetched(server):
 
 
 def test_a_required_call_fits_one_of_the_tools(server):
-    answer = sampled(server, tools=TOOLS, tool_choice="required", n=8, logit_bias={CALL_ID: 4})
+    answer = sampled(
+        server, tools=TOOLS, tool_choice="required", n=8, logit_bias={CALL_ID: 4}, max_tokens=550
+    )
     choices = ChatCompletion.model_validate(answer.to_dict(), strict=True).choices
     calls = list(map(checked_calls, choices))
     assert {name for names in calls for name in names} == {"go", "go_home"}

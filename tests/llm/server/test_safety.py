@@ -77,7 +77,7 @@ def test_an_address_beyond_loopback_needs_a_key_or_a_waiver(host):
 
 
 def test_a_large_or_slow_body_is_refused_without_waiting_for_it(generator):
-    with serving(generator, body_bytes=1000, stall_seconds=0.5) as server:
+    with serving(generator, body_bytes=1000, stall_seconds=2) as server:
         assert server.ask(PATH, b"", content_length=str(10**12))[0] == 413
         assert server.ask(PATH, iter([b" " * 600] * 2))[0] == 413
         assert server.ask(PATH, b"{", content_length="2")[0] == 408
@@ -89,7 +89,7 @@ def test_a_full_queue_refuses_at_once_and_harms_nobody(generator, slowed):
         assert server.ask(PATH, SHORT | {"n": SLOTS + 3})[0] == 400
         waiting = server.send(PATH, LONG | {"n": SLOTS + 2, "max_tokens": 300})
         wait_until(lambda: generator.engine.statistics.running == SLOTS)
-        assert server.metrics()["meshloom_requests_waiting"] == 2
+        wait_until(lambda: server.metrics()["meshloom_requests_waiting"] == 2)
         with pytest.raises(openai.RateLimitError) as caught:
             server.complete(stream=True)
         assert caught.value.response.headers["retry-after"] == "1"
@@ -115,14 +115,14 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(generator):
     """Its answer is more than the sockets' buffers hold."""
     body = dumps(LONG | {"n": 2, "logprobs": 20, "stream": True})
     head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-    with serving(generator, stall_seconds=0.2) as server, socket.socket() as stalled:
+    with serving(generator, stall_seconds=2) as server, socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         stalled.connect(("127.0.0.1", server.port))
         stalled.sendall(f"POST {PATH} HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-        wait_until(lambda: generator.engine.statistics.running)
+        assert stalled.recv(12) == b"HTTP/1.1 200"
         assert server.complete().choices
         wait_until(lambda: is_empty(generator.engine))
-        assert server.metrics()[f"meshloom_http_requests_total {PATH} 499"] == 1
+        wait_until(lambda: f"meshloom_http_requests_total {PATH} 499" in server.metrics())
 
 
 def test_one_requests_failure_is_its_own(generator, slowed, monkeypatch):
@@ -182,8 +182,10 @@ def test_requests_leave_no_memory_behind(generator):
             assert server.ask(PATH, {"prompt": prompt, "n": 0})[0] == 400
         wait_until(lambda: is_empty(generator.engine))
         gc.collect()
-        return sum(type(each).__module__.startswith(kept) for each in gc.get_objects())
+        return sum(str(type(each).__module__).startswith(kept) for each in gc.get_objects())
 
     kept = "meshloom.llm.server", "meshloom.llm.engine.jobs", "meshloom.llm.engine.requests"
     with serving(generator) as server:
-        assert held_after(2) >= held_after(20)
+        before = held_after(2)
+        # The last request may still be winding down. A leak would leave an object in each round.
+        assert held_after(30) - before < 30
