@@ -207,7 +207,7 @@ def _grouping(kernel: Kernel) -> _Grouping | None:
             return None
     experts = next(table.shape[dim] for table, dim in tables.items())
     count = rows[0].extent
-    few = typical(experts) // max(typical(product(axis.extent for axis in rows[1:])), 1)
+    few: Size = typical(experts) // max(typical(product(axis.extent for axis in rows[1:])), 1)
     if is_nonnegative(few - count):
         return None
     few = 0 if is_nonnegative(count - few - 1) else simplify(minimum(count, few), ())
@@ -219,7 +219,7 @@ class GroupRows(RewritePattern):
     """`routes` lets the matmuls of one routing share it."""
 
     kernels: Kernels
-    routes: dict[tuple[Kernel | SSAValue, ...], tuple[SSAValue, ...]] = field(default_factory=dict)
+    routes: dict[tuple[object, ...], tuple[SSAValue, ...]] = field(default_factory=dict)
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: CallTIROp, rewriter: PatternRewriter) -> None:
@@ -239,8 +239,8 @@ class GroupRows(RewritePattern):
             call("route", route)
             self.routes[key] = tuple(values[buffer] for buffer in route.outputs)
         values.update(zip(route.outputs, self.routes[key], strict=True))
-        slots, *tiles = route.outputs
-        products = call(kernel_name(op), found.multiply(*tiles, name=name))
+        slots, owners, filled, sources = route.outputs
+        products = call(kernel_name(op), found.multiply(owners, filled, sources, name))
         shape = (products.shape[0] * _TILE_ROWS, *products.shape[2:])
         reshape = self.kernels.call_operator("reshape", values[products], shape=shape)
         flat = Buffer(name("rows"), shape, products.dtype)

@@ -43,14 +43,12 @@ def _size(term: Term | None) -> Size | None:
         return term.size if isinstance(term, Index) else int(term.value)
     if not isinstance(term, Apply):
         return None
-    match term.op, *map(_size, term.args):
-        case "cast", operand:
-            return operand
-        case str(op), int() | Expr() as left, int() | Expr() as right:
-            if op in ("min", "max") or (op == "floordiv" and isinstance(right, int) and right > 0):
-                return FUNCTIONS[op](left, right)
-            return {"add": left + right, "sub": left - right, "mul": left * right}.get(op)
-    return None
+    op, left, right = term.op, _size(term.args[0]), _size(term.args[-1])
+    if left is None or right is None:
+        return None
+    if op in ("min", "max") or (op == "floordiv" and isinstance(right, int) and right > 0):
+        return FUNCTIONS[op](left, right)
+    return {"cast": left, "add": left + right, "sub": left - right, "mul": left * right}.get(op)
 
 
 def _folded(term: Term) -> Term:

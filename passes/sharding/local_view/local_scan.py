@@ -87,5 +87,8 @@ class LocalScan:
             Compute(computing(given, (*self._before, *resume, self._loop, *end)), "carry")
             for resume in ((), start)
         )
-        steps = [first, *exchanges, *[later, *exchanges] * (division.workers - 2)]
+        steps: list[LocalStep] = []
+        for turn in range(division.workers - 1):
+            steps.append(later if turn else first)
+            steps += exchanges
         return steps, self._resumed(taken, start)

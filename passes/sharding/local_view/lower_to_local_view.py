@@ -200,7 +200,9 @@ class LowerGlobalViewToLocalView(ModulePass):
         layouts = {inner: tuple(map(layout_of, (*inner.operands, *inner.results))) for inner in ops}
         op.attributes |= {MESH: MeshAttr(mesh), LOCAL_VIEW: UnitAttr()}
         with editing_kernels(op) as kernels:
-            originals = {o: kernels.of(o) for o in ops if isinstance(o, TensorOp | CallTIROp)}
+            originals: dict[Operation, Kernel] = {
+                o: kernels.of(o) for o in ops if isinstance(o, TensorOp | CallTIROp)
+            }
             owned = OwnedRows(originals, layouts)
             for function in functions:
                 _localize_arguments(function)

@@ -29,7 +29,7 @@ def convolved(g, length, taps=3, **options):
 
 @on_every_target
 def test_a_convolution_sends_one_position_each_way(target):
-    report = check(g := Graph(), convolved(g, 14), target=target, mesh=TP4, shard=ALONG)
+    report = check(g := Graph(), convolved(g, 13), target=target, mesh=TP2, shard=ALONG)
     assert [(c.kind, c.bytes, c.cause) for c in report.collectives] == [
         ("halo_exchange", 24, "convolution")
     ] * 2

@@ -73,6 +73,15 @@ def test_a_ring_with_a_given_mask_and_sinks(n):
     assert kinds(check(g, result, mesh=ml.Mesh(tp=3), shard=EVERYTHING)) == ["halo_exchange"] * 4
 
 
+@pytest.mark.parametrize("shard", [KEYS, EVERYTHING], ids=["combined", "ring"])
+def test_a_soft_cap(shard):
+    g, (q, k, v) = Outline(), torch.randn(3, 2, 9, 8)
+    result = g.attention(*(g.input(name, 2, 9, 8) for name in "qkv"), scale=0.5, softcap=2.0)
+    with ml.compile(g.module(result), mesh=ml.Mesh(tp=2), shard=shard, target="numpy") as program:
+        torch.testing.assert_close(program(q, k, v), (2 * (q @ k.mT / 4).tanh()).softmax(-1) @ v)
+    assert "all_gather" not in kinds(program.report)
+
+
 def test_the_arena_of_a_ring_shrinks_with_the_mesh():
     def arena(workers):
         g = Outline()

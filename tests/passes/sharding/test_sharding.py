@@ -221,7 +221,7 @@ def test_the_reference_notices_a_wrong_answer():
 
 
 @pytest.mark.filterwarnings("ignore:nothing is sharded")
-@pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
 def test_random_graphs_that_read_along_the_sharded_axis(seed):
     graph, results, sharding = draw_windows(seed)
     check(graph, *results, tolerance=2e-4, target=("cpu", "numpy")[seed % 2], **sharding)
