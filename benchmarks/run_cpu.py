@@ -17,12 +17,12 @@ from unittest.mock import patch
 import torch
 import transformers as hf
 
-from cpu import answers, first_token, language, networks, operators, serving, training
+from cpu import answers, experts, first_token, language, networks, operators, serving, training
 from cpu.options import PEERS, Options
 from cpu.results import HEADING
 
 ROWS = operators.ROWS | networks.ROWS | language.ROWS | answers.ROWS | first_token.ROWS
-ROWS |= serving.ROWS | training.ROWS
+ROWS |= experts.ROWS | serving.ROWS | training.ROWS
 
 
 def _matches(row: str, pattern: str) -> bool:

@@ -44,6 +44,18 @@ def test_each_kind_of_row_is_timed_beside_its_peer(run):
     assert "GB/s" in lines[-1]
 
 
+def test_experts_are_timed_beside_a_dense_layer(run):
+    status, (*_, line) = run("experts")
+    assert status == 0 and line.startswith("experts") and "dense" in line
+
+
+def test_random_graphs_are_listed_with_the_worst_first(module, capsys):
+    flags = ["reduction", "--seeds", "3", "--worst", "2", "--rounds", "1", "--milliseconds", "0"]
+    assert module("variants").main(flags) == 0
+    ratios = [float(line.split()[6][:-1]) for line in capsys.readouterr().out.splitlines()[1:]]
+    assert len(ratios) == 2 and ratios == sorted(ratios)
+
+
 def test_a_profile_follows_the_prefill_and_the_decode_step(run):
     status, lines = run("llama-1b/f32", "--peers", "none", "--profile")
     assert status == 0 and sum("total" in line for line in lines) == 2

@@ -103,6 +103,23 @@ def _with_log_sum_exp(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat([scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True)], -1)
 
 
+def _selective_scan(x: Tensor, rate: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    state, outputs = torch.zeros_like(a), []
+    for t in range(x.shape[0]):
+        step = F.softplus(rate[t])[:, None]
+        state = (-step * a.abs()).exp() * state + step * x[t, :, None] * b[t]
+        outputs.append(state @ c[t])
+    return torch.stack(outputs)
+
+
+def _gated_linear_attention(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
+    state, out = torch.zeros(*k.shape[1:], v.shape[2]), torch.zeros_like(v)
+    for t in range(q.shape[0]):
+        state = gate[t, :, :, None].sigmoid() * state + k[t, :, :, None] * v[t, :, None]
+        out[t] = torch.einsum("hk,hkv->hv", q[t], state)
+    return out
+
+
 _HEADS = [(1, 4, _N, 64)] * 3
 
 # Near variants of the fast cases, for which no library has a kernel of its own.
@@ -113,6 +130,8 @@ _VARIANTS: dict[str, Case] = {
     "log-sum-exp": (_with_log_sum_exp, *_HEADS),
     "sigmoid": (lambda q, k, v: _scores(q, k).sigmoid() @ v, *_HEADS),
     "wide-heads": (_attention, *[(1, 2, _N, 320)] * 3),
+    "selective-scan": (_selective_scan, *[(512, 1536)] * 2, (1536, 16), *[(512, 16)] * 2),
+    "gated-linear": (_gated_linear_attention, *[(512, 8, 128)] * 4),
     "cross-entropy": (
         lambda x, w, y: F.cross_entropy(x @ w.T, y),
         (1024, 256),

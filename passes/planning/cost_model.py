@@ -1,4 +1,4 @@
-"""The cost model: how long a worker takes over an op, a reshard, or a whole placed function."""
+"""The cost model on a mesh: a worker's share of an op, a reshard, or a whole placed function."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.kernel import Block, Kernel, statements
+from meshloom.passes.analysis.cost import Work, operations
+from meshloom.passes.fusion.inlining import as_one_term
 from meshloom.passes.planning.residents import Residents
 from meshloom.passes.sharding.axis_graph import strategies
 from meshloom.passes.sharding.link_bytes import Transfer, transfers
@@ -58,14 +60,14 @@ class Cost:
         return Cost(self.computation * times, self.communication * times, self.collectives * times)
 
 
-class Work(NamedTuple):
+class Demand(NamedTuple):
     """What an unsharded kernel does. `bytes` has the bytes for each operand and each result.
 
     `exchanges` has the collectives inside the kernel, by a strategy's entries and its workers.
     """
 
-    tensor_core_flops: int
-    other_flops: int
+    tensor_core_flops: float
+    other_flops: float
     bytes: tuple[int, ...]
     exchanges: tuple[tuple[tuple[tuple[Entry, ...], int], tuple[Transfer, ...]], ...] = ()
 
@@ -98,9 +100,9 @@ class CostModel:
 
     def work(
         self, op: TensorOp | CallTIROp, kernels: Kernels, residents: Residents, mesh: Mesh
-    ) -> Work:
+    ) -> Demand:
         if op in residents.loading:
-            return Work(0, 0, (0,) * (len(op.operands) + len(op.results)))
+            return Demand(0, 0, (0,) * (len(op.operands) + len(op.results)))
         stored = (v in residents or isinstance(unannotated(v), BlockArgument) for v in op.operands)
         work = self._work(kernels.of(op), tuple(stored), mesh)
         shares = zip_longest(work.bytes, map(held_share, op.operands), fillvalue=1)
@@ -122,22 +124,20 @@ class CostModel:
         held = self.elements(place(layout.shape, layout.mesh, entries).local_shape)
         return held / self.elements(layout.shape) if held else 1.0
 
-    def _kernel_work(self, kernel: Kernel, stored: tuple[bool, ...], mesh: Mesh) -> Work:
+    def _kernel_work(self, kernel: Kernel, stored: tuple[bool, ...], mesh: Mesh) -> Demand:
         """`stored` says which operands lie in memory whatever is fused."""
-        narrow = other = 0
+        narrow = other = 0.0
         touched = dict.fromkeys(kernel.buffers, 0)
-        has_16_bit_operands = any(buffer.dtype.is_narrow for buffer in kernel.inputs)
         for block, around in statements(kernel.body):
             if not isinstance(block, Block):
                 continue
-            points = self.elements(tuple(axis.extent for axis in around + block.axes))
-            flops = points * (2 if block.reduce else 1)
-            if block.reduce and len(block.reads) > 1 and has_16_bit_operands:
-                narrow += flops
-            else:
-                other += flops
+            steps, points = (self.elements(tuple(dict(a).values())) for a in (around, block.axes))
+            each = operations(block.spatial, as_one_term(block).value, self._value)
+            narrow += steps * each.tensor_core_flops
+            # Even a copy takes an instruction.
+            other += steps * max(each.other_flops, 0 if block.reduce else points)
             for access in (*block.reads, block.target):
-                touched[access.buffer] += points
+                touched[access.buffer] += steps * points
         # Fusion keeps in registers what passes between kernels that reduce nothing.
         reduces = any(block.reduce for block in kernel.blocks)
         moved = (
@@ -154,23 +154,20 @@ class CostModel:
             for workers in sorted({*mesh.shape} - {1})
             if strategy.sends
         )
-        return Work(narrow, other, tuple(moved), tuple(exchanges))
+        return Demand(narrow, other, tuple(moved), tuple(exchanges))
 
-    def _op(self, work: Work, layouts: tuple[Layout, ...]) -> Cost:
-        """A roofline: arithmetic and memory access overlap, so the slower one counts.
-
-        `layouts` are those of the operands and the results.
-        """
+    def _op(self, work: Demand, layouts: tuple[Layout, ...]) -> Cost:
+        """`layouts` are those of the operands and the results."""
         rates, share, mesh = self.rates, self.share, layouts[0].mesh
         parts = [
             min(share(layout, axis + 1) / share(layout, axis) for layout in layouts)
             for axis in range(len(mesh.axes))
         ]
-        arithmetic = (
-            work.tensor_core_flops / rates.tensor_core_flops + work.other_flops / rates.other_flops
-        )
+        part = math.prod(parts)
         moved = sum(n * share(layout) for n, layout in zip(work.bytes, layouts, strict=True))
-        cost = Cost(max(math.prod(parts) * arithmetic, moved / rates.memory))
+        cost = Cost(
+            Work(part * work.tensor_core_flops, part * work.other_flops, moved).seconds(rates)
+        )
         columns = zip(*(layout.placement for layout in layouts), strict=True)
         keys = zip((tuple(map(without_cut, c)) for c in columns), mesh.shape, strict=True)
         exchanges = [dict(work.exchanges).get(key, ()) for key in keys]

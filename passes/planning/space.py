@@ -24,7 +24,7 @@ from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.syntax import Spec
-from meshloom.passes.planning.cost_model import CostModel, Work
+from meshloom.passes.planning.cost_model import CostModel, Demand
 from meshloom.passes.planning.repeats import fold
 from meshloom.passes.planning.residents import Residents
 from meshloom.passes.sharding.propagation.graph import Node, ShardingGraph, without_cut
@@ -60,7 +60,7 @@ class Kind:
     specs: tuple[Spec, ...]
     options: tuple[tuple[Option, ...], ...]
     is_given: bool = False
-    work: Work | None = None
+    work: Demand | None = None
     rigid: tuple[int, ...] = ()
     holds: str | None = None
     automatic: bool = False

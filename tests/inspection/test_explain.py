@@ -163,7 +163,7 @@ def test_the_estimate_follows_the_cost_model_and_says_what_it_is(explained, deep
     assert data["collectives"][0]["bytes"] == sent and data["sizes"] == {"batch": 1_000_000}
     assert data["estimate"]["communication"] == pytest.approx(10e-6 + sent / 450e9)
     # Each product reads its operand and writes its result, and those dwarf the weights.
-    products, pointwise = (32 + 24) * 4e6 / 3.3e12, (16 + 16 + 8) * 1e6 / 67e12
+    products, pointwise = (32 + 24) * 4e6 / 3.3e12, (16 + 2 * 16 + 8) * 1e6 / 67e12
     assert data["estimate"]["computation"] == pytest.approx(products + pointwise, rel=1e-4)
     assert (data["estimate"]["arch"], data["estimate"]["has_measured_rates"]) == ("sm_90", False)
     (line,) = (row for row in rows(deep[1]) if row.startswith("estimated time"))

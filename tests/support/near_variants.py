@@ -10,6 +10,9 @@ from operator import itemgetter
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 import meshloom as ml
 
@@ -20,8 +23,10 @@ EXACT = (torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
 
 
 class Case(torch.nn.Module):
-    def __init__(self, drawer, seed):
+    def __init__(self, drawer, seed, scale=1):
+        """`scale` multiplies each size but 1."""
         super().__init__()
+        self.scale = scale
         self.random, self.choices = random.Random(seed), []
         self.generator = torch.Generator().manual_seed(seed)
         self.sizes, self.later, self.specs, self.weights = {}, {}, [], torch.nn.ParameterList()
@@ -35,7 +40,8 @@ class Case(torch.nn.Module):
 
     def size(self, name, *options, later=()):
         """With `later`, it may be a symbol that takes one of those values too."""
-        self.sizes[name] = self.pick(*options)
+        chosen = self.pick(*options)
+        self.sizes[name] = chosen * self.scale if chosen > 1 else chosen
         if later and self.sizes[name] > 1 and self.random.random() < 0.3:
             self.later[name] = self.random.choice(later)
         return name
@@ -62,23 +68,52 @@ class Case(torch.nn.Module):
     def forward(self, x):
         return self.function(x)
 
-    def check(self, target):
-        def inputs(sizes):
-            return [self.values(shape, dtype, sizes) for shape, dtype in self.specs]
+    def inputs(self, sizes):
+        return [self.values(shape, dtype, sizes) for shape, dtype in self.specs]
 
+    def compiled(self, inputs, target):
         named = ({d: n for d, n in enumerate(shape) if n in self.later} for shape, _ in self.specs)
         dynamic = {f"x.{n}": each for n, each in enumerate(named) if each}
-        calls = [inputs(self.sizes), *([inputs(self.sizes | self.later)] if dynamic else [])]
-        with ml.compile(self.eval(), (calls[0],), target=target, dynamic=dynamic) as program:
+        return ml.compile(self.eval(), (inputs,), target=target, dynamic=dynamic)
+
+    def compare(self, results, inputs):
+        for found, wanted in zip(results, self(inputs), strict=True):
+            tolerance = max(TOLERANCES.get(t, 0) for t in (self.dtype, wanted.dtype))
+            sizes = wanted.double().nan_to_num(0, 0, 0).abs().flatten()
+            limit = tolerance * float(F.pad(sizes, (0, 1), value=1).max())
+            limit *= wanted.is_floating_point()
+            torch.testing.assert_close(found, wanted, atol=limit, rtol=0, equal_nan=True)
+
+    def check(self, target):
+        """The results, and that the program does no more work than a few times the source's."""
+        calls = [self.inputs(self.sizes)]
+        calls += [self.inputs(self.sizes | self.later)] if self.later else []
+        with self.compiled(calls[0], target) as program:
             for given in calls:
-                for found, wanted in zip(program(given), self(given), strict=True):
-                    tolerance = max(TOLERANCES.get(t, 0) for t in (self.dtype, wanted.dtype))
-                    scale = max([1, *wanted.double().nan_to_num(0, 0, 0).abs().flatten().tolist()])
-                    limit = tolerance * scale * wanted.is_floating_point()
-                    torch.testing.assert_close(found, wanted, atol=limit, rtol=0, equal_nan=True)
+                self.compare(program(given), given)
+            steps = program.profile(calls[0]).steps
+        with FlopCounterMode(display=False) as counter, Traffic() as traffic:
+            self(calls[0])
+        assert sum(s.operations for s in steps) <= 4 * (
+            counter.get_total_flops() + traffic.elements
+        )
+        # A sort passes over its keys and their positions several times.
+        assert sum(step.bytes for step in steps) <= 16 * 8 * traffic.elements
 
     def __repr__(self):
-        return f"{self.choices}, later {self.later}"
+        return f"{self.choices}, sizes {self.sizes}, later {self.later}"
+
+
+class Traffic(TorchDispatchMode):
+    """Counts the elements that eager PyTorch's ops read and write."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **(kwargs or {}))
+        tensors = filter(torch.is_tensor, tree_leaves((args, results)))
+        self.elements += 0 if op.is_view else sum(each.numel() for each in tensors)
+        return results
 
 
 def attention(c):
@@ -276,4 +311,35 @@ def ordering(c):
     return function
 
 
-DRAWERS = (attention, matmul, convolution, reduction, ordering)
+def recurrence(c):
+    c.dtype = c.pick(torch.float32, torch.float32, torch.float64)
+    t, b = c.size("t", 16, 21, later=(1, 40)), c.size("b", 1, 2, later=(1, 3))
+    k, v = c.size("k", 1, 4, 9), c.size("v", 1, 5, 40)
+    keys, values, gates = c.tensor(b, t, k), c.tensor(b, t, v), c.tensor(b, t, c.pick(1, k))
+    start = c.tensor(b, k, v)
+    update, read = (
+        c.pick("add", "add", "delta", "max", "tanh"),
+        c.pick("sum", "matmul", "norm", "all"),
+    )
+    is_filled, backwards = c.pick(False, True), c.pick(False, False, True)
+
+    def function(x):
+        key, value, decay, state = keys(x).tanh() / keys(x).shape[2], values(x), gates(x), start(x)
+        out, outputs, length = torch.zeros_like(value), [], value.shape[1]
+        for at in range(length - 1, -1, -1) if backwards else range(length):
+            own, state = key[:, at, :, None], state * decay[:, at, :, None].sigmoid()
+            new = value[:, at, None] - ((state * own).sum(1, True) if update == "delta" else 0)
+            state = state.maximum(own * new) if update == "max" else state + own * new
+            state = state.tanh() if update == "tanh" else state
+            y = (own.mT @ state)[:, 0] if read == "matmul" else (own * state).sum(1)
+            y = y * (y.square().mean(-1, True) + 1).rsqrt() if read == "norm" else y
+            if is_filled:
+                out[:, at] = y
+            else:
+                outputs.append(state if read == "all" else y)
+        return out if is_filled else torch.stack(outputs, 1).cos().sum(2), state
+
+    return function
+
+
+DRAWERS = (attention, matmul, convolution, reduction, ordering, recurrence)

@@ -142,8 +142,12 @@ class Recording:
         for name, (leaves, tree) in self._entered.items():
             news = tree.flatten_up_to(after.get(name))
             found[name] = tree.unflatten(map(partial(self._carried, name), leaves, news))
-        for name, (_, collected) in self._lists.items():
+        for name, (_, collected) in list(self._lists.items()):
             run, *items = collected.parts
+            if after[name] is collected and not items:
+                del self._lists[name]
+                found[name] = self._before[name]
+                continue
             if after[name] is not collected or len(items) != 1 or not isinstance(items[0], Tensor):
                 raise ModelError(f'a step does not append exactly one tensor to "{name}"')
             assert isinstance(run, Run)

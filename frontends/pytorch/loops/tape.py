@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import EllipsisType, MethodWrapperType, NoneType
@@ -40,30 +40,44 @@ def _tensors(value: object) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def _by_dimension(x: Tensor, index: tuple[Any, ...]) -> Iterator[tuple[int, Any]]:
+    """The entries that change something, each with its dimension after those before it."""
+    dim, skipped = 0, x.ndim - sum(entry is not None and entry is not ... for entry in index)
+    for entry in index:
+        is_whole = isinstance(entry, slice) and entry.start is entry.stop is entry.step is None
+        if entry is not ... and not is_whole:
+            yield dim, entry
+        dim += skipped if entry is ... else entry is None or isinstance(entry, slice)
+
+
+def _part(x: Tensor, dim: int, entry: Any) -> Any:
+    if isinstance(entry, slice):
+        return torch.ops.aten.slice(x, dim, entry.start, entry.stop, entry.step or 1)
+    return x.unsqueeze(dim) if entry is None else x.select(dim, entry)
+
+
 def _viewed(x: Tensor, index: tuple[Any, ...]) -> Tensor:
     """`x[index]`, which PyTorch itself cannot do for a symbolic step."""
-    dim, named = 0, sum(entry is not None and entry is not ... for entry in index)
-    skipped = x.ndim - named
-    for entry in index:
-        if entry is ...:
-            dim += skipped
-        elif entry is None:
-            x, dim = x.unsqueeze(dim), dim + 1
-        elif not isinstance(entry, slice):
-            x = x.select(dim, entry)
-        elif entry.start is entry.stop is entry.step is None:
-            dim += 1
-        else:
-            x, dim = torch.ops.aten.slice(x, dim, entry.start, entry.stop, entry.step or 1), dim + 1
+    for dim, entry in list(_by_dimension(x, index)):
+        x = _part(x, dim, entry)
     return x
 
 
+def _replaced(x: Tensor, entries: Sequence[tuple[int, Any]], value: Any) -> Tensor:
+    if not entries:
+        if not isinstance(value, Tensor):
+            return torch.full_like(x, value)
+        return value.reshape(value.shape[max(value.ndim - x.ndim, 0) :]).to(x.dtype).expand_as(x)
+    dim, entry = entries[0]
+    new = _replaced(_part(x, dim, entry), entries[1:], value)
+    if isinstance(entry, slice):
+        return x.slice_scatter(new, dim, entry.start, entry.stop, entry.step or 1)
+    return new.squeeze(dim) if entry is None else x.select_scatter(new, dim, entry)
+
+
 def _assigned(x: Tensor, index: tuple[Any, ...], value: Any) -> None:
-    view = _viewed(x, index)
-    if isinstance(value, Tensor):
-        view.copy_(value.reshape(value.shape[max(value.ndim - view.ndim, 0) :]))
-    else:
-        view.fill_(value)
+    """A copy into a view would make PyTorch assume that no dynamic size of it is 1."""
+    x.copy_(_replaced(x, list(_by_dimension(x, index)), value))
 
 
 def _is_basic(entry: object) -> bool:

@@ -257,7 +257,8 @@ def test_a_slow_link_changes_the_plan():
 def test_the_estimate_of_an_mlp():
     g, rates = Outline(), Rates(1e9, other_flops=1000, memory=1e9, link=100, latency=7)
     cost = estimate(placed(g.module(mlp(g)), mesh=TP4, shard={"w1": "S[0]"}), rates)
-    products, pointwise, result_bytes = 2 * (2 * 8 * 16 * 48), 2 * 8 * 48, 8 * 16 * 4
+    # The bias is an addition, and ReLU a comparison and a select.
+    products, pointwise, result_bytes = 2 * (2 * 8 * 16 * 48), 3 * 8 * 48, 8 * 16 * 4
     assert cost.computation == pytest.approx((products + pointwise) / 4 / 1000)
     assert (cost.collectives, cost.communication) == (1, 7 + 2 * result_bytes * 3 / 4 / 100)
 
