@@ -50,9 +50,11 @@ _SIZES = {
     r".*(intermediate_size|ffn_dim|ffn_hidden_size)(_.*)?|d_ff|dff|n_inner|lru_width": 32,
     r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
     r"(num_)?experts_per_tok(en)?|moe_topk|moe_top_k|moe_k|top_k_experts": 2,
-    r"n_group|topk_group|(mamba_)?n_groups|n_shared_experts|first_k_dense_replace": 1,
+    r"n_group|num_expert_group|topk_group|(mamba_)?n_groups": 1,
+    r"n_shared_experts|first_k_dense_replace": 1,
     r".*_layer_period|num_kv_shared_layers": 2,
-    r".*_layer_offset|num_dense_layers": 1,
+    r".*_layer_offset|num_dense_layers|n_(input|recurrent)_layers": 1,
+    r"n_output_layers": 0,
     r"(sliding_)?window(_size)?|attention_chunk_size|attention_window_size|index_topk": 4,
     r"(mamba_)?chunk_size": 4,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 64,
@@ -180,10 +182,12 @@ def table(outcomes: dict[str, Outcome]) -> str:
     groups: dict[tuple[int, str], list[str]] = {}
     for name, (verdict, message) in sorted(outcomes.items()):
         reason = re.sub(r"^\w+ is not supported[^:]*: ", "", message)
-        reason = reason.rpartition("tensors: ")[2].partition("\n")[0]
+        reason = reason.rpartition("tensors: ")[2].partition("\n")[0].partition(", for a step")[0]
         label = f"{verdict}: {reason}" if verdict != "unbuilt" else "not built small"
         groups.setdefault((VERDICTS.index(verdict), label), []).append(name)
-    rows = (f"| {key[1]} | {len(own)} | {', '.join(own)} |" for key, own in sorted(groups.items()))
+    rows = [f"| {key[1]} | {len(own)} | {', '.join(own)} |" for key, own in sorted(groups.items())]
+    if rest := sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - outcomes.keys()):
+        rows.append(f"| not measured | {len(rest)} | {', '.join(rest)} |")
     return "\n".join(["| outcome | count | `model_type` |", "| --- | --- | --- |", *rows])
 
 

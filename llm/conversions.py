@@ -62,6 +62,7 @@ def _deinterleave(tensors: Sequence[Stored], axis: int) -> Stored:
 _STEPS: dict[str, Callable[..., Stored]] = {
     "stack": steps.stack,
     "concatenate": steps.concatenate,
+    "first": lambda tensors, count: steps.slice_(tensors, 0, count, 0),
     "split": _split,
     "swap": _swap,
     "deinterleave": _deinterleave,

@@ -85,7 +85,7 @@ def _depth(options: Options) -> Iterator[Result]:
             arguments = ["explain", folder, "--mesh", "pp=4,tp=2", "--target", "cpu"]
             return seconds(partial(_meshloom, arguments, {"MESHLOOM_CACHE_DIR": "off"}))
 
-    turns = {MESHLOOM: partial(turn, options.length(80)), "8 layers": partial(turn, 8)}
+    turns = {MESHLOOM: partial(turn, options.width(80)), "8 layers": partial(turn, 8)}
     yield Result(best_turns(turns, options.rounds), Target(0.5, ("8 layers",)), 0)
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -70,6 +71,11 @@ class StepCache(transformers.Cache, ABC):
 
     def note_keys(self, keys: Tensor, values: Tensor, window: int | None) -> None:
         """Attention has read these through this window."""
+
+    def list_layers(self, count: int) -> None:
+        """A model that loops over its layers lengthens this list. Its items hold nothing."""
+        layers: Any = [SimpleNamespace(is_initialized=False) for _ in range(count)]
+        self.layers = layers
 
     def __bool__(self) -> bool:
         return True

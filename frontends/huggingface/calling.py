@@ -34,6 +34,8 @@ def logits_of(
     """
     takes, name = inspect.signature(model.forward).parameters, _cache_argument(model)
     arguments: dict[str, Any] = {"input_ids": tokens, name: cache}
+    config: Any = model.config
+    cache.list_layers(getattr(config.get_text_config(decoder=True), "num_hidden_layers", 0))
     if crossed is not None:
         arguments = decoder_arguments(tokens, cache, crossed, name)
     if "logits_to_keep" in takes:

@@ -12,8 +12,10 @@ import transformers
 import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.dialects.relax.function import entry_function
-from meshloom.frontends.huggingface import CausalModel, import_decoder
+from meshloom.frontends.huggingface import CausalModel, import_decoder, locate
+from meshloom.llm.pretrained import Pretrained
 from meshloom.runtime.execute.loop import STEPS_AHEAD
+from meshloom.runtime.weights.checkpoint import Checkpoint
 
 _SPEC = importlib.util.spec_from_file_location(
     "architectures", Path(__file__).parents[2] / "benchmarks" / "architectures.py"
@@ -156,6 +158,19 @@ def test_the_form_follows_from_the_models_code(tmp_path, model_type, is_stepwise
     sweep.build(model_type).config.save_pretrained(tmp_path)
     form = CausalModel.read(tmp_path, None).survey.form
     assert (form.stepwise, form.growing) == (is_stepwise, False)
+
+
+def test_a_conversion_that_only_drops_the_last_rows_needs_no_rule(tmp_path):
+    theirs = saved(tmp_path, "inkling2_text", unpadded_vocab_size=90)
+    assert Checkpoint(tmp_path)["lm_head.weight"].shape[0] == sweep.WORDS
+    ours = Pretrained(locate(str(tmp_path), print)).weights["lm_head.weight"]
+    np.testing.assert_array_equal(ours.read(), theirs.lm_head.weight.detach(), strict=True)
+
+
+def test_a_layer_that_runs_in_a_loop_has_keys_for_each_pass(tmp_path):
+    sweep.build("dory", n_recurrent_loops=3).config.save_pretrained(tmp_path)
+    found = CausalModel.read(tmp_path, None).survey.sequences
+    assert {name for name in found if name.endswith("keys")} == {f"{n}.keys" for n in range(4)}
 
 
 @pytest.mark.parametrize(

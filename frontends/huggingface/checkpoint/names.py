@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
@@ -85,18 +86,36 @@ def _converted(
     shapes = {name: list(tensor.shape) for name, tensor in state.items()}
     conversions: dict[str, Conversion] = {}
     for name, own in runs.items():
-        conversions.update(_steps(name, owners[next(iter(own))], own, shapes))
+        conversions.update(_steps(module, name, owners[next(iter(own))], own, shapes))
     taken = {key for own in runs.values() for run in own.values() for key in run}
     return renamed, conversions, taken
 
 
 def _steps(
-    name: str, converter: Any, runs: Mapping[str, list[str]], shapes: Mapping[str, list[int]]
+    module: Any,
+    name: str,
+    converter: Any,
+    runs: Mapping[str, list[str]],
+    shapes: Mapping[str, list[int]],
 ) -> Iterator[tuple[str, Conversion]]:
     """`name` is the first of the weights that the converter makes of these runs of tensors."""
     first = converter.target_patterns[0]
     targets = [name.replace(first, each) for each in converter.target_patterns]
     parts: list[list[Conversion]] = [runs[p] for p in converter.source_patterns if p in runs]
+
+    def keeps_start(step: Any, more: int) -> bool:
+        """Whether, of a tensor with so many more rows than the weight, it gives the first ones."""
+        given = torch.empty(shapes[name][0] + more, *shapes[name][1:], device="meta")
+        about = {"model": module, "config": module.config, "full_layer_name": name}
+        patterns = converter.source_patterns, converter.target_patterns
+        try:
+            (made,) = step.convert({next(iter(runs)): [given]}, *patterns, **about).values()
+            layout = list(made.shape), made.stride(), made.storage_offset(), made._version
+        except Exception:
+            return False
+        is_view = made is given or made._base is given
+        return is_view and layout == (shapes[name], given.stride(), 0, 0)
+
     for step in converter.operations:
         kind, flat = type(step), [each for run in parts for each in run]
         if kind is loading.MergeModulelist:
@@ -112,6 +131,10 @@ def _steps(
             parts = [[["swap", flat, {"axes": [step.dim0, step.dim1], "unless": unless}]]]
         elif kind is getattr(loading, "Interleave", None) and not step.inverse:
             parts = [[["deinterleave", flat, {"axis": step.dim}]]]
+        elif len(flat) == len(targets) == 1 and keeps_start(step, 0):
+            # Some checkpoints pad their vocabulary.
+            cut = [["first", flat, {"count": shapes[name][0]}]]
+            parts = [cut if keeps_start(step, 1) else flat]
         else:
             parts = [[[kind.__name__, flat, {}]] for _ in targets]
             break
