@@ -56,6 +56,8 @@ _SIZES = {
     r".*_layer_offset|num_dense_layers|n_(input|recurrent)_layers": 1,
     r"n_output_layers": 0,
     r"(sliding_)?window(_size)?|attention_chunk_size|attention_window_size|index_topk": 4,
+    r"indexer_budget|compress_rates": 4,
+    r"indexer_compress_ratio": 2,
     r"(mamba_)?chunk_size": 4,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 64,
 }
@@ -97,6 +99,8 @@ def small_settings(config: Any, layers: int, variant: dict[str, Any]) -> dict[st
             settings[key] = [1]
         elif size is not None and type(value) is int and value > 0:
             settings[key] = min(size, value)
+        elif size is not None and isinstance(value, dict):
+            settings[key] = dict.fromkeys(value, size)
         elif size is not None and value is None and re.fullmatch(_NEEDED, key):
             settings[key] = size
         elif isinstance(value, list) and len(value) == depth:

@@ -97,12 +97,23 @@ class StepCache(transformers.Cache, ABC):
         tail: Tensor | None = None,
         groups: Tensor | None = None,
     ) -> Tensor:
-        if group_size != 1 or tail is not None:
-            self.get_compression_tail()
-        return self._extend(f"{layer_idx}.{name}", states)
+        """A token holds the summary of its group so far, so a group's is that of its last token.
+        The model hides the groups that are not complete.
+        """
+        if tail is not None:
+            self.get_compression_tail(layer_idx, name)
+            self.states[f"{layer_idx}.{name}_tail"] = tail
+        held = self._extend(f"{layer_idx}.{name}", states)
+        if group_size == 1:
+            return held
+        count = held.shape[1]
+        lasts = torch.arange(0, count, group_size, device=held.device) + (group_size - 1)
+        is_complete = (lasts <= self.positions[..., -1, None])[..., None]
+        return torch.where(is_complete, held.index_select(1, lasts.clamp(max=count - 1)), 0)
 
-    def get_compression_tail(self, *_: Any, **__: Any) -> NoReturn:
-        raise ModelError("its cache compresses groups of tokens into one, which is not supported")
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Tensor | None:
+        """The tokens of the group that is not yet complete."""
+        return self._state(f"{layer_idx}.{name}_tail")
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return Unknown() if self.past is None else self.past

@@ -115,7 +115,7 @@ def _survey(model: nn.Module, past: int | None, source: tuple[int, ...] | None =
     try:
         cache = _run(model, found := Survey(Form(source=source)), past, tokens=2)
     except OwnRecurrence:
-        _run(model, found := Survey(Form(source=source), scans=False), past, tokens=2)
+        _run(model, found := Survey(Form(source=source), scans=False), past, tokens=1)
         # With a state to start from, a model goes another way.
         cache = _run(model, found, past, tokens=1)
     if not (found.sequences or found.states):

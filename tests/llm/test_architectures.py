@@ -35,6 +35,12 @@ TOKENS = np.random.default_rng(1).integers(3, 90, 60).tolist()
         pytest.param("diffllama", {}, "fixed", id="a norm over heads"),
         pytest.param("mamba2", {"n_groups": 2}, "fixed, recurrent", id="a scan by heads"),
         pytest.param("olmo_hybrid", {}, "fixed, recurrent", id="the delta rule"),
+        pytest.param(
+            "qwen4_text",
+            {"target": "numpy"},
+            "stepwise and growing, recurrent",
+            id="an index of compressed groups",
+        ),
         pytest.param("bloom", {}, "growing", id="ALiBi by hand"),
         pytest.param("roberta", {}, "growing", id="positions that start elsewhere"),
     ],

@@ -35,7 +35,7 @@ def scanning(model: nn.Module, cache: Any) -> Iterator[None]:
         "torch_chunk_gated_delta_rule": scans.delta_rule,
         "chunk_kimi_delta_attention": scans.delta_rule,
     }
-    own = {"get_conv_state": _refuse, "update_conv_state": _refuse}
+    own = dict.fromkeys(("get_conv_state", "update_conv_state", "get_compression_tail"), _refuse)
     with ExitStack() as undo:
         for file in {sys.modules[type(each).__module__] for each in model.modules()}:
             for name in functions.keys() & vars(file).keys():
