@@ -18,7 +18,8 @@ from meshloom.runtime.faults import blame
 from meshloom.runtime.targets.device import Device
 from meshloom.runtime.weights.loader import Parcel
 
-KEPT_PLANS = 16
+KEPT_PLANS = 64
+"""A server has one for each size of batch, and must not lose those to its prompts' lengths."""
 
 Symbols: TypeAlias = tuple[tuple[Expr, int], ...]
 """The value of each symbol, in a form that can be a key."""

@@ -178,7 +178,7 @@ def test_a_language_models_key(llama, tmp_path, monkeypatch):
     def is_cached(context=16, sampling=False, **options):
         try:
             LanguageModel(str(folder), stop).compile(
-                context, CompileOptions(target="cpu", **options), sampling
+                StepOptions(context, sampling=sampling), CompileOptions(target="cpu", **options)
             ).step.close()
         except Exported:
             return False

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -258,6 +259,16 @@ def test_slots_that_the_caller_fills_keep_their_pages(model, engine):
     ((refused,),) = run(engine, Request(TOKENS[100:140], 1))
     assert "the cache is full" in str(refused.error) and model.lengths == (0, 120, 0, 0)
     model.reset()
+
+
+def test_a_program_of_format_1_has_a_page_for_each_slot(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
+    folder = tiny_llama.save(tmp_path, num_attention_heads=2, num_key_value_heads=1, **sizes)
+    prompts = [[5, 6, 7, 8], [3], [5, 6, 9]]
+    with ml.compile_generator(Path(__file__).parents[2] / "fixtures/format1_llama") as model:
+        found = run(model.engine, *(Request(prompt, 6) for prompt in prompts))
+    assert list(map(tokens_of, found)) == [tiny_llama.reference(folder, p, 6)[0] for p in prompts]
+    assert [events[0].cached_tokens for events in found] == [0, 0, 2]
 
 
 def test_attention_reads_the_pages_where_they_lie(model):
