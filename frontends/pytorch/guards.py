@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch._subclasses.fake_impls import op_implementations_dict
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 
@@ -41,8 +42,25 @@ _RELAYS = (
 @contextmanager
 def any_sizes() -> Iterator[None]:
     """Stops tracing from taking each dynamic size for at least 2, which it does without a guard."""
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with (
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        patch.object(torch, "_debug_has_internal_overlap", _overlaps_itself),
+        patch.dict(op_implementations_dict, {torch.ops.aten.copy.default: _fake_copy}),
+    ):
         yield
+
+
+def _overlaps_itself(x: torch.Tensor) -> bool:
+    """PyTorch's own test, before each `copy_`, asks first whether a size is at least 2."""
+    return any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def _fake_copy(
+    mode: object, op: object, x: torch.Tensor, source: torch.Tensor, *_: object, **__: object
+) -> torch.Tensor:
+    """PyTorch's own `copy` makes that test in C++."""
+    fresh = x.clone() if _overlaps_itself(x) else x.new_empty_strided(x.shape, x.stride())
+    return fresh.copy_(source)
 
 
 @contextmanager

@@ -111,6 +111,8 @@ def test_a_request_has_the_same_bits_alone_as_in_a_crowd(engine, monkeypatch, se
 
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+LATENT = {"q_lora_rank": None, "kv_lora_rank": 8, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8}
+LATENT |= {"v_head_dim": 8, "num_key_value_heads": 9, "num_hidden_layers": 1}
 WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -120,8 +122,9 @@ WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attent
         ("gemma2", WINDOW, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "head_dim": 8}, False),
         ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 24}, True),
+        ("deepseek_v3", LATENT, True),
     ],
-    ids=["a ring beside pages", "a state beside pages", "frequencies by the length"],
+    ids=["a ring beside pages", "a state beside pages", "frequencies by the length", "latent keys"],
 )
 def test_other_caches_survive_a_crowd(tmp_path, monkeypatch, model_type, changes, shares):
     monkeypatch.setitem(STEPS_AHEAD, "cpu", 2)
