@@ -99,18 +99,26 @@ class BlockLowering:
 
     def _address(self, access: Load) -> tuple[Tile, list[ir.SSAValue]]:
         """The offsets of an access, and its mask if it needs one."""
-        conditions, index = self._inside(access.leaves), []
+        build, conditions, index = self.build, self._inside(access.leaves), list[Size]()
+        looked_up: dict[Expr, Tile] = {}
         for dim, (entry, length) in enumerate(zip(access.index, access.buffer.shape, strict=True)):
             if isinstance(entry, Term):
-                self.variables[var(f"index.{dim}")] = self.term(entry)
-            size = var(f"index.{dim}") if isinstance(entry, Term) else entry
-            if isinstance(entry, Term) or not is_nonnegative(size, self.ranges):
-                conditions.append(self.build.map("le", self._index(0), self._index(size)))
-            if isinstance(entry, Term) or not is_nonnegative(length - 1 - size, self.ranges):
-                conditions.append(self.build.map("lt", self._index(size), self._index(length)))
-            index.append(size)
+                at = self.term(entry)
+                conditions.append(build.map("le", self._index(0), at))
+                conditions.append(build.map("lt", at, self._index(length)))
+                # An index beyond 32 bits is masked off, and narrow offsets take half the registers.
+                narrows = at.dtype is DType.I64 and not build.wide
+                index.append(name := var(f"index.{dim}"))
+                looked_up[name] = build.cast(at, DType.I32) if narrows else at
+                continue
+            if not is_nonnegative(entry, self.ranges):
+                conditions.append(build.map("le", self._index(0), self._index(entry)))
+            if not is_nonnegative(length - 1 - entry, self.ranges):
+                conditions.append(build.map("lt", self._index(entry), self._index(length)))
+            index.append(entry)
         flat = flat_index(access.buffer.shape, tuple(index))
-        offsets = self._index(flat if access.operands else simplify(flat, self.ranges), "at")
+        flat = flat if looked_up else simplify(flat, self.ranges)
+        offsets = build.index(flat, self.variables | looked_up, "at")
         axes = tuple(name for name in self.build.order if name in access.leaves)
         masks = [self.build.aligned(self._all(conditions), axes)] if conditions else []
         return self.build.broadcast(offsets, axes), masks

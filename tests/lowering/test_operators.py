@@ -176,6 +176,18 @@ def test_rearranging(target):
 
 
 @on_every_target
+def test_a_lookup_inside_an_index_leaves_the_other_indices_alone(target):
+    g = Graph()
+    rows, places, columns = (
+        g.input(name, 3, dtype=DType.I64, values=values)
+        for name, values in (("rows", [3, 0, 2]), ("places", [1, 2, 0]), ("columns", [4, 1, 0]))
+    )
+    at = g.reshape(g.take(columns, places), shape=(3, 1))
+    updated = g.update(g.state("cache", 4, 5), at, g.input("new", 3, 1), rows, axis=1)
+    check(g, g.negative(updated), target=target, tolerance=0)
+
+
+@on_every_target
 def test_empty_tensors(target):
     g = Graph(n=0)
     x = g.input("x", N, 8)
