@@ -6,7 +6,7 @@ from dataclasses import replace
 from xdsl import ir
 from xdsl.rewriter import Rewriter
 
-from meshloom.core.bounds import point_count
+from meshloom.core.bounds import point_count, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Expr, Size, ceildiv, minimum, product, total, var
 from meshloom.dialects import tile
@@ -43,10 +43,13 @@ def _position(build: TileBuilder, loop: Loop, number: Tile) -> dict[Expr, Tile]:
         return var(f"program.{name}")
 
     at: Size = named("number", _iterations(loop) - 1 - _NUMBER) if grid.reversed else _NUMBER
-    extents, values = [axis.extent or 1 for axis in loop.axes], list[Size]()
+    # Where a program runs at all, an axis of at most one point has exactly one.
+    extents = [1 if upper_bound(axis.extent) in (0, 1) else axis.extent for axis in loop.axes]
+    values = list[Size]()
     for position, extent in enumerate(extents):
         quotient = at // product(extents[position + 1 :])
-        values.append(quotient % extent if position else quotient)
+        is_outermost = extent != 1 and product(extents[:position]) == 1
+        values.append(quotient if is_outermost else quotient % extent)
     if grid.band and len(extents) >= 2:
         rows, columns = extents[-2:]
         at = named("in_matrix", at % (rows * columns)) if len(extents) > 2 else at

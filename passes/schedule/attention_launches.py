@@ -92,7 +92,7 @@ def _write(
     beside: tuple[Block, ...] = (),
 ) -> None:
     with out.as_one():
-        out.write_each(beside, conditions)
+        out.write_beside(beside, conditions)
         rest = write_attention(out, nest, tiling, conditions)
     if rest:
         whole = {axis.var: tiling.tiles[axis.var] for axis in matched(nest).widths}

@@ -218,7 +218,10 @@ def each_query(match: Attention, gpu: Gpu) -> list[Tiling]:
         tiles = head_tiles(match) | {match.keys.var: max(cover(match.keys, n), 2)}
         return Tiling(tiles, Grid(warps=warps), splits=splits, early_values=True)
 
-    return [tiling(64, 4), tiling(32, 4), tiling(128, 8), tiling(64, 8), tiling(32, 2)]
+    # With a page table, 64 keys would take too many registers for all programs to run at once.
+    is_paged = any(read.operands for read in loads(match.scores.right))
+    first = [tiling(32, 4), tiling(64, 4)] if is_paged else [tiling(64, 4), tiling(32, 4)]
+    return [*first, tiling(128, 8), tiling(64, 8), tiling(32, 2)]
 
 
 def attention(match: Attention, gpu: Gpu) -> list[Tiling]:

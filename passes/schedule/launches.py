@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeAlias
 
-from meshloom.core.bounds import Axis, Ranges, point_count
+from meshloom.core.bounds import Axis, Ranges, point_count, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size
@@ -13,6 +13,7 @@ from meshloom.core.targets import Target
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop
 from meshloom.dialects.tir.terms import Buffer, Load, Reduce, Term, cast, replace_terms
 from meshloom.passes.analysis.cost import bytes_moved, flops
+from meshloom.passes.analysis.reindex import capped
 from meshloom.passes.analysis.structure import matmuls, row_mask
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.tiler import Tiler
@@ -85,6 +86,15 @@ class Launches:
         """With the default tiles, for nests that hold no matmul."""
         for nest in nests:
             self.write(nest, self.row_tilings(nest)[0], conditions)
+
+    def write_beside(self, nests: Sequence[Block], conditions: Conditions) -> None:
+        """The same, in the launch of one token's GEMV or attention. Tiles for more tokens would
+        set the registers of that launch.
+        """
+        for nest in nests:
+            free = tuple(axis for axis in nest.spatial if upper_bound(axis.extent) is None)
+            one = capped(nest, free, 1) if conditions else nest
+            self.write(nest, self.row_tilings(one)[0], conditions)
 
     @contextmanager
     def only_if(self, conditions: Conditions) -> Iterator[None]:

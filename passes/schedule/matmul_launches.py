@@ -44,7 +44,7 @@ def launch_matmuls(out: Launches, work: MultiOutput) -> None:
 def _stream(out: Launches, sides: tuple[Block, ...], nest: Block, conditions: Conditions) -> None:
     nest = fold_norms(nest)
     with out.as_one():
-        out.write_each(sides, conditions)
+        out.write_beside(sides, conditions)
         out.write(nest, out.choose(gpu_tiles.streaming(nest), conditions), conditions)
 
 

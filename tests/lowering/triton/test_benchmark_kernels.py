@@ -14,13 +14,15 @@ from dependent_launch import check_chain
 from offline import compile_launch, resources
 
 import meshloom as ml
+from meshloom.core.dtypes import DType
 from meshloom.core.executable import Collective, Launch
 from meshloom.core.gpus import GPUS
 from meshloom.core.sizes import evaluate
 from meshloom.core.targets import Target
 from meshloom.driver.building import build_executable
 from meshloom.driver.options import CompileOptions, silent
-from meshloom.llm.config_only import import_config
+from meshloom.frontends import huggingface
+from meshloom.llm.residual_stream import narrow_residual_stream
 
 pytestmark = pytest.mark.xdist_group("benchmark kernels")
 
@@ -168,26 +170,51 @@ def test_other_cards_get_plain_forms(work, arch, form, dot):
         assert all(dot in code.asm[form] for code in large_matmuls(work, arch).values())
 
 
-def test_generate_decodes_with_the_benchmarks_kernels(tmp_path):
+def step_of_one_token(folder, **form):
+    """The executable of a language model of the 1B shape, and the launches that one token makes."""
     config = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 128256}
     config |= {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 1}
     config |= {"num_attention_heads": 32, "num_key_value_heads": 8}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    step, code = import_config(str(tmp_path), 1024, CompileOptions(target="cuda"), silent)
+    (folder / "config.json").write_text(json.dumps(config))
+    model = huggingface.CausalModel.read(huggingface.locate_config(str(folder), silent), None)
+    step = huggingface.import_decoder(model, 1024, DType.BF16, **form)
+    code = CompileOptions(target="cuda", precision="bf16").code()
+    narrow_residual_stream(step.module, model, code)
     executable = build_executable(step.module, Target.named("cuda"), code.precision)
+    sizes = {name: int("top_" not in str(name)) for name in executable.symbols}
+    made = [
+        launch
+        for launch in executable.steps
+        if min(evaluate(n, sizes) for n in (launch.kernel.programs - 1, *launch.kernel.conditions))
+        >= 0
+    ]
+    return executable, made, sizes
 
-    def gemvs(executable):
-        one = dict.fromkeys(executable.symbols, 1)
-        for launch in executable.steps:
-            programs, *conditions = (
-                evaluate(n, one) for n in (launch.kernel.programs, *launch.kernel.conditions)
-            )
-            if "evict_first" in launch.kernel.source and min(conditions, default=0) >= 0:
-                code = compile_launch(executable, launch)
-                yield programs, code.metadata.shared, *resources(code)
 
-    pairs = list(zip(gemvs(executable), gemvs(built(DECODES[1])), strict=True))
-    assert len(pairs) == 5
-    # An f32 operand would take more shared memory, and a norm that is not folded less.
-    for (*ours, registers, spilled), (*timed, most, _) in pairs:
-        assert ours == timed and registers <= 1.1 * most and not spilled, pairs
+@pytest.mark.parametrize(
+    ("form", "choosing"),
+    [({}, 3), ({"slots": 4, "pages": 256, "sampling": True, "scoring": True}, 7)],
+    ids=["generate", "server"],
+)
+def test_generation_decodes_with_the_benchmarks_kernels(tmp_path, form, choosing):
+    """Its further launches choose the token, and come after the logits."""
+    executable, made, sizes = step_of_one_token(tmp_path, **form)
+    timed = compiled(DECODES[1])
+    assert len(made) == len(timed) + choosing
+    codes = [compile_launch(executable, launch) for launch in made]
+    for launch, ours, (kernel, theirs) in zip(made, codes, timed.items(), strict=False):
+        # The first GEMV has a program for each small thing that has joined it.
+        assert 0 <= evaluate(launch.kernel.programs, sizes) - kernel.programs <= 6, kernel.name
+        if "attention" in kernel.name:
+            assert resources(ours)[0] * 128 * kernel.programs <= GPUS["sm_90"].processors << 16
+        else:
+            # An f32 operand would take more shared memory, and a norm that is not folded less.
+            assert ours.metadata.shared == theirs.metadata.shared, kernel.name
+            assert resources(ours)[0] <= resources(theirs)[0] + 8, kernel.name
+    assert not any(resources(code)[1] for code in codes)
+    texts = {launch.kernel.name: code.asm["ptx"] for launch, code in zip(made, codes, strict=True)}
+    cache = {state.tensor for state in executable.states}
+    attention, accesses = check_chain(executable, texts, sizes)[1]
+    assert cache <= {attention.tensors[position] for position in accesses.early}
+    # No program is left to go through the vocabulary alone.
+    assert all(evaluate(launch.kernel.programs, sizes) >= 32 for launch in made[:-1])
