@@ -22,7 +22,7 @@ _NEW_TOKENS = 256
 
 
 @contextlib.contextmanager
-def checkpoint(shape: Shape, settings: Settings) -> Iterator[str]:
+def checkpoint(shape: Shape, dtype: torch.dtype) -> Iterator[str]:
     """The folder of a Llama that never stops, and whose words are the tokens' numbers."""
     config = transformers.AutoConfig.for_model(
         "llama",
@@ -41,7 +41,7 @@ def checkpoint(shape: Shape, settings: Settings) -> Iterator[str]:
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer: Any = transformers.PreTrainedTokenizerFast
     with tempfile.TemporaryDirectory() as folder:
-        randomized(construct, settings.dtype).save_pretrained(folder)
+        randomized(construct, dtype).save_pretrained(folder)
         tokenizer(tokenizer_object=words).save_pretrained(folder)
         release_memory()
         yield folder
@@ -75,7 +75,7 @@ def measure_generate(name: str, step_ms: float, settings: Settings) -> Figures:
     """
     shape, count = settings.shape(name), settings.count(_NEW_TOKENS)
     prompt = random_tokens(shape, 1, settings.count(CONTEXT) - count)[0].tolist()
-    with checkpoint(shape, settings) as folder:
+    with checkpoint(shape, settings.dtype) as folder:
         result = generate(folder, prompt, count, settings)
         tokens = [*prompt, *result["tokens"]]
         wanted, narrow = (

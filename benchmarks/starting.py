@@ -85,7 +85,7 @@ def measure_generate_start(name: str, settings: Settings) -> Figures:
     from generating import checkpoint
 
     settings = replace(settings, tune=False)
-    with checkpoint(settings.shape(name), settings) as folder:
+    with checkpoint(settings.shape(name), settings.dtype) as folder:
         return {"meshloom": _cold_and_warm(partial(_first_token, folder, settings))}
 
 

@@ -1,6 +1,7 @@
 """Timing one call of a workload on each system, and checking its answer against f32."""
 
 import statistics
+import sys
 import time
 from functools import cache
 
@@ -56,11 +57,14 @@ def _measure(system: str, work: Workload, settings: Settings, wanted: Tensor) ->
 
 @torch.no_grad()
 def measure_step(work: Workload, settings: Settings) -> Figures:
-    """One model is on the device at a time."""
+    """One model is on the device at a time. Each time is printed at once, since the next system may
+    take minutes to start, or never.
+    """
     wanted, figures = _reference(work, settings), Figures()
     for system in ("meshloom", *settings.peers):
         release_memory()
         figures[system] = _measure(system, work, settings, wanted)
+        print(f"{system}: {figures[system]['ms']:.3f} ms", file=sys.stderr, flush=True)
     for peer in settings.peers:
         figures["meshloom"][f"over {peer}"] = figures[peer]["ms"] / figures["meshloom"]["ms"]
     return figures

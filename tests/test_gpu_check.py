@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +14,20 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
+SITE = """
+import os, sys
+
+sys.modules.update(dict.fromkeys(["llvmlite", "onnx", "scipy"]))
+if os.environ.get("MOCK_GPU") and "gpu_check" not in sys.orig_argv:
+    import mock_gpu
+
+    mock_gpu.install()
+"""
+
+
 def check(folder, *flags, **variables):
     """It must do without the libraries that `make gpu-wheels` does not gather."""
-    for name in ("llvmlite", "onnx", "scipy", "transformers"):
-        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError('{name}', name='{name}')")
+    (folder / "sitecustomize.py").write_text(SITE)
     paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
     command = ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", "WHEELS=none"]
     ended = subprocess.run(
@@ -44,12 +55,15 @@ def test_without_a_gpu_it_says_so_and_fails(tmp_path):
 
 @pytest.mark.gpu
 def test_each_kind_of_stage_passes(tmp_path):
-    stages = ["kernel", "ops", "model", "nccl", "quantised", "benchmark-decode-1b"]
+    stages = ["kernel", "ops", "model", "nccl", "quantised", "paged", "training"]
+    stages.append("benchmark-decode-1b")
     ended, (first, *cases, last) = check(tmp_path, "--tiny", "--patience 20", *stages)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert first["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert list(dict.fromkeys(case["stage"] for case in cases)) == stages
     assert last == {"passed": len(cases), "cases": len(cases)}
+    assert "torch.compile" in cases[-1]["figures"]["rows"]["decode-1b"]
+    assert "over torch.compile" in cases[-1]["detail"]
     (text,) = tmp_path.glob("out/*/results.txt")
     assert text.read_text() == ended.stdout and len(list(text.parent.iterdir())) == 2
 
@@ -69,6 +83,15 @@ def test_a_wrong_result_leaves_its_kernels_and_its_smallest_input(module, monkey
     assert found["verdict"] == "wrong" and "has 4 at [3], in place of 3; 2 of 5" in found["detail"]
     assert len(torch.load(tmp_path / "kernel/add/inputs.pt")[0]) == 5
     assert "@triton.jit" in (tmp_path / "kernel/add/add.py").read_text()
+
+
+@pytest.mark.gpu
+def test_a_peer_that_fails_leaves_meshlooms_time(module, monkeypatch, tmp_path):
+    monkeypatch.setitem(importlib.import_module("systems").SYSTEMS, "eager", lambda *_: 1 / 0)
+    (case,) = module("cases").benchmark("decode-135m", tiny=True).values()
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        case(tmp_path)
+    assert re.search(r"^meshloom: [\d.]+ ms$", (tmp_path / "log.txt").read_text(), re.MULTILINE)
 
 
 STAGE = """

@@ -1,6 +1,6 @@
 """The cases of each stage, by name. To add a stage, write a function here and list it in stages.py.
 
-With `tiny`, sizes stop below those that take a mock long, and benchmarks leave out torch.compile.
+With `tiny`, sizes stop below those that take a mock long.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import json
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ from torch import Tensor
 
 import meshloom as ml
 from gpu_check.comparing import Case, Function, MismatchError, against_eager
+from gpu_check.learning import check_training
 from meshloom.core.quantization import ROUNDED
 from models import SHAPES, Decoder
 
 _BF16, _F32 = torch.bfloat16, torch.float32
+_TINY = replace(SHAPES["tiny"], layers=1)
 
 
 def _random(*shape: int, dtype: torch.dtype = _F32) -> Tensor:
@@ -97,7 +100,7 @@ def _decoding(dtype: torch.dtype, tolerance: float, tiny: bool, **options: Any) 
     """Token after token, so all but two steps replay the CUDA graph over a growing KV cache."""
     torch.manual_seed(0)
     shape = replace(SHAPES["135m"], layers=2, heads=18, kv_heads=6, vocabulary=1000)
-    model = Decoder(replace(SHAPES["tiny"], layers=1) if tiny else shape, 1, 256).eval().to(dtype)
+    model = Decoder(_TINY if tiny else shape, 1, 256).eval().to(dtype)
     steps = range(4 if tiny else 150)
     calls = [(torch.tensor([[7 * n % 200]]), torch.tensor([n])) for n in steps]
     return against_eager(model, calls, tolerance, repeats=1, **options)
@@ -123,20 +126,52 @@ def quantised_weights(tiny: bool) -> dict[str, Case]:
     return {name: case(name) for name in ROUNDED}
 
 
+def paged_attention(tiny: bool) -> dict[str, Case]:
+    """The prompts end before, at and after the end of a page, and the last takes two chunks."""
+    from gpu_check.generation import check_engine
+
+    if tiny:
+        return {"bf16": partial(check_engine, _TINY, _BF16, (3, 15), 4e-2)}
+    # Such a vocabulary is reduced in chunks.
+    shape, lengths = replace(SHAPES["135m"], layers=2), (3, 15, 70, 600)
+    return {
+        "f32": partial(check_engine, shape, _F32, lengths, 1e-4),
+        "bf16": partial(check_engine, shape, _BF16, lengths, 4e-2),
+    }
+
+
+def training_step(tiny: bool) -> dict[str, Case]:
+    if tiny:
+        return {"bf16": partial(check_training, _TINY, (2, 8), "bf16", 1e-2)}
+    shape = replace(SHAPES["bert"], layers=2, vocabulary=2000)
+    return {
+        "f32": partial(check_training, shape, (4, 128), "f32", 1e-4),
+        "bf16": partial(check_training, shape, (4, 128), "bf16", 1e-2),
+    }
+
+
 def benchmark(row: str, tiny: bool) -> dict[str, Case]:
     def run_row(evidence: Path) -> tuple[str, Any]:
         import run
 
-        flags = ["--tiny", "--no-compile", "--runs", "1"] if tiny else []
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            run.main([row, "--json", *flags])
+        # Such a peer would flatter Meshloom.
+        warnings.filterwarnings("error", "torch.compile ran without its CUDA graph")
+        with (
+            (evidence / "log.txt").open("w", encoding="utf-8") as log,
+            contextlib.redirect_stderr(log),
+            contextlib.redirect_stdout(io.StringIO()) as output,
+        ):
+            # `generate` is held against the decode step, whose peers have a stage of their own.
+            peers = ["--no-compile"] * row.startswith("generate")
+            run.main([row, "--json", *peers, *(["--tiny", "--runs", "1"] if tiny else [])])
         report = json.loads(output.getvalue())
         (evidence / "report.json").write_text(output.getvalue(), "utf-8")
         if report["failed"]:
             raise RuntimeError(report["failed"][row])
         if report["wrong"]:
             raise MismatchError(f"the answer is out of line with the peers': {report['rows'][row]}")
-        times = (f"{name} {each['ms']:.3f} ms" for name, each in report["rows"][row].items())
+        systems = report["rows"][row].items()
+        times = (f"{name} {each['ms']:.3f} ms" for name, each in systems if "ms" in each)
         targets = (
             f"{each['figure']} {each['measured']:.2f} ({each['target']}: {each['verdict']})"
             for each in report["targets"]

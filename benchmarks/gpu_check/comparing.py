@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 import meshloom as ml
+from meshloom.inspection.report import Report
 
 Case: TypeAlias = Callable[[Path], tuple[str, Any]]
 """Given a folder for the evidence of a failure, it returns a line of text and figures for JSON."""
 
-_CALLS = 3
+CALLS = 3
 """An eager run, a capture, and a replay."""
 
 
@@ -34,7 +35,7 @@ def against_eager(
     model: nn.Module,
     calls: Sequence[tuple[Tensor, ...]],
     tolerance: float,
-    repeats: int = _CALLS,
+    repeats: int = CALLS,
     on_numpy: bool = False,
     **options: Any,
 ) -> Case:
@@ -53,21 +54,26 @@ def against_eager(
         worst = 0.0
         example = tuple(x.cuda() for x in calls[-1])
         with ml.compile(copy.deepcopy(model).cuda(), example, target="cuda", **options) as program:
-            for kernel in program.report.kernels:
-                (evidence / f"{kernel.name}.py").write_text(kernel.source, "utf-8")
+            keep_kernels(program.report, evidence)
             for inputs in calls:
                 torch.save(inputs, evidence / "inputs.pt")
                 wanted = reference(*(x.float() if x.dtype is torch.bfloat16 else x for x in inputs))
                 for number in range(repeats):
                     got = program(*(x.cuda() for x in inputs))
                     where = f"call {number + 1} on {[list(x.shape) for x in inputs]}"
-                    worst = max(worst, _error(got, wanted, tolerance, where))
+                    worst = max(worst, relative_error(got, wanted, tolerance, where))
         return f"error {worst:.1e}", {"error": worst}
 
     return run
 
 
-def _error(got: Any, wanted: Any, tolerance: float, where: str) -> float:
+def keep_kernels(report: Report, evidence: Path) -> None:
+    for kernel in report.kernels:
+        (evidence / f"{kernel.name}.py").write_text(kernel.source, "utf-8")
+
+
+def relative_error(got: Any, wanted: Any, tolerance: float, where: str) -> float:
+    """The greatest, over the largest element of its result. One above the tolerance is raised."""
     worst, many = 0.0, isinstance(wanted, tuple)
     for number, pair in enumerate(zip(got, wanted, strict=True) if many else [(got, wanted)]):
         ours, theirs = (each.cpu().double() for each in pair)

@@ -21,6 +21,7 @@ _ROWS = {
     "prefill-8b": 240,
     "decode-8b": 300,
     "batch-1b": 240,
+    "generate-1b": 240,
 }
 
 STAGES = {
@@ -29,5 +30,7 @@ STAGES = {
     "model": Stage(90, "language_model"),
     "nccl": Stage(120, "two_ranks"),
     "quantised": Stage(90, "quantised_weights"),
+    "paged": Stage(120, "paged_attention"),
+    "training": Stage(120, "training_step"),
     **{f"benchmark-{row}": Stage(limit, "benchmark", (row,)) for row, limit in _ROWS.items()},
 }

@@ -149,3 +149,5 @@ def install():
     devices.Stream.record_event = _record_event
     torch._C._cuda_getCurrentRawStream = lambda gpu: _current_stream(gpu).cuda_stream
     torch.profiler.profile, torch.Generator = _profile, Generator
+    # Inductor needs a CUDA build. Its options are still checked, and Dynamo captures the graph.
+    torch._TorchCompileInductorWrapper.__call__ = lambda self, graph, inputs, **_: graph.forward
