@@ -25,26 +25,24 @@ QUICK := tests/core tests/dialects tests/test_filecheck.py tests/test_layering.p
 quick: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(QUICK)
 
-# Their `gpu` tests also run against the mock driver. MOCKED=tests runs them all.
-MOCKED ?= tests/runtime tests/lowering/triton/test_exact_arithmetic.py tests/test_gpu_check.py \
-	tests/lowering/test_operators.py tests/passes/fusion/test_cached_attention.py \
-	tests/passes/schedule/test_schedules.py tests/lowering/test_handwritten_kernels.py \
-	tests/passes/buffers/test_compaction.py
+# The tests that run again on the mock driver. MOCKED=gpu is all that can.
+MOCKED ?= gpu and not slow and not slow_on_mock
+WITH_GPU_TESTS = $(shell grep -rlE --include="test_*.py" "mark.gpu|^from targets import" tests)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --mock-gpu -m "gpu and not slow" $(MOCKED)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --mock-follows
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --mock-gpu -m "$(MOCKED)" $(WITH_GPU_TESTS)
 
 docs: .venv/installed
 	$(BIN)/python docs/reference/generate.py
 	$(BIN)/python docs/pictures/draw.py
 
-# All that the target "cuda" imports, but for torch, Triton and NumPy. To gather them for another
+# All that `gpu-check` imports, but for torch, Triton and NumPy. To gather them for another
 # machine, add such as PIP_FLAGS="--python-version 3.12 --platform manylinux_2_28_x86_64".
 gpu-wheels:
 	rm -rf $(WHEELS)
 	$(PYTHON) -m pip download --quiet --constraint constraints.txt --only-binary :all: $(PIP_FLAGS) \
-		--dest $(WHEELS) cloudpickle ml_dtypes rich safetensors setuptools xdsl xxhash
+		--dest $(WHEELS) cloudpickle ml_dtypes rich safetensors setuptools transformers xdsl xxhash
 	rm $(WHEELS)/numpy-*.whl
 
 # Without those wheels, PYTHON must have Meshloom installed.

@@ -13,15 +13,22 @@ os.environ.setdefault("MESHLOOM_CPU", "avx2")
 
 def pytest_addoption(parser):
     parser.addoption("--mock-gpu", action="store_true", help="run `gpu` tests on a mock driver")
+    parser.addoption(
+        "--mock-follows",
+        action="store_true",
+        help="leave out `interpret` cases that a run with --mock-gpu will cover",
+    )
 
 
-def is_mocked(config):
+def can_mock():
     """A CUDA build of PyTorch has kernels of its own, which the mock cannot stand in for."""
-    if not config.getoption("--mock-gpu"):
-        return False
     import torch
 
     return not (torch.version.cuda or torch.version.hip)
+
+
+def is_mocked(config):
+    return config.getoption("--mock-gpu") and can_mock()
 
 
 def pytest_configure(config):
@@ -58,8 +65,33 @@ def without_padding():
         yield
 
 
-def pytest_collection_modifyitems(items):
+# Here the interpreter shows what the mock cannot: its own faults, and races between programs.
+ALWAYS_INTERPRETED = "lowering", "runtime", "buffers", "fusion", "schedule"
+
+
+def leave_to_mock(config, items, marked):
+    slow = "slow", "slow_on_mock"
+    mocked = {item.nodeid for item in marked if not any(map(item.get_closest_marker, slow))}
+    covered = {
+        item: None
+        for item in items
+        if (twin := item.nodeid.replace("interpret", "cuda")) != item.nodeid
+        and twin in mocked
+        and set(item.nodeid.split("/")).isdisjoint(ALWAYS_INTERPRETED)
+    }
+    config.hook.pytest_deselected(items=list(covered))
+    items[:] = [item for item in items if item not in covered]
+
+
+def pytest_unconfigure():
+    """Triton's bindings would report all that is still frozen at exit as leaked."""
+    gc.unfreeze()
+
+
+def pytest_collection_modifyitems(config, items):
     marked = [item for item in items if item.get_closest_marker("gpu")]
+    if config.getoption("--mock-follows") and can_mock():
+        leave_to_mock(config, items, marked)
     if marked:
         import torch
 

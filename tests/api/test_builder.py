@@ -70,6 +70,7 @@ tir.func @windows(%x: !tir.buffer<[n], f32>, %gain: f32) -> (%y: !tir.buffer<[n 
 
 @on_every_target
 @pytest.mark.parametrize(("placement", "collectives"), [("S[0]", 1), ("S[1]", 2)])
+@pytest.mark.slow_on_mock
 def test_reductions_are_sharded_at_symbolic_sizes(target, placement, collectives):
     module = module_of(moments, (("m", "n"),))
     with ml.compile(module, mesh=ml.Mesh(tp=3), shard={"x0": placement}, target=target) as program:

@@ -25,6 +25,7 @@ def logits(model, **options):
 
 @pytest.mark.parametrize("session", ["thread", "process"])
 @pytest.mark.parametrize(("precision", "error"), [("f32", 1e-4), ("f16", 1e-2), ("bf16", 6e-2)])
+@pytest.mark.slow_on_mock
 def test_cuda_agrees_with_cpu(tmp_path, recwarn, session, precision, error):
     """With one GPU, the process session is two NCCL ranks on it."""
     model = LanguageModel(str(tiny_llama.save(tmp_path)))

@@ -61,6 +61,7 @@ def drawing(generator, shape):
     [({}, None), ({"tp": 3}, "S[1]"), ({"dp": 2, "tp": 2}, "S[0], S[1]")],
     ids=str,
 )
+@pytest.mark.slow_on_mock
 def test_the_same_values_on_any_mesh_and_target(generator, target, mesh, placement):
     options = {"mesh": ml.Mesh(**mesh), "shard": placement and {"output": placement}}
     with ml.compile(drawing(generator, ("n", 7)), target=target, **options) as program:

@@ -76,6 +76,7 @@ def test_an_overflow_is_repaired_with_most_products_narrow(options):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_every_batch_counts(target):
     model, (x, _) = blocks(2e4, 1)
     for batches, wanted in ([x / 100], []), ([x / 100, {"input": x}], [("0.down", "linear")]):

@@ -52,6 +52,7 @@ def test_quantised_stages_with_microbatches(context):
 
 @on_triton
 @pytest.mark.parametrize("level", range(3))
+@pytest.mark.slow_on_mock
 def test_triton(target, level):
     model = Transformer(hidden=8, inner=8, heads=2, kv_heads=1, width=4, layers=1, cache=8)
     with ml.PassContext(level):

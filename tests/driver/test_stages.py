@@ -122,6 +122,7 @@ def test_tensors_go_straight_to_the_stages_that_take_them(tmp_path, monkeypatch)
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*workers share")
 @pytest.mark.parametrize("session", ["thread", "process"])
+@pytest.mark.slow_on_mock
 def test_a_pipeline_is_captured_and_replayed_on_a_gpu(session):
     model = Net()
     with checked(model, target="cuda", session=session, microbatches=3) as program:

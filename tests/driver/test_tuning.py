@@ -93,6 +93,7 @@ def test_a_search_needs_examples():
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow_on_mock
 def test_a_model_that_is_tuned_by_the_clock_gives_the_same_tokens(tmp_path, target):
     folder, prompt = tiny_llama.save(tmp_path / "model"), [40, 69, 76, 76, 79]
     stages = set()

@@ -26,6 +26,7 @@ def routings(tokens):
 
 
 @pytest.mark.parametrize("target", ["cpu", "numpy", *TRITON])
+@pytest.mark.slow_on_mock
 def test_no_token_is_dropped(target):
     torch.manual_seed(0)
     model, x = Experts().eval(), torch.randn(131, WIDTH)

@@ -71,6 +71,7 @@ def test_deviation(actual, wanted, error):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_the_error_is_that_of_the_real_program(target):
     model, inputs = blocks()
     options = {"mesh": ml.Mesh(tp=3), "shard": SHARD, "precision": "bf16", "target": target}

@@ -224,6 +224,7 @@ def test_the_server_example_on_mixtral(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("target", ["interpret", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow_on_mock
 def test_triton_source_steps_several_slots(tmp_path, target):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 16}
     folder = tiny_llama.save(tmp_path, num_hidden_layers=1, intermediate_size=16, **heads)

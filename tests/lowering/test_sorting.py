@@ -15,6 +15,7 @@ from meshloom.dialects.syntax import Spec
 
 @on_every_target
 @pytest.mark.parametrize("length", [1, 7, 300])
+@pytest.mark.slow_on_mock
 def test_ties_keep_their_order_and_nan_is_greatest(target, length):
     g = Graph()
     x = g.input("x", 3, length, values=awkward(3, length))
@@ -26,6 +27,7 @@ def test_ties_keep_their_order_and_nan_is_greatest(target, length):
 
 @on_every_target
 @pytest.mark.parametrize("dtype", [DType.BOOL, DType.I8, DType.I64, DType.BF16], ids=str)
+@pytest.mark.slow_on_mock
 def test_other_types(target, dtype):
     g = Graph()
     least, greatest = dtype.limits

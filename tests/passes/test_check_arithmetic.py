@@ -31,6 +31,7 @@ def assert_same(results, wanted):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_zeros_keep_their_signs(target):
     def formulas(x, y):
         found = {name: getattr(torch, name)(x) for name in ("round", "asin", "atan", "relu")}

@@ -250,7 +250,7 @@ REFERENCE = {
     "update": update,
     "detach": lambda x, stand_in=None: x,
     "assign": lambda state, values: values,
-    "reshape": np.reshape,
+    "reshape": lambda x, shape: np.reshape(x, shape),
     "transpose": lambda x, order: x.transpose(order),
     "broadcast": np.broadcast_to,
     "repeat": lambda x, axis, times: np.repeat(x, times, axis),

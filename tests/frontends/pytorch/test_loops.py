@@ -88,6 +88,7 @@ MODELS = {
 
 @pytest.mark.parametrize("target", ["cpu", "numpy", *TRITON])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow_on_mock
 def test_a_recurrence_is_one_loop_for_any_length(name, target):
     """A second launch transposes the steps' outputs, which nothing here reads."""
     function, shapes, launches = MODELS[name]

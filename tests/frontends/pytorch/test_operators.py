@@ -308,6 +308,7 @@ def test_gives_what_pytorch_gives(family):
 @on_every_target
 @pytest.mark.parametrize("family", ON_EVERY_TARGET)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.slow_on_mock
 def test_gives_what_pytorch_gives_on_every_target(family, target):
     results = compiled_and_eager(ON_EVERY_TARGET[family], target)
     torch.testing.assert_close(*results, equal_nan=True)
@@ -370,6 +371,7 @@ def test_dynamic_lengths():
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_pools_of_dynamic_lengths(target):
     def formula(x):
         return (

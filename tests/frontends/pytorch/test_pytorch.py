@@ -310,6 +310,7 @@ class Streaming(nn.Module):
 
 @on_every_target
 @pytest.mark.parametrize("shard", [None, {"votes": "S[0]", "window": "S[0]", "mean": "S[0]"}])
+@pytest.mark.slow_on_mock
 def test_buffers_carry_any_update_from_any_start(target, shard):
     model, mesh = Streaming(), ml.Mesh(tp=2) if shard else None
     calls = [(torch.tensor(at), torch.randn(2, 4)) for at in ([3, 3], [0, 4], [4, 1], [2, 3])]

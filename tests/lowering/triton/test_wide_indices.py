@@ -27,6 +27,7 @@ func.func @main(%at: !relax.tensor<[1], i64>, %row: !relax.tensor<[1, {COLUMNS}]
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_the_last_row_of_a_large_table_is_written_and_read(target):
     row = np.random.default_rng(0).integers(1, 100, (1, COLUMNS), np.int8)
     with ml.compile(parse(TABLE), target=target) as program:
@@ -63,6 +64,7 @@ def test_only_the_kernels_of_a_large_weight_are_wide_and_they_compile(tokens):
 
 
 @on_triton
+@pytest.mark.slow_on_mock
 def test_a_symbolic_size_needs_the_option(target):
     g = mb.Graph()
     x = g.input("x", ("n", COLUMNS), "i8")

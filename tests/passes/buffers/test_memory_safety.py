@@ -58,6 +58,7 @@ def test_random_programs_on_numpy(monkeypatch, seed):
 
 @pytest.mark.parametrize("target", ["interpret", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", range(SEEDS // 6))
+@pytest.mark.slow_on_mock
 def test_random_programs_on_triton(monkeypatch, seed, target):
     """Triton has no scratch but what compaction has made a tile, so that pass stays."""
     compare(monkeypatch, seed, target, ("alone", "alone", "sharded")[seed % 3])

@@ -18,6 +18,7 @@ class Function(torch.nn.Module):
 
 
 @on_triton
+@pytest.mark.slow_on_mock
 def test_sorted_values_add_in_their_own_order(target):
     """So the bits are those of a plain loop, on either side of the length at which it sorts."""
 

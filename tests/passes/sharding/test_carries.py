@@ -18,6 +18,7 @@ def sent(report):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_a_running_sum_gathers_one_total_for_each_row(target):
     result = (g := Graph()).cumsum(g.input("x", 3, 10), axis=1)
     report = check(g, result, target=target, mesh=TP4, shard=ALONG)

@@ -42,6 +42,7 @@ def fused_attention(g, heads, groups):
         (9, 3, GRID, "S[0], S[0]", ", ".join(["S[0: 9 x 4 | ~3 x 4 | ~3 x 4]"] * 2)),
     ],
 )
+@pytest.mark.slow_on_mock
 def test_a_fused_weight_is_cut_by_segments(target, heads, groups, mesh, named, cut):
     result = fused_attention(g := Graph(), heads, groups)
     report = check(g, result, target=target, mesh=mesh, shard={"qkv": named})
@@ -199,6 +200,7 @@ func.func @main(%cache: !cache {relax.state = "cache"}, %at: !at, %x: !new) -> !
 
 @on_every_target
 @pytest.mark.parametrize("placement", ["S[1]", "S[1: ~2 x 2 | 3]", "S[2]"])
+@pytest.mark.slow_on_mock
 def test_a_cache_is_updated_in_its_pieces_along_any_dimension(target, placement):
     cache, random = np.zeros((2, 7, 4)), np.random.default_rng(0)
     options = {"mesh": ml.Mesh(tp=3), "shard": {"cache": placement}, "target": target}

@@ -36,6 +36,7 @@ def sent(report):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_sharded_experts_cost_one_all_reduce_of_the_tokens(target):
     report = check(g := Graph(), mixture(g, 20), target=target, mesh=TP2, shard=BY_EXPERT)
     assert sent(report) == [("all_reduce", 20 * WIDTH * 4)]

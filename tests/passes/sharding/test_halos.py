@@ -28,6 +28,7 @@ def convolved(g, length, taps=3, **options):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_a_convolution_sends_one_position_each_way(target):
     report = check(g := Graph(), convolved(g, 13), target=target, mesh=TP2, shard=ALONG)
     assert [(c.kind, c.bytes, c.cause) for c in report.collectives] == [

@@ -26,6 +26,7 @@ def operands(g, queries, keys, dtype=DType.F32):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_workers_combine_their_accumulators(target):
     """The causal mask hides the last shards from the first queries."""
     result = (g := Graph()).attention(*operands(g, 10, 10), scale=0.5, causal=True)
@@ -59,6 +60,7 @@ def test_no_worker_holds_its_scores(target):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_sharded_queries_meet_the_keys_around_a_ring(target):
     result = (g := Graph()).attention(*operands(g, 7, 7), scale=0.5, causal=True)
     report = check(g, result, target=target, mesh=ml.Mesh(tp=2), shard=EVERYTHING)
@@ -125,6 +127,7 @@ def windowed(allowed, lengths, target="cpu", **options):
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_a_sliding_window_sends_only_the_keys_that_it_reaches(target):
     assert windowed(sliding, [41], target) == [3, 3]
 

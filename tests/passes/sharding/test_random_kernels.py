@@ -54,12 +54,14 @@ def test_random_loops_that_are_sharded_along_their_steps(seed):
 
 @on_triton
 @pytest.mark.parametrize("seed", range(SEEDS // 6))
+@pytest.mark.slow_on_mock
 def test_random_kernels_on_triton(target, seed):
     check_kernel(seed, target)
 
 
 @on_triton
 @pytest.mark.parametrize("seed", range(SEEDS // 20))
+@pytest.mark.slow_on_mock
 def test_random_kernels_with_wide_indices(target, seed):
     with ml.PassContext(config={"convert-tir-to-tile.wide-indices": True}):
         check_kernel(seed, target)

@@ -70,6 +70,7 @@ def attention_layer(g, heads, groups, width=4):
         (4, 2, 5, "S[0: 4 x 4]", "S[0: ~2 x 4]"),
     ],
 )
+@pytest.mark.slow_on_mock
 def test_attention_is_cut_at_whole_heads(target, heads, groups, workers, queries, keys):
     g, shard = Graph(), dict.fromkeys("qkv", "S[0]")
     result = attention_layer(g, heads, groups)
@@ -207,6 +208,7 @@ def test_random_graphs(seed):
 @pytest.mark.filterwarnings("ignore:nothing is sharded")
 @on_triton
 @pytest.mark.parametrize("seed", range(SEEDS // 6))
+@pytest.mark.slow_on_mock
 def test_random_graphs_on_triton(target, seed):
     graph, results, sharding = draw(seed, annotates=True)
     check(graph, *results, target=target, tolerance=2e-4, **sharding)

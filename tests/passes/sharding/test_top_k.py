@@ -38,6 +38,7 @@ def traffic(report):
         "S[1: 2 times 5 x 3 | ~3 x 10]",
     ],
 )
+@pytest.mark.slow_on_mock
 def test_ties_and_nan_under_every_cut(cut, largest, target):
     g = Graph()
     results = best(g, g.input("x", 3, 90, values=awkward(3, 90)), 5, largest=largest)
@@ -74,6 +75,7 @@ def test_a_position_that_f32_cannot_hold():
 
 
 @on_every_target
+@pytest.mark.slow_on_mock
 def test_a_symbolic_length_with_pieces_shorter_than_k(target):
     g = Graph()
     module = g.module(*best(g, g.input("x", 3, N), 3))
