@@ -168,8 +168,10 @@ def test_the_form_follows_from_the_models_code(tmp_path, model_type, is_stepwise
 
 def test_a_conversion_that_only_drops_the_last_rows_needs_no_rule(tmp_path):
     theirs = saved(tmp_path, "inkling2_text", unpadded_vocab_size=90)
-    assert Checkpoint(tmp_path)["lm_head.weight"].shape[0] == sweep.WORDS
-    ours = Pretrained(locate(str(tmp_path), print)).weights["lm_head.weight"]
+    opened = Pretrained(locate(str(tmp_path), print))
+    _, (stored,), _ = opened.outline.conversions["lm_head.weight"]
+    assert Checkpoint(tmp_path)[stored].shape[0] == sweep.WORDS
+    ours = opened.weights["lm_head.weight"]
     np.testing.assert_array_equal(ours.read(), theirs.lm_head.weight.detach(), strict=True)
 
 
