@@ -24,7 +24,8 @@ def _prefill(options: Options) -> Iterator[Result]:
         num_experts=_EXPERTS,
         num_experts_per_tok=_CHOSEN,
     )
-    sparse, dense = Qwen3MoeSparseMoeBlock(config), Qwen3MoeMLP(config, _CHOSEN * inner)
+    sparse = Qwen3MoeSparseMoeBlock(config)
+    dense = Qwen3MoeMLP(config, _CHOSEN * inner)  # type: ignore[no-untyped-call]
     for weight in sparse.parameters():
         weight.normal_(0, 0.02)
     x = torch.randn(1, options.length(_TOKENS), width)

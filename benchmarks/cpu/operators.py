@@ -130,7 +130,7 @@ _VARIANTS: dict[str, Case] = {
     "log-sum-exp": (_with_log_sum_exp, *_HEADS),
     "sigmoid": (lambda q, k, v: _scores(q, k).sigmoid() @ v, *_HEADS),
     "wide-heads": (_attention, *[(1, 2, _N, 320)] * 3),
-    "selective-scan": (_selective_scan, *[(512, 1536)] * 2, (1536, 16), *[(512, 16)] * 2),
+    "selective-scan": (_selective_scan, (512, 1536), (512, 1536), (1536, 16), (512, 16), (512, 16)),
     "gated-linear": (_gated_linear_attention, *[(512, 8, 128)] * 4),
     "cross-entropy": (
         lambda x, w, y: F.cross_entropy(x @ w.T, y),

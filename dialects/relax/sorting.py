@@ -98,11 +98,12 @@ _Row: TypeAlias = Callable[[Shape, Size | Term], Term]
 
 @dataclass(frozen=True)
 class Sorter:
-    """Writes the blocks that order each row along `axis`."""
+    """Writes the blocks that order each row along `axis`. Runs past `longest` merge all at once."""
 
     k: KernelBuilder
     axis: int
     descending: bool
+    longest: int = _LONGEST_RUN
 
     def comparable(self, x: Buffer) -> Buffer:
         """The same values, in a type that has comparisons."""
@@ -164,7 +165,7 @@ class Sorter:
             return slot if isinstance(slot, Term) else index_value(slot)
 
         slots: _Row = own_slot
-        while merges and run <= _LONGEST_RUN and not _is_at_most(length, run):
+        while merges and run <= self.longest and not _is_at_most(length, run):
             keys = self._moved(shape, self._row(keys), places, length, "ordinals")
             slots = self._row(self._moved(shape, slots, places, length, "slots"))
             places = self._places_in_merged_runs(keys, run)
@@ -264,7 +265,7 @@ class Sorter:
     def _places_in_merged_runs(self, keys: Buffer, run: int) -> Buffer:
         """Each entry counts what precedes it in the runs that join its own, by binary search."""
         shape, axis = keys.shape, self.axis
-        length, is_last = shape[axis], run * _FAN_IN > _LONGEST_RUN
+        length, is_last = shape[axis], run * _FAN_IN > self.longest
         runs = ceildiv(length, run) if is_last else minimum(ceildiv(length, run), _FAN_IN)
 
         def origin(i: Shape) -> Size:

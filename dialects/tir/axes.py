@@ -73,7 +73,8 @@ def parallel_axes(
     found = list(statements(body))
     scopes = {s: around + s.axes for s, around in found if isinstance(s, Block)}
     shared = [block for block in scopes if block.buffer not in private]
-    if not shared or any(isinstance(s, Bind) for s, _ in found):
+    is_ambiguous = any(isinstance(s, Block) and scopes[s] != around + s.axes for s, around in found)
+    if not shared or is_ambiguous or any(isinstance(s, Bind) for s, _ in found):
         return ()
     seed = shared[-1]
     candidates = (axis for axis in seed.in_memory_order if not has_variables(axis.extent))

@@ -57,7 +57,7 @@ class Symbols:
             for name, node in zip(inputs, input_nodes(program), strict=True)
             for axis, size in enumerate(node.meta["val"].shape)
         }
-        self._names: dict[sympy.Symbol, Expr] = {}
+        self._names: dict[sympy.Symbol, Size] = {}
         for (name, axis), wanted in named.items():
             expr = expression(sizes[name, axis])
             if expr.is_number:
@@ -92,7 +92,7 @@ class Symbols:
             self._sizes[expr] = self.assumptions.simplify(self._translate(expr))
         return self._sizes[expr]
 
-    def name(self, free: torch.SymInt, size: Expr) -> None:
+    def name(self, free: torch.SymInt, size: Size) -> None:
         """Gives a meaning to a symbol that no input has, such as the step of a loop."""
         self._names[expression(free)] = size
         self._sizes = {e: n for e, n in self._sizes.items() if not e.has(expression(free))}

@@ -61,7 +61,8 @@ def replace_group(
         if op and any(value.owner in readers for value in op.operands):
             readers[op] = None
     for reader in reversed([each for each in readers if each not in calls]):
-        reader.detach()
+        assert reader.parent
+        reader.parent.detach_op(reader)
         Rewriter.insert_op(reader, InsertPoint.after(fused))
     for old, new in zip(outputs, fused.outputs, strict=True):
         new.name_hint = old.name_hint

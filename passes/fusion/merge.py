@@ -126,6 +126,9 @@ def _into_loops(kernel: Kernel, between: Buffer) -> Kernel | None:
     reads = [(read, b) for b in scopes for read in b.reads if read.buffer is between]
     if first.reduce or any(read.operands for read, _ in reads) or kernel.is_in_place:
         return None
+    # A block that stands in two loops has no one scope.
+    if len(scopes) < len(kernel.blocks) - 1:
+        return None
     uses = sum(typical(product(a.extent for a in scopes[b] + b.axes)) for _, b in reads)
     if has_arithmetic(first.value) and uses > typical(product(between.shape)):
         return None

@@ -179,7 +179,11 @@ def _sorted(out: Launches, scatter: Scatter, launch: Callable[[Block], None]) ->
     def key(i: tuple[Size, ...]) -> Term:
         return cast(substitute_term(place, dict(zip(names, i, strict=True))), dtype)
 
-    keys, order = Sorter(k, len(axes) - 1, False).sort(Entries(k.compute(shape, key)), shape[-1])
+    sorter = Sorter(k, len(axes) - 1, descending=False)
+    if upper_bound(shape[-1]) is None:
+        # The merges for every length that a symbol could take would be thirty kernels to compile.
+        sorter = replace(sorter, longest=_IN_ORDER)
+    keys, order = sorter.sort(Entries(k.compute(shape, key)), shape[-1])
     wanted = k.compute((*shape[:-1], places + 1), lambda i: cast(index_value(i[-1]), dtype))
     kernel = k.finish(order, searchsorted(k, keys, wanted))
     own = (buffer for buffer in kernel.buffers if buffer not in kernel.inputs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Node
 
 from meshloom.core.errors import Error, ModelError
-from meshloom.core.sizes import Expr, Size, maximum
+from meshloom.core.sizes import Size, maximum
 from meshloom.frontends.composites import recurrence
 from meshloom.frontends.graph import Graph, Value
 from meshloom.frontends.pytorch.loops.steps import STEPS, Step, loop
@@ -28,7 +28,7 @@ class Context(NamedTuple):
     @property
     def wanted(self) -> list[int]:
         """The positions of the results that are used."""
-        return sorted({each.args[1] for each in self.node.users if each.users})  # type: ignore[type-var, arg-type]
+        return sorted({cast(int, each.args[1]) for each in self.node.users if each.users})
 
     def spread(self, results: Sequence[Value]) -> list[Value | None]:
         found = dict(zip(self.wanted, results, strict=True))
@@ -38,7 +38,7 @@ class Context(NamedTuple):
 def bodies(node: Node) -> Iterator[GraphModule]:
     for operand in node.all_input_nodes:
         if operand.op == "get_attr":
-            yield attrgetter(operand.target)(node.graph.owning_module)
+            yield attrgetter(str(operand.target))(node.graph.owning_module)
 
 
 def constant(graph: Graph, held: object) -> object:
@@ -101,7 +101,6 @@ def _recorded(
     count = graph.assumptions.simplify(maximum(length, 0))
 
     def one(at: Size, state: list[Value]) -> tuple[list[Value], list[Value]]:
-        assert isinstance(at, Expr)
         symbols.name(index, length - 1 - at if step.is_reversed else at)
         results = inline(body, arguments(given | dict(zip(step.following, state, strict=False))))
         return results[:lasting], results[lasting:]

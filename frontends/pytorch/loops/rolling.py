@@ -67,7 +67,7 @@ class _Items:
     loops: Loops
     length: Any
     item: Callable[[Any], Any]
-    plain: Callable[[], Any]
+    plain: Callable[[], Iterable[Any]]
     is_reversed: bool = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -81,15 +81,15 @@ class _Items:
 
     def __reversed__(self) -> _Items:
         def plain() -> Iterable[Any]:
-            return reversed(self.plain())
+            return reversed(list(self.plain()))
 
         return _Items(self.loops, self.length, self.item, plain, not self.is_reversed)
 
     def __len__(self) -> int:
-        return len(self.plain())
+        return len(list(self.plain()))
 
     def __getitem__(self, index: Any) -> Any:
-        return reversed(self) if index == slice(None, None, -1) else self.plain()[index]
+        return reversed(self) if index == slice(None, None, -1) else list(self.plain())[index]
 
     def at(self, position: Any, is_reversed: bool) -> Any:
         """The item beside the one at that position of a sequence in that direction."""
@@ -150,7 +150,7 @@ class Loops(TorchFunctionMode):
     def _around(
         self, around: Around, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
     ) -> Any:
-        index = SymInt.__index__
+        index: Callable[[SymInt], int] = SymInt.__index__
 
         def noticing(size: SymInt) -> int:
             if not expression(size).is_number and starting(frame := sys._getframe(1)):
@@ -169,7 +169,7 @@ class Loops(TorchFunctionMode):
                 for name in own.keys() - names.keys():
                     names[name] = _Builtin(name, own[name])
                     undo.callback(names.pop, name)
-            undo.callback(lambda: [each.undo.close() for each in self._recordings])
+            undo.callback(self._stop_recording)
             with self:
                 results = around(call, args, kwargs)
         if self._tape:
@@ -178,6 +178,10 @@ class Loops(TorchFunctionMode):
             if any(tensor._version != version for tensor, version in recording.guarded):
                 raise recording.site.failed("memory that its results share is written later", False)
         return results
+
+    def _stop_recording(self) -> None:
+        for recording in self._recordings:
+            recording.undo.close()
 
     def _watch(self, frame: FrameType) -> None:
         is_models = not frame.f_globals.get("__name__", "").startswith(_PASSING)
@@ -251,7 +255,7 @@ class Loops(TorchFunctionMode):
         plain = partial(zip, *sequences, strict=strict)
         if not (sequences and self._is_wanted()):
             return plain()
-        found = [self._slices(x) if isinstance(x, Tensor) else x for x in sequences]
+        found: list[Any] = [self._slices(x) if isinstance(x, Tensor) else x for x in sequences]
         if not all(isinstance(each, _Items) and each.length == found[0].length for each in found):
             return plain()
         first: _Items = found[0]
@@ -300,7 +304,8 @@ class Loops(TorchFunctionMode):
         self._steps.setdefault(name, step)
         stacks = len(step.results) if step.index is None else len(step.stacked)
         like = [step.tape.values[slot] for slot in step.results]
-        rows = [()] * (len(like) - stacks) + [(torch.sym_max(length, 0),)] * stacks
+        count = torch.sym_max(length, 0)  # type: ignore[no-untyped-call]
+        rows = [()] * (len(like) - stacks) + [(count,)] * stacks
         shapes = ((*row, *x.shape) for row, x in zip(rows, like, strict=True))
         pairs = zip(shapes, like, strict=True)
         like = [torch.empty(shape, dtype=x.dtype, device=x.device) for shape, x in pairs]

@@ -71,7 +71,9 @@ class Step:
         def replay(*given: Any) -> list[Tensor]:
             return self.tape.replay(given, self.results)
 
-        with detect_fake_mode(operands), torch.no_grad():
+        mode = detect_fake_mode(operands)
+        assert mode
+        with mode, torch.no_grad():
             self.body = make_fx(replay, pre_dispatch=True)(*operands)
             if not is_plain(self.body):
                 pure = dispatch_functionalize(replay, FunctionalTensorMode(True, export=True))
@@ -84,8 +86,8 @@ def any_step(length: int | SymInt) -> SymInt:
     assert mode and mode.shape_env
     with mode.shape_env.ignore_fresh_unbacked_symbols(), disable_proxy_modes_tracing():
         index: SymInt = mode.shape_env.create_unbacked_symint()
-        torch._check(index >= 0)
-        torch._check(index <= length - 1)
+        for is_inside in (index >= 0, index <= length - 1):
+            torch._check(is_inside)  # type: ignore[no-untyped-call]
     return index
 
 
