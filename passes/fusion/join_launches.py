@@ -120,7 +120,7 @@ def _merged(
         for _, given in (first, second)
     )
     kernel = how(first[0], second[0], wiring)
-    return kernel and (kernel, inputs)
+    return None if kernel is None else (kernel, inputs)
 
 
 @dataclass(frozen=True)

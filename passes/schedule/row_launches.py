@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.gpus import Gpu
-from meshloom.core.sizes import ceildiv, power_of_two, var
+from meshloom.core.sizes import Expr, ceildiv, power_of_two, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Reduce,
@@ -16,28 +16,56 @@ from meshloom.dialects.tir.terms import (
     replace_terms,
     select,
     substitute_term,
+    transform,
 )
-from meshloom.passes.analysis.structure import most_points, used_by
+from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiling import grid_axes, volume, widest
 
 _LONG_ROW = 1 << 15
 """From here on, one program would take several times as long over a row as another launch does."""
 
-_CHUNK, _MOST_CHUNKS = 2048, 512
+_CHUNK, _MANY_CHUNKS, _MOST_CHUNKS = 2048, 127, 512
 _LEAST_COLUMN = 4096
 
 
 def launch_rows(out: Launches, nest: Block) -> None:
     is_gpu = out.target.generator == "triton"
+    nest = _with_own_axes(nest) if is_gpu else nest
     least = _chunk_of_columns(out, nest) if is_gpu else None
     if split := is_gpu and (least is not None or _would_idle(nest, out.target.gpu)):
         chunked: list[Block] = []
-        nest = after_chunks(out, nest, chunked.append, least=least or _CHUNK)
+        nest = after_chunks(out, nest, chunked.append, _leading, least or _CHUNK)
         for independent in _waves(chunked):
             with out.as_one():
                 out.write_each(independent, ())
     out.write(nest, out.choose(out.row_tilings(nest), ()), (), spread=split)
+
+
+def _with_own_axes(nest: Block) -> Block:
+    """Only reductions over the same axes share a variable. Otherwise a vector's wide tile would
+    also be that of a matrix's rows, beside the wide tile of its columns.
+    """
+    owners: dict[Expr, Ranges] = {}
+    numbers: dict[Ranges, int] = {}
+
+    def renamed(term: Term) -> Term:
+        if not isinstance(term, Reduce):
+            return term
+        if all(owners.setdefault(axis.var, term.axes) == term.axes for axis in term.axes):
+            return term
+        number = numbers.setdefault(term.axes, len(numbers))
+        own = {axis.var: var(f"{axis.var.leaf.name}.own{number}") for axis in term.axes}
+        axes = tuple(Axis(own[axis.var], axis.extent) for axis in term.axes)
+        return replace(term, axes=axes, body=substitute_term(term.body, own))
+
+    return replace(nest, value=transform(nest.value, renamed))
+
+
+def _leading(axes: Ranges) -> Ranges:
+    """The first axis that has enough chunks, which are then consecutive in memory."""
+    long = tuple(axis for axis in axes if not has_at_most((axis,), _MANY_CHUNKS))
+    return long[:1] or widest(axes)
 
 
 def _would_idle(nest: Block, gpu: Gpu) -> bool:
@@ -45,8 +73,8 @@ def _would_idle(nest: Block, gpu: Gpu) -> bool:
     many, chunks cost little: such rows would not stay in the cache between reductions anyway.
     """
     rows, lengths = grid_axes(nest), [most_points(term.axes) for term in reductions(nest.value)]
-    # Every program repeats a reduction that is not cut into chunks.
-    if not lengths or any(n is None or _CHUNK < n < _LONG_ROW for n in lengths):
+    # Every program would repeat a reduction of unknown length, which cannot be cut into chunks.
+    if not lengths or None in lengths:
         return False
     after = most_points(tuple(axis for axis in nest.spatial if axis not in rows))
     long = any((length or 0) >= _LONG_ROW for length in (*lengths, after))

@@ -1,6 +1,9 @@
 """Every tiling that a search may pick, on a GPU so small that little tensors fill it."""
 
+import math
+import re
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -147,6 +150,17 @@ def test_long_rows_of_any_number_share_launches_where_reductions_are_independent
     x = g.input("x", N, 33_000, values=g.random.integers(-99, 99, (2, 33_000)))
     span = g.subtract(g.max(x, axes=(1,)), g.min(x, axes=(1,)))
     assert check(g, span, target=target).launches == 2
+
+
+@on_triton
+def test_a_norm_over_vectors_and_matrices_of_one_length(target):
+    """As when gradients are clipped."""
+    g, shapes = Graph(), [(192,), (192, 192), (2100,), (192, 8), (130, 300), (300, 192)]
+    parts = [g.input(f"x{n}", *shape) for n, shape in enumerate(shapes)]
+    total = reduce(g.add, (g.sum(g.square(x), axes=tuple(range(len(x.shape)))) for x in parts))
+    report = check(g, total, target=target)
+    shapes = re.findall(r"tl.full\(\[([\d, ]+)\]", "".join(k.source for k in report.kernels))
+    assert report.launches == 2 and all(math.prod(map(int, s.split(","))) <= 2048 for s in shapes)
 
 
 @on_triton
