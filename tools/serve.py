@@ -59,7 +59,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=at_least(2),
         metavar="N",
-        help="the most tokens of a prompt and its answer (default: 4096, up to the model's limit)",
+        help="the most tokens of a prompt and its answer (default: the model's limit, if it fits)",
     )
     add(
         "--slots",

@@ -145,7 +145,7 @@ class Continuation:
         stops: Sequence[str],
         hidden: Mapping[int, str],
     ) -> None:
-        self._decode, self._stops, self._hidden = decode, stops, hidden
+        self._decode, self.stops, self._hidden = decode, stops, hidden
         self._before, self._pending = list(prompt), list[int]()
         self._held: list[tuple[str, bool]] = []
         self.is_stopped = False
@@ -156,23 +156,26 @@ class Continuation:
         A token's text depends on what precedes it, so each piece is decoded behind the one before.
         """
         self._pending += [] if token is None else [token]
-        piece = self._decode(self._before + self._pending)[len(self._decode(self._before)) :]
+        before, whole = self._decode(self._before), self._decode(self._before + self._pending)
+        # A prompt of ids may end within a character. Each of its bytes may have had a replacement.
+        completes = before.endswith(_INCOMPLETE) and not whole.startswith(before)
+        piece = whole[min(len(before), len(whole)) - 1 if completes else len(before) :]
         special = "" if token is None else self._hidden.get(token, "")
         letters = [*self._held, *((c, True) for c in piece), *((c, False) for c in special)]
         text = "".join(letter for letter, _ in letters)
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [at for stop in self.stops if (at := text.find(stop)) >= 0]:
             self.is_stopped, end = True, min(found)
         elif is_last:
             end = len(text)
         elif not special and (not piece or piece.endswith(_INCOMPLETE)):
             return ""
         else:
-            stops = self._stops
+            stops = self.stops
             starts = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops))
             end = next(starts, len(text))
             self._held = letters[end:]
             if piece:
-                self._before, self._pending = self._pending, []
+                self._before, self._pending = self._before * completes + self._pending, []
         return "".join(letter for letter, is_shown in letters[:end] if is_shown)
 
 

@@ -13,7 +13,7 @@ from meshloom.llm.server.errors import ApiError
 from meshloom.llm.server.tool_calls import CallPart, CallReader
 from meshloom.llm.server.vocabulary import Vocabulary
 
-_Utf8 = codecs.getincrementaldecoder("utf-8")
+Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 class Scored(NamedTuple):
@@ -50,7 +50,7 @@ class Offsets:
     """Counts the characters of tokens, some of which hold only a part of one."""
 
     def __init__(self) -> None:
-        self._decoder, self._count = _Utf8("replace"), 0
+        self._decoder, self._count = Utf8("replace"), 0
 
     def add(self, piece: bytes) -> int:
         """Where the piece starts."""
@@ -89,6 +89,10 @@ class Choice:
         delta = self._echoed(event) if self.echo and not self.is_started else Delta(self.index)
         self.is_started, self.cached = True, max(self.cached, event.cached_tokens)
         self.made += event.token is not None
+        is_calling = self.calls is not None and self.calls.is_calling
+        if is_calling:
+            # A client's stop text is for the content. It would match markup that it never sees.
+            self.text.stops = ()
         text = self.text.add(event.token, is_last=event.finish is not None)
         self.is_done = event.finish is not None or self.text.is_stopped
         self._shown += len(text)
@@ -99,7 +103,8 @@ class Choice:
         if self.calls is not None and self.calls.is_over:
             self.is_done, delta.finish = True, "tool_calls"
         elif self.text.is_stopped or event.finish == "stop":
-            delta.finish = "tool_calls" if self.calls and self.calls.has_whole_calls else "stop"
+            is_whole = self.calls is not None and self.calls.has_whole_calls
+            delta.finish = "tool_calls" if is_whole else "length" if is_calling else "stop"
         elif self.is_done:
             delta.finish = "length"
         return delta

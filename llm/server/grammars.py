@@ -34,7 +34,7 @@ class Calling:
     after_text: bool
 
     def reader(self) -> CallReader:
-        return CallReader(self.format, self.after_text)
+        return CallReader(self.format, self.after_text, self.is_required)
 
 
 class Grammar:

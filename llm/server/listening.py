@@ -76,10 +76,13 @@ class Server(uvicorn.Server):
 
 
 class _Connection(H11Protocol):
-    """Drops a client that has taken nothing of a waiting answer for `patience` seconds."""
+    """Drops a client that has taken nothing of a waiting answer for `patience` seconds, or needs
+    longer than that for the head of a request. Uvicorn only times the silence after an answer.
+    """
 
     patience: float
     _watch: asyncio.TimerHandle | None = None
+    _closing: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -88,9 +91,15 @@ class _Connection(H11Protocol):
         own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         # Writing pauses as soon as the kernel takes no more, so no bytes wait unwatched.
         transport.set_write_buffer_limits(0)
+        self._expect_request(True)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._expect_request(self.cycle is None or self.cycle.response_complete)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_watching()
+        self._expect_request(False)
         super().connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -100,6 +109,15 @@ class _Connection(H11Protocol):
     def resume_writing(self) -> None:
         self._stop_watching()
         super().resume_writing()
+
+    def _expect_request(self, is_expected: bool) -> None:
+        if is_expected:
+            self._closing = self._closing or self.loop.call_later(
+                self.patience, self.transport.close
+            )
+        elif self._closing is not None:
+            self._closing.cancel()
+            self._closing = None
 
     def _check(self, waiting_before: float) -> None:
         if (waiting := self.transport.get_write_buffer_size()) < waiting_before:

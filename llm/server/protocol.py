@@ -196,6 +196,14 @@ class Message(_Object):
             raise ValueError("a tool's message has a tool_call_id, and no other does")
         return self
 
+    @property
+    def characters(self) -> int:
+        """Of all its texts that may reach the prompt."""
+        texts = [self.content, self.name, self.refusal, self.tool_call_id]
+        for call in self.tool_calls:
+            texts += call.id, call.function.name, call.function.arguments
+        return sum(len(text or "") for text in texts)
+
 
 class Function(_Object):
     name: _Name

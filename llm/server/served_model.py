@@ -9,7 +9,7 @@ from meshloom.llm.engine.engine import Engine
 from meshloom.llm.engine.requests import Request
 from meshloom.llm.prompts import check_tokens
 from meshloom.llm.sampling import SEEDS, Sampling
-from meshloom.llm.server.choices import Choice, Offsets, Prompt
+from meshloom.llm.server.choices import Choice, Offsets, Prompt, Utf8
 from meshloom.llm.server.conversations import Conversations
 from meshloom.llm.server.errors import ApiError, in_field
 from meshloom.llm.server.grammars import Calling, Grammar
@@ -84,16 +84,16 @@ class ServedModel:
         if len(wanted := {asked.max_tokens, asked.max_completion_tokens} - {None}) > 1:
             raise ApiError("this differs from max_completion_tokens; give one", "max_tokens")
         schema, calling = self._schema(asked), _calling(asked, self._conversations)
-        self._check_length(
-            sum(len(message.content or "") for message in asked.messages), "messages"
-        )
+        self._check_length(sum(message.characters for message in asked.messages), "messages")
         with self._encoding, in_field("messages"):
             tools = asked.tools if calling else []
             prompt = Prompt(self._conversations.encode(_described(asked), tools))
-        count = self._new_tokens(prompt, next(iter(wanted), None), self.engine.context, "messages")
-        request = self._request(
-            asked, prompt, count, asked.top_logprobs if asked.logprobs else None
+        top = asked.top_logprobs if asked.logprobs else None
+        usual = (
+            self.engine.context if top is None else self._limits.logprobs // asked.n // (top + 1)
         )
+        count = self._new_tokens(prompt, next(iter(wanted), None), usual, "messages")
+        request = self._request(asked, prompt, count, top)
         grammar = None
         if schema is not None or calling is not None:
             if asked.ignore_eos:
@@ -122,7 +122,9 @@ class ServedModel:
             tokens = check_tokens("it", given, self.engine.vocabulary)
         pieces = [self._vocabulary.pieces[token] for token in tokens]
         offsets = list(map(Offsets().add, pieces)) if has_offsets else []
-        return Prompt(tokens, b"".join(pieces).decode(errors="replace"), offsets)
+        # A last character that is not whole belongs to the answer, which completes it.
+        text = Utf8("replace").decode(b"".join(pieces), final=asked.max_tokens == 0)
+        return Prompt(tokens, text, offsets)
 
     def _schema(self, asked: Chat) -> Json | None:
         sizes = {

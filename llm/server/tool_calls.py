@@ -68,12 +68,12 @@ class CallReader:
     """Parts an answer into content and calls. A grammar has made sure that it fits the format.
 
     With `after_text`, the format's tag starts the calls anywhere. Otherwise they are all or none of
-    the answer.
+    the answer, and with `is_required` all of it, however early it is cut off.
     """
 
-    def __init__(self, format: CallFormat, after_text: bool) -> None:
+    def __init__(self, format: CallFormat, after_text: bool, is_required: bool = False) -> None:
         self._format, self._tag = format, format.tag if after_text else None
-        self._unread, self._is_calling, self._is_content = "", False, False
+        self._unread, self.is_calling, self._is_content = "", is_required, False
         self._calls, self._arguments = 0, _JsonObject()
 
     @property
@@ -91,9 +91,9 @@ class CallReader:
 
     def add(self, text: str, is_last: bool) -> tuple[str, list[CallPart]]:
         self._unread += text
-        content = "" if self._is_calling else self._content(is_last)
+        content = "" if self.is_calling else self._content(is_last)
         parts = []
-        while self._is_calling and (part := self._next_part()):
+        while self.is_calling and (part := self._next_part()):
             parts.append(part)
         return content, parts
 
@@ -102,12 +102,12 @@ class CallReader:
         text = self._unread
         if self._tag is None:
             opening = self._format.opening
-            self._is_calling = not self._is_content and text.startswith(opening)
-            if self._is_calling or (not (self._is_content or is_last) and opening.startswith(text)):
+            self.is_calling = not self._is_content and text.startswith(opening)
+            if self.is_calling or (not (self._is_content or is_last) and opening.startswith(text)):
                 return ""
             self._is_content, end = True, len(text)
         elif (at := text.find(self._tag)) >= 0:
-            self._is_calling, self._unread = True, text[at:]
+            self.is_calling, self._unread = True, text[at:]
             return text[:at].rstrip()
         elif is_last:
             end = len(text)

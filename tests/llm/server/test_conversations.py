@@ -192,6 +192,8 @@ def test_sentencepieces_spaces_and_bytes_are_matched_as_they_decode(tmp_path):
         made.append(int(np.flatnonzero(grammar.allowed())[-1]))
         grammar.accept(made[-1])
     assert vocabulary.decode(made) == '"é a"' and ids["▁a"] in made
+    euros = [ids[f"<0x{byte:02X}>"] for byte in "€€€".encode()]
+    assert list(Tokenizer(tmp_path).stream(euros[:5], euros[5:])) == ["€", "€"]
 
 
 def test_a_tokenizer_of_whole_words_names_its_tokens_but_takes_no_schema(tmp_path):

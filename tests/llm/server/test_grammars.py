@@ -186,6 +186,22 @@ def test_the_model_may_call_a_tool_after_some_text_and_streams_the_same(server):
     assert list(map(gist, streamed)) == list(map(gist, whole))
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_a_stop_text_does_not_cut_a_call(server, mode):
+    fields = {"tools": TOOLS[:1], "tool_choice": mode, "parallel_tool_calls": False, "n": 1}
+    fields |= {"logit_bias": {CALL_ID: 100 * (mode == "auto")}}
+    (choice,) = sampled(server, **fields, stop=["name", "city"]).choices
+    assert checked_calls(choice) == ["go"]
+
+
+def test_a_call_that_is_cut_off_says_so_and_leaves_no_markup_in_the_content(server):
+    fields = {"tools": TOOLS[:1], "tool_choice": "required", "max_tokens": 99}
+    (colon,) = tiny_llama.tokenizer().encode(":")
+    for cut in {"max_tokens": 3}, {"extra_body": {"stop_token_ids": [colon]}}:
+        (choice,) = server.chat(**fields | cut).choices
+        assert (choice.message.content, choice.finish_reason) == ("", "length")
+
+
 def test_the_model_need_not_call_a_tool(server):
     (choice,) = server.chat(tools=TOOLS, logit_bias={"64": 100}).choices
     assert (choice.message.content, choice.message.tool_calls) == ("a" * 8, None)

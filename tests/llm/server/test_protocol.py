@@ -138,6 +138,14 @@ def test_an_echo_goes_on_into_the_answer(server):
     assert streamed == choice.logprobs.token_logprobs
 
 
+def test_an_answer_completes_the_last_character_of_a_prompt_of_ids(server):
+    *prompt, last = ids("a€")
+    fields = {"max_tokens": 1, "logit_bias": {last: 100}}
+    assert server.complete(prompt, **fields).choices[0].text == "€"
+    (choice,) = server.complete(prompt, **fields, echo=True, logprobs=0).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("a€", [0, 1, 1, 1])
+
+
 def test_a_stop_token_is_scored_in_a_completion_but_is_no_content_of_a_chat(server):
     """Evaluation harnesses ask for one new token, and cut the last log-probability off."""
     answer = server.complete("Hi", echo=True, logprobs=1, max_tokens=1, logit_bias=END)
@@ -388,6 +396,14 @@ def test_what_does_not_fit_the_context_is_refused_before_a_stream_starts(server,
     with pytest.raises(openai.BadRequestError) as caught:
         server.complete(**fields, stream=True)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_no_text_of_a_message_is_encoded_if_it_cannot_fit(server):
+    huge = "a" * 10**5
+    call = CALL | {"function": {"name": "f", "arguments": f'{{"a": "{huge}"}}'}}
+    for fields in {"content": huge}, {"name": huge}, {"refusal": huge}, {"tool_calls": [call]}:
+        with pytest.raises(openai.BadRequestError, match="characters are more than the context"):
+            server.chat([{"role": "assistant", "content": ""} | fields])
 
 
 def test_a_wrong_path_or_method_gets_an_error_of_the_same_shape(server):

@@ -84,6 +84,28 @@ def test_a_large_or_slow_body_is_refused_without_waiting_for_it(generator):
         assert server.ask(PATH, dumps(SHORT).encode().ljust(1000))[0] == 200
 
 
+def test_a_connection_that_sends_no_whole_request_is_closed(generator):
+    whole = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with serving(generator, stall_seconds=2) as server:
+        address = "127.0.0.1", server.port
+        silent, halting, later = (socket.create_connection(address, 60) for _ in range(3))
+        later.sendall(whole)
+        answer = b""
+        while not answer.endswith(b"}"):
+            answer += later.recv(1000)
+        for connection in halting, later:
+            connection.sendall(whole[:20])
+        for connection in silent, halting, later:
+            with connection:
+                assert connection.recv(1) == b""
+
+
+def test_the_default_length_of_a_chat_keeps_to_the_limit_on_logprobs(generator):
+    with serving(generator, logprobs=30) as server:
+        fields = {"logprobs": True, "top_logprobs": 2, "n": 2, "extra_body": {"ignore_eos": True}}
+        assert server.chat(**fields, max_tokens=None).usage.completion_tokens == 10
+
+
 def test_a_full_queue_refuses_at_once_and_harms_nobody(generator, slowed):
     with serving(generator, queue=2) as server:
         assert server.ask(PATH, SHORT | {"n": SLOTS + 3})[0] == 400
