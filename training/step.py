@@ -6,8 +6,6 @@ loss, the gradients' norm, and whether it has updated anything.
 
 import math
 from collections.abc import Mapping
-from functools import reduce
-from operator import add
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
@@ -45,6 +43,8 @@ from meshloom.training.placements import (
 from meshloom.training.run import Setup
 
 SCALE, COEFFICIENTS = "training.loss_scale", "training.coefficients"
+
+_ADDED_AT_ONCE = 16
 
 _CLIPPING_EPSILON = 1e-6
 """As in `torch.nn.utils.clip_grad_norm_`."""
@@ -125,9 +125,9 @@ class _Optimizer:
         pairs = zip(trained, rest[len(written) :], strict=True)
         gradients = {name: self._as_parameter(name, value) for name, value in pairs}
         dtype = max((each.dtype for each in gradients.values()), key=lambda d: d.itemsize)
-        squares = (graph.total(each.apply("square")).cast(dtype) for each in gradients.values())
+        squares = [graph.total(each.apply("square")).cast(dtype) for each in gradients.values()]
         factor = graph.tensor(1, dtype) / self._value(SCALE)
-        norm = reduce(add, squares).apply("sqrt") * factor
+        norm = self._sum(squares).apply("sqrt") * factor
         if setup.max_grad_norm is not None:
             clipping = norm.like(setup.max_grad_norm) / (norm + _CLIPPING_EPSILON)
             factor = factor * clipping.apply("minimum", 1)
@@ -137,6 +137,15 @@ class _Optimizer:
         for name, value in kept.items():
             graph.emit("assign", self._state(name), value)
         graph.give([loss.ssa, norm.ssa, applies.ssa], checks)
+
+    def _sum(self, scalars: list[Value]) -> Value:
+        """A few calls of one kernel, where fusion would make a new kernel of each addition."""
+        with editing_kernels(self._module) as kernels:
+            while len(scalars) > 1:
+                taken, scalars = scalars[:_ADDED_AT_ONCE], scalars[_ADDED_AT_ONCE:]
+                kernel = updates.scalar_sum(len(taken), taken[0].dtype)
+                scalars.append(self._graph.add(kernels.call("add", kernel, [x.ssa for x in taken])))
+        return scalars[0]
 
     def _value(self, name: str) -> Value:
         annotation = self._annotations[name]

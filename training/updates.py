@@ -1,7 +1,8 @@
 """The optimisers' kernels. Each overwrites one tensor, unless the step is skipped."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, reduce
+from operator import add
 from typing import NamedTuple, TypeAlias
 
 from meshloom.core.dtypes import DType
@@ -76,3 +77,9 @@ def updates(method: Method, spec: Spec, coefficients: Spec, group: int) -> list[
         k.add(block)
         found.append(Update(f"update_{name}", k.finish(target)))
     return found
+
+
+@cache
+def scalar_sum(count: int, dtype: DType) -> Kernel:
+    k = KernelBuilder([Buffer(f"x{n}", (), dtype) for n in range(count)])
+    return k.finish(k.compute((), lambda _: reduce(add, (x[()] for x in k.inputs))))

@@ -42,6 +42,9 @@ _OPERATIONS_PER_BYTE = 8
 _LINK_SLOWNESS = 8
 _ROUNDS = 256
 
+_PATIENCE = 16
+"""After so many rounds without a lower peak, the limit counts as out of reach."""
+
 
 class _Candidate(NamedTuple):
     """`value` is dropped until the op at `until`, before which the ops of `chain` run again.
@@ -117,11 +120,12 @@ class _Timeline:
         """Whether it is one kernel that is bound by memory, or gathers weights that would else
         stay whole while others are gathered.
         """
-        if any(map(self._gathers_weights, candidate.chain)):
+        if gathers := list(filter(self._gathers_weights, candidate.chain)):
             uses = self._uses[candidate.value]
             used = uses[bisect_left(uses, self.peak_at) - 1]
             waits = bisect_right(self._gathers, used) < bisect_left(self._gathers, candidate.until)
-            return waits and candidate.value in self._resident
+            is_weight = self.nbytes(candidate.value) <= self.nbytes(gathers[-1].results[0])
+            return waits and is_weight and candidate.value in self._resident
         op, *others = (each for each in candidate.chain if not isinstance(each, ViewOp))
         return not others and isinstance(op, CallTIROp) and self._time(op) <= 2 * self._moved(op)
 
@@ -234,8 +238,11 @@ class Recompute(ModulePass):
         if (limit := memory_limit_of(op)) is None:
             return
         held = (size(spec_of(p.value).nbytes) for p in parameters(function) if p.role != "input")
-        room, target = limit - sum(held), timeline.peak
+        room, target, peaks = limit - sum(held), timeline.peak, list[int]()
         for timeline in rounds():
+            peaks.append(timeline.peak)
+            if len(peaks) - peaks.index(min(peaks)) > _PATIENCE:
+                break
             # The arena differs from the peak by its gaps, and by the results that overwrite inputs.
             if timeline.peak <= target:
                 if (excess := size(arena_size(op, function, kernels)) - room) <= 0:

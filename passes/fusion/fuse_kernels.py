@@ -8,21 +8,24 @@ from typing import TypeGuard
 
 from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import FusedLoc, ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from meshloom.core.bounds import typical
 from meshloom.core.cpus import CPUS
 from meshloom.core.gpus import DEFAULT_GPU, GPUS
 from meshloom.core.rates import Rates
 from meshloom.core.targets import Target, nominal_rates
+from meshloom.dialects.ccl import CollectiveOp
 from meshloom.dialects.dist import TRAINING, expect_local_view
 from meshloom.dialects.locations import fused_location
 from meshloom.dialects.relax.function import CHECK, graph_functions, is_overwritten, parameters
 from meshloom.dialects.relax.marks import keep_mark
 from meshloom.dialects.relax.ops import CallTIROp
+from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import load_step
@@ -54,6 +57,18 @@ class FuseSteps(RewritePattern):
 def _following(op: Operation) -> Iterator[Operation]:
     while op.next_op:
         yield (op := op.next_op)
+
+
+def _is_part_of_message(op: CallTIROp) -> bool:
+    """One tensor out of a bucket. Its offset would make each reader's kernel one of a kind."""
+    sender = op.inputs[0].owner if len(op.inputs) == 1 else None
+    return isinstance(sender, CollectiveOp) and isinstance(sender.location, FusedLoc)
+
+
+def _takes_little(op: CallTIROp) -> bool:
+    """Whether an intermediate that it reads is far larger than its result, as a table is."""
+    sizes = [typical(spec_of(x).nbytes) for x in op.inputs if isinstance(x.owner, Operation)]
+    return max(sizes, default=0) > 4 * typical(spec_of(op.outputs[0]).nbytes)
 
 
 @dataclass
@@ -103,8 +118,8 @@ class PullProducers(_Pull):
     """A call absorbs each producer that only it uses, and a copy of each cheap one.
 
     Calls are visited in order, so pointwise work joins the matmul before it, as an epilogue,
-    before the matmul after it can claim it as a prologue. With a `reach`, a producer that is not
-    cheap moves down by at most so many calls.
+    before the matmul after it can claim it as a prologue. With a `reach`, a producer moves down by
+    at most so many calls, unless it is cheap and keeps little more alive than its result.
     """
 
     rolling: bool
@@ -127,13 +142,19 @@ class PullProducers(_Pull):
     def _is_pure(self, op: object) -> TypeGuard[CallTIROp]:
         return self.is_movable(op) and not op.updated and not is_overwritten(op.outputs[0])
 
+    def _may_move(self, source: CallTIROp, op: CallTIROp) -> bool:
+        if _is_part_of_message(source):
+            return False
+        is_free = is_cheap(self.kernels.of(source)) and not _takes_little(source)
+        return is_free or op in islice(_following(source), self.reach)
+
     def _fused(self, op: CallTIROp, value: SSAValue) -> CallTIROp | None:
         if not self._is_pure(source := value.owner):
             return None
+        if self.reach and not self._may_move(source, op):
+            return None
         if not is_cheap(self.kernels.of(source)):
             if any(user is not op for user in _users(value)):
-                return None
-            if self.reach and op not in islice(_following(source), self.reach):
                 return None
             # A view is better folded into the index of what reads it.
             read_by_calls = all(isinstance(user, CallTIROp) for user in _users(op.results[0]))

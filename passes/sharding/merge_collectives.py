@@ -16,6 +16,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.bounds import typical
+from meshloom.core.executable import ALIGNMENT
 from meshloom.core.sizes import Shape, Size, maximum, product
 from meshloom.dialects.ccl import AllReduceOp, CollectiveOp, HaloExchangeOp
 from meshloom.dialects.dist import TRAINING, expect_local_view
@@ -212,6 +213,9 @@ def _unpack(packed: Spec, shape: Shape, start: Size, stacked: int) -> Kernel:
 def _merge(group: Group, limits: _Limits, kernels: Kernels) -> None:
     """The members stand next to each other."""
     first, builder = group[0], Builder(InsertPoint.before(group[0]))
+    if limits.bucket:
+        # Those at aligned offsets can be views of the bucket.
+        group = sorted(group, key=lambda op: spec_of(op.source).nbytes % ALIGNMENT != 0)
     parts = [spec_of(op.source) for op in group]
     starts: list[Size] = [0, *accumulate(product(p.shape[first.TAKES_STACK :]) for p in parts)]
     is_bucket = limits.bucket and not first.TAKES_STACK and sum(map(_bytes, group)) > limits.small

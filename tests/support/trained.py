@@ -60,7 +60,7 @@ def follow(model, data, optimizer=adamw, scheduler=None, tolerance=2e-5, **optio
     ours, theirs = optimizer(model), optimizer(reference)
     schedulers = [scheduler(each) for each in (ours, theirs) if scheduler]
     close = {"rtol": tolerance, "atol": tolerance}
-    options = {"target": "cpu"} | options
+    options = {"target": "numpy"} | options
     with ml.compile_training(model, data[0], optimizer=ours, **options) as trainer:
         for batch in data:
             loss, norm = eager_step(reference, theirs, batch, options.get("max_grad_norm"))

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -124,8 +125,10 @@ with ml.load(sys.argv[1], session="torchrun") as trainer:
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_ranks_train_and_save_together(saved, tmp_path):
     (script := tmp_path / "rank.py").write_text(RANK)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     launcher = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--standalone", "--local-addr=127.0.0.1"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     variables = {
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": str(Path(__file__).parents[1] / "support"),

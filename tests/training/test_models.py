@@ -1,5 +1,8 @@
 """Whole models follow eager PyTorch step after step, on meshes that divide nothing evenly."""
 
+import runpy
+from pathlib import Path
+
 import peft
 import tiny_llama
 import torch
@@ -60,7 +63,7 @@ def test_a_convolutional_network_has_the_whole_batchs_statistics():
         loss=F.cross_entropy,
     )
     data = [(torch.randn(5, 3, 10, 10), torch.randint(4, (5,))) for _ in range(3)]
-    report = follow(model, data, sgd, mesh=ml.Mesh(dp=3), shard=BY_BATCH)
+    report = follow(model, data, sgd, mesh=ml.Mesh(dp=3), shard=BY_BATCH, target="cpu")
     assert set(kinds(report)) == {"all_reduce"}
 
 
@@ -82,7 +85,7 @@ def test_bert_with_padding_and_dynamic_sizes():
     data = tokens([(3, 6), (5, 4), (1, 9)], masked=True)
     dynamic = {name: {0: "batch", 1: "seq"} for name in data[0]}
     shard = dict.fromkeys(data[0], "S[0]")
-    follow(model, data, mesh=ml.Mesh(dp=2), shard=shard, dynamic=dynamic, target="numpy")
+    follow(model, data, mesh=ml.Mesh(dp=2), shard=shard, dynamic=dynamic)
 
 
 def test_gpt2_fully_sharded():
@@ -95,10 +98,17 @@ def test_gpt2_fully_sharded():
 
 
 def test_lora_trains_only_its_adapters():
-    settings = peft.LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(llama(), settings)
-    report = follow(
-        model, tokens([(3, 5)] * 2), mesh=ml.Mesh(dp=2), shard={"input_ids": "S[0]"}, target="numpy"
-    )
-    trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    assert report.state_bytes == [3 * trained] * 2
+    settings = peft.LoraConfig(r=2, target_modules=["net.0"], init_lora_weights=False)
+    model = peft.get_peft_model(mlp(), settings)
+    data = [{"x": x, "y": y} for x, y in batches(2)]
+    report = follow(model, data, mesh=ml.Mesh(dp=2), shard=BY_BATCH, target="cpu")
+    assert report.state_bytes == [3 * 4 * 2 * (6 + 10)] * 2
+
+
+def test_the_example_saves_a_model_that_has_learnt_its_text(tmp_path):
+    folder = tiny_llama.save(tmp_path / "model", num_hidden_layers=1)
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/finetune.py")
+    losses = example["finetune"](folder, text := "warp and weft, " * 6, tmp_path / "out", 12, 1e-2)
+    ids = torch.tensor([hf.AutoTokenizer.from_pretrained(tmp_path / "out").encode(text[:64])])
+    tuned = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert max(losses[-1], tuned(ids, labels=ids).loss) < losses[0] / 4

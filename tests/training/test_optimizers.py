@@ -45,20 +45,20 @@ ADAM = grouped(
 @pytest.mark.parametrize("optimizer", [SGD, ADAM], ids=["SGD", "Adam"])
 def test_each_option_of_each_group_counts(optimizer):
     data = [(x.double(), y.double()) for x, y in batches(4)]
-    follow(mlp().double(), data, optimizer, tolerance=1e-12, max_grad_norm=0.7, target="numpy")
+    follow(mlp().double(), data, optimizer, tolerance=1e-12, max_grad_norm=0.7)
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_scheduler_changes_the_rate_and_the_betas():
     cycle = partial(optim.lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=8)
-    follow(mlp(), batches(5), scheduler=cycle, target="numpy")
+    follow(mlp(), batches(5), scheduler=cycle)
 
 
 def test_frozen_tied_and_unused_parameters():
     model = mlp(nn.Linear(10, 10), nn.Tanh(), nn.Linear(10, 10))
     model.net[4].weight, model.unused = model.net[2].weight, nn.Linear(3, 3)
     model.net[0].weight.requires_grad_(False)
-    report = follow(model, batches(), target="numpy")
+    report = follow(model, batches())
     assert {"net.0.weight:exp_avg", "unused.weight:exp_avg"}.isdisjoint(report.placements)
 
 
@@ -70,7 +70,7 @@ def test_an_optimiser_that_has_stepped_carries_on(optimizer):
         eager_step(model, made := optimizer(model), first)
         return made
 
-    follow(mlp(), rest, stepped, target="numpy")
+    follow(mlp(), rest, stepped)
 
 
 def weighted(scores, classes):

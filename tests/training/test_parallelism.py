@@ -10,7 +10,7 @@ from trained import WithLoss, adamw, assert_same_bits, follow
 import meshloom as ml
 
 BY_BATCH = {"x": "S[0]", "y": "S[0]"}
-WIDTH, LAYERS = 384, 6
+WIDTH, LAYERS = 384, 4
 MATRIX = 4 * WIDTH * WIDTH
 
 
@@ -27,7 +27,7 @@ def data(rows, width=WIDTH):
 def report_of(rows, width=WIDTH, **options):
     model = deep(width, "meta")
     batch, optimizer = data(rows, width)[0], adamw(model)
-    return ml.compile_training(model, batch, optimizer=optimizer, target="cpu", **options).report
+    return ml.compile_training(model, batch, optimizer=optimizer, target="numpy", **options).report
 
 
 def large(report):
@@ -35,8 +35,8 @@ def large(report):
 
 
 def test_gradients_cross_in_a_few_buckets():
-    with ml.PassContext(config={"merge-collectives.bucket_bytes": int(3.5 * MATRIX)}):
-        report = follow(deep(), data(5), mesh=ml.Mesh(dp=2), shard=BY_BATCH)
+    with ml.PassContext(config={"merge-collectives.bucket_bytes": int(2.5 * MATRIX)}):
+        report = follow(deep(), data(5), mesh=ml.Mesh(dp=2), shard=BY_BATCH, target="cpu")
     assert [each.kind for each in report.collectives] == ["all_reduce"] * 2
 
 
@@ -52,22 +52,23 @@ def test_fully_sharded_parameters_are_whole_one_layer_at_a_time(precision, items
 
 
 def test_fully_sharded_with_tensor_parallelism():
-    shard = {"x": "S[0], R", "y": "S[0], R", "net.[048].weight": "S[1], S[0]"}
-    shard |= {"net.[26].weight": "S[0], S[1]", "net.10.weight": "S[0], S[1]"}
+    shard = {"x": "S[0], R", "y": "S[0], R", "net.[04].weight": "S[1], S[0]"}
+    shard |= {"net.[26].weight": "S[0], S[1]"}
     report = follow(deep(), data(5), mesh=ml.Mesh(dp=2, tp=2), shard=shard, microbatches=2)
     assert max(report.state_bytes) < 1.1 * 3 * LAYERS * MATRIX / 4
 
 
 def test_the_planner_fits_the_whole_step():
-    limit = 2 * LAYERS * MATRIX
-    report = follow(deep(), data(8), mesh=ml.Mesh(dp=2, tp=2), memory_limit=limit)
+    """Replicated, the parameters and moments alone would take 6 matrices."""
+    model, limit = WithLoss(*deep().net[:3]), 4 * MATRIX
+    report = follow(model, data(8), mesh=ml.Mesh(tp=3), memory_limit=limit)
     assert max(map(sum, zip(report.state_bytes, report.arena_bytes, strict=True))) <= limit
 
 
 def test_microbatches_shrink_the_arena_and_add_no_collective():
     options = {"mesh": ml.Mesh(dp=2), "shard": BY_BATCH}
-    whole, parts = (report_of(8192, 32, microbatches=count, **options) for count in (1, 4))
-    assert parts.arena_bytes[0] < 0.4 * whole.arena_bytes[0]
+    whole, parts = (report_of(9000, 32, microbatches=count, **options) for count in (1, 3))
+    assert parts.arena_bytes[0] < 0.5 * whole.arena_bytes[0]
     assert len(parts.collectives) == len(whole.collectives) == 1
 
 

@@ -51,7 +51,7 @@ def test_an_overflow_on_one_worker_is_skipped_by_all_and_halves_the_scale(monkey
         assert (trainer.skipped, scales) == (1, [2**15, 2**16])
 
 
-def test_a_bad_batch_leaves_the_run_as_if_it_had_not_come():
+def test_a_bad_batch_leaves_the_run_as_if_it_had_not_come(tmp_path):
     def loss(scores, classes):
         return (
             F.cross_entropy(scores, classes)
@@ -60,11 +60,9 @@ def test_a_bad_batch_leaves_the_run_as_if_it_had_not_come():
 
     model, (first, (x, y)) = mlp(nn.BatchNorm1d(10), loss=loss), batches(2, classes=True)
     options = {"optimizer": adamw(model), "target": "cpu"} | ON_TWO
-    with (
-        ml.compile_training(model, first, **options) as trainer,
-        ml.compile_training(model, first, **options) as clean,
-    ):
+    with ml.compile_training(model, first, **options) as trainer:
         trainer.step(*first)
+        trainer.save(tmp_path)
         with pytest.warns(UserWarning, match="step 2 was skipped: the loss is not finite"):
             assert trainer.step(x.index_fill(0, torch.tensor(6), torch.nan), y).isnan()
         with pytest.warns(UserWarning, match="step 3 was skipped: a gradient is not finite"):
@@ -74,8 +72,9 @@ def test_a_bad_batch_leaves_the_run_as_if_it_had_not_come():
         with pytest.raises(ml.Error, match="must have shape"):
             trainer.step(x[1:], y)
         trainer.step(x, y)
-        clean.step(*first), clean.step(x, y)
-        assert_same_bits(trainer.state_dict(), clean.state_dict())
+        with ml.load(tmp_path) as clean:
+            clean.step(x, y)
+            assert_same_bits(trainer.state_dict(), clean.state_dict())
 
 
 def test_ctrl_c_lets_the_step_finish_unless_it_is_repeated(monkeypatch, tmp_path):

@@ -33,17 +33,17 @@ def stopping(x, layer):
 
 
 def test_gradients_stop_where_they_do_in_pytorch():
-    follow(mlp(Apply(stopping)), batches(2), target="numpy")
+    follow(mlp(Apply(stopping)), batches(2))
 
 
 def test_running_statistics_are_kept():
     norms = nn.InstanceNorm1d(2, track_running_stats=True), nn.BatchNorm1d(2, momentum=0.3)
     model = mlp(nn.Unflatten(1, (2, 5)), *norms, nn.Flatten(), nn.BatchNorm1d(10).eval())
-    follow(model, batches(), mesh=ml.Mesh(dp=2), shard={"*": "S[0]"}, target="numpy")
+    follow(model, batches(), mesh=ml.Mesh(dp=2), shard={"*": "S[0]"})
 
 
 def test_layerdrop_with_no_probability_is_no_branch():
-    follow(mlp(Apply(lambda x, f: x if torch.rand([]) < 0.0 else f(x))), batches(1), target="numpy")
+    follow(mlp(Apply(lambda x, f: x if torch.rand([]) < 0.0 else f(x))), batches(1))
 
 
 class Reversed(torch.autograd.Function):
