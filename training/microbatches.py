@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.errors import ShardingError
@@ -100,7 +100,7 @@ class _Unrolling:
         for part in self._parts:
             for op in filter(early.__contains__, ops):
                 self._make((op, part))
-        results, checks = [], {}
+        results, checks = [], dict[SSAValue, dict[str, Attribute]]()
         for value, attributes in zip(returned.operands, result_attributes(function), strict=True):
             if CHECK in attributes:
                 del attributes[GLOBAL]
@@ -135,7 +135,7 @@ class _Unrolling:
     def _copy(self, op: Operation, part: int) -> list[SSAValue]:
         """A collective's is what it has been given so far."""
         graph, operands = self._graph, [self._read(value, part) for value in op.operands]
-        graph.location = op.location  # type: ignore[assignment]
+        graph.location = op.location
         if isinstance(op, CollectiveOp):
             earlier = self._made.get((op, part - 1), [])
             if not (op.combiner and earlier):

@@ -156,7 +156,7 @@ def _sent(kind: str, nbytes: int) -> float:
     return nbytes * shares * (_WORKERS - 1) / _WORKERS
 
 
-class _Collectives(TorchDispatchMode):
+class _Collectives(TorchDispatchMode):  # type: ignore[no-untyped-call]
     sent = 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -168,12 +168,13 @@ class _Collectives(TorchDispatchMode):
 
 def _sent_by_fsdp(model: Any, batch: Batch) -> float:
     """Rank 0 of `fully_shard`, a unit for each layer, in a process group that moves nothing."""
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=0, world_size=_WORKERS, store=FakeStore())
     try:
-        mesh = torch.distributed.init_device_mesh("cpu", (_WORKERS,))
+        mesh = init_device_mesh("cpu", (_WORKERS,))
         for unit in (*model.model.layers, model):
             fully_shard(unit, mesh=mesh)
         with torch.enable_grad(), _Collectives() as seen:  # type: ignore[no-untyped-call]

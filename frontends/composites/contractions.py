@@ -102,7 +102,7 @@ def attention(
     if drop is None:
         result = graph.emit("attention", *operands, scale=float(scale), causal=causal)
     else:
-        weights = _attention_weights(*operands[:2], operands[3:], scale, causal)
+        weights = _attention_weights(operands[0], operands[1], operands[3:], scale, causal)
         result = matmul(drop(weights).cast(value.dtype), operands[2])
     return result.reshape(result.shape[-max(x.rank for x in given) :])
 

@@ -90,7 +90,7 @@ class _Timeline:
                 self._resident.update(op.results)  # type: ignore[arg-type]
         self._gathers = [n for n, op in enumerate(self.ops) if self._gathers_weights(op)]
         returned = {self._owner[value] for value in return_op(function).operands}
-        self._spans = {
+        self._spans: dict[SSAValue, tuple[int, int]] = {
             value: (position, max(self._uses[value], default=position))
             for position, op in enumerate(self.ops)
             for value in op.results
