@@ -203,16 +203,15 @@ class _Cache(StepCache):
             held = self._paging.updated(state, stored)
         else:
             held = self._updated_in_slots(state, stored)
-        held = held if state.dtype == new.dtype else held.to(new.dtype)
         # An indexer hides what lies beyond the end itself, and then chooses among a fixed number.
         if self.past is not None and not is_index(name):
-            return held.narrow(2, 0, self.past + new.shape[2])
-        if self._slots is None or not name.endswith(".values"):
-            return held
-        # Beside a longer row, a row weights what lies beyond its end by zero. That is not enough
-        # if an earlier sequence in its place has left values there that are not finite.
-        is_own = torch.arange(held.shape[2], device=held.device) <= self.positions[:, -1, None]
-        return torch.where(is_own[:, None, :, None], held, 0)
+            held = held.narrow(2, 0, self.past + new.shape[2])
+        elif self._slots is not None and name.endswith(".values"):
+            # Beside a longer row, a row weights what lies beyond its end by zero. That is not
+            # enough if an earlier sequence in its place has left values there that are not finite.
+            is_own = torch.arange(held.shape[2], device=held.device) <= self.positions[:, -1, None]
+            held = torch.where(is_own[:, None, :, None], held, 0)
+        return held if state.dtype == new.dtype else held.to(new.dtype)
 
     def recall(self, name: str) -> Tensor:
         """A sequence starts from zeros, whatever was in its slot."""

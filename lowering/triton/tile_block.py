@@ -23,6 +23,7 @@ from meshloom.dialects.tir.terms import (
     Index,
     Load,
     Term,
+    const,
     for_dtype,
     identity,
     unwidened,
@@ -97,9 +98,10 @@ class BlockLowering:
             else value
         )
 
-    def _address(self, access: Load) -> tuple[Tile, list[ir.SSAValue]]:
+    def _address(self, access: Load, only_if: Term | None = None) -> tuple[Tile, list[ir.SSAValue]]:
         """The offsets of an access, and its mask if it needs one."""
         build, conditions, index = self.build, self._inside(access.leaves), list[Size]()
+        conditions += [self.term(only_if)] if only_if else []
         looked_up: dict[Expr, Tile] = {}
         for dim, (entry, length) in enumerate(zip(access.index, access.buffer.shape, strict=True)):
             if isinstance(entry, Term):
@@ -142,7 +144,17 @@ class BlockLowering:
             axes += [entry] if isinstance(entry, Expr) and width != 1 else []
         return tuple(axes)
 
-    def _load(self, access: Load) -> Tile:
+    def _masked_lookup(self, term: Term) -> tuple[Load, Term] | None:
+        """A choice between a lookup and zero, as the load and its mask. Loaded so, the values of a
+        paged cache can go straight to shared memory.
+        """
+        match term:
+            case Apply(dtype, "select", (condition, Load() as read, zero)) if read.operands:
+                is_mask = condition.leaves <= read.leaves and zero is const(0, dtype)
+                return (read, condition) if is_mask and read.buffer in self.program.memory else None
+        return None
+
+    def _load(self, access: Load, only_if: Term | None = None) -> Tile:
         buffer, build = access.buffer, self.build
         if buffer not in self.program.memory:
             axes = self._register_axes(access)
@@ -152,12 +164,13 @@ class BlockLowering:
         memory, hint = self.program.memory[buffer], f"{buffer.name}_tile"
         if (
             self.in_dot
+            and not only_if
             and self.program.options.load_boxes
             and (box := self._box(access, self.block.reduce))
         ):
             start, spec = self._start(box), build.spec(box.axes, buffer.dtype)
             return Tile(build.op(tile.LoadBoxOp, [memory, *start], spec, hint=hint), box.axes)
-        offsets, masks = self._address(access)
+        offsets, masks = self._address(access, only_if)
         own = {axis.var for axis in self.program.grid.axes[-1:]} & access.leaves
         kind = "once" if self.program.options.streaming and own and offsets.axes[1:] else None
         args, spec = [memory, offsets.value, *masks], build.spec(offsets.axes, buffer.dtype)
@@ -200,6 +213,8 @@ class BlockLowering:
                 return self.build.cast(self._index(size), dtype)
             case Load():
                 return self._load(term)
+            case Apply() if lookup := self._masked_lookup(term):
+                return self._load(*lookup)
             case Apply(dtype, "bitcast", (operand,)):
                 return self.build.bitcast(self.term(operand), dtype)
             case Apply(dtype, "cast", (operand,)):
@@ -230,7 +245,7 @@ class BlockLowering:
             # A masked load is already zero past the end. Anything else could be NaN there.
             source = unwidened(factor)
             zeroed = isinstance(source, Load) and source.buffer in self.program.memory
-            tail = [] if zeroed else self._inside((depth,))
+            tail = [] if zeroed or self._masked_lookup(source) else self._inside((depth,))
             whole = self._masked(self.term(factor), tail, build.constant(0, factor.dtype))
             factors.append(build.broadcast(whole, build.order).value)
         build.order, axes, self.in_dot = order, (row, column), False
