@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import StringAttr, UnitAttr
 
+from meshloom.dialects.dist import TRAINING
 from meshloom.dialects.relax.function import (
     entry_function,
     parameters,
@@ -43,6 +44,7 @@ def backward_model(
     """
     module = imported.module.clone()
     Canonicalize().apply(Context(), module)
+    module.attributes[TRAINING] = UnitAttr()
     function = entry_function(module)
     block, returned, arguments = function.body.block, return_op(function), parameters(function)
     attributes, seeds = [each.attributes for each in arguments], []

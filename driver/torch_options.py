@@ -78,7 +78,7 @@ class TorchOptions:
         ]
         kept = {}
         for key, placement in self.shard.items():
-            is_output = str(key).partition(".")[0] == "output"
+            is_output = _is_output(key)
             if not isinstance(key, str) or _matches(key, names) or (is_output and is_whole):
                 kept[key] = placement
             elif caller.is_compiled and not (
@@ -88,6 +88,17 @@ class TorchOptions:
                 hint = suggestion(key, set(near))
                 raise ShardingError(f'shard: "{key}" matches no parameter or input{hint}')
         return kept
+
+
+def _is_output(key: object) -> bool:
+    return str(key).partition(".")[0] == "output"
+
+
+def without_outputs(shard: Shard | None) -> Shard | None:
+    """For the backward pass, whose results are others."""
+    if not isinstance(shard, Mapping):
+        return shard
+    return {key: placement for key, placement in shard.items() if not _is_output(key)}
 
 
 def close_sessions() -> None:

@@ -76,6 +76,15 @@ def test_a_sample_of_opinfo_passes_or_is_refused(module, tmp_path):
     )
 
 
+def test_opinfo_checks_gradients_and_notices_a_wrong_one(module, monkeypatch, capsys):
+    from meshloom.passes.autodiff.rules import RULES
+
+    monkeypatch.setitem(RULES, "tanh", RULES["sigmoid"])
+    assert module("opinfo").main(["tanh", "index_fill", "--gradients", "--limit", "2"])
+    printed = capsys.readouterr().out
+    assert "tanh: wrong" in printed and "index_fill: passed" in printed
+
+
 def test_opinfo_notices_a_wrong_rule(module, monkeypatch, capsys):
     from meshloom.frontends.pytorch import table
 

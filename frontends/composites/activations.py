@@ -1,7 +1,13 @@
 """Activation functions."""
 
-from meshloom.frontends.composites.arithmetic import expm1, log1p
+from meshloom.frontends.composites.arithmetic import clamp, expm1, log1p
 from meshloom.frontends.graph import Operand, Value
+
+
+def bounded(x: Value, least: float, greatest: float) -> Value:
+    """A `clamp` that has no gradient at its bounds."""
+    clamped = clamp(x, least, greatest)
+    return clamped.with_gradient_of(lambda: x.like(0).where((x <= least) | (x >= greatest), x))
 
 
 def leaky_relu(x: Value, slope: Operand) -> Value:

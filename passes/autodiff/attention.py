@@ -7,6 +7,7 @@ itself, a tile at a time, so that memory stays linear.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from operator import add
 
 from meshloom.core.sizes import Shape, Size
 from meshloom.dialects.relax.rules import broadcast_index, resized
@@ -169,29 +170,40 @@ def attention(
 
         return k.rounded(k.reduce("sum", like.shape, (scores.group,), of_group, "sums"), like)
 
-    def summed_to(like: Buffer, shape: Shape, own: Shape, element: _Element) -> Buffer:
-        """Over the dimensions of `shape` in which `own`, that of `like`, is 1."""
-        own = (1,) * (len(shape) - len(own)) + own
-        extents = tuple(n if size == 1 else 1 for n, size in zip(shape, own, strict=True))
-
-        def summand(i: Shape, r: Shape) -> Term:
-            i = resized((0,) * len(shape), len(outer), i[0]) if like is sinks else i
-            return element(tuple(map(lambda a, b: a + b, (0,) * (len(r) - len(i)) + i, r)))
-
-        return k.rounded(k.reduce("sum", like.shape, extents, summand, f"d_{like.name}"), like)
-
     found: list[Buffer | None] = [
         k.rounded(k.reduce("sum", query.shape, (keys,), of_query, "d_query"), query),
         over_queries(key, of_product, query),
         over_queries(value, lambda i: narrowed(weight(i)), g),
     ]
-    if mask:
-        is_added = mask.dtype.is_float
-        found.append(summed_to(mask, scores.shape, mask.shape, of_score) if is_added else None)
+    if mask and mask.dtype.is_float:
+        found.append(k.rounded(_summed_to(k, mask.shape, scores.shape, of_score), mask))
+    elif mask:
+        found.append(None)
     if sinks:
 
         def of_sink(row: Shape) -> Term:
             return scaled(-mean[row], softmax(row, cast(sinks[row[-2:-1]], mean.dtype)))
 
-        found.append(summed_to(sinks, y.shape[:-1], (heads, 1), of_sink))
+        sums = _summed_to(k, (heads, 1), y.shape[:-1], of_sink)
+        found.append(k.gradient(sinks, lambda i: sums[(*i, 0)]))
     return found
+
+
+def _summed_to(k: GradientBuilder, own: Shape, shape: Shape, element: _Element) -> Buffer:
+    """Undoes a broadcast. The last axis that it repeats goes first, so that it can be streamed."""
+    padded = (1,) * (len(shape) - len(own)) + own
+
+    def summed(kept: Shape, whole: Shape, summand: _Element) -> Buffer:
+        pairs = zip((1,) * (len(whole) - len(kept)) + kept, whole, strict=True)
+        extents = tuple(n if size == 1 else 1 for size, n in pairs)
+
+        def at(i: Shape, r: Shape) -> Term:
+            return summand(tuple(map(add, (0,) * (len(r) - len(i)) + i, r)))
+
+        return k.reduce("sum", kept, extents, at, "sums")
+
+    repeated = [dim for dim in (-2, -1) if padded[dim] != shape[dim]]
+    if not repeated:
+        return summed(own, shape, element)
+    first = summed(resized(shape, repeated[-1] % len(shape), 1), shape, element)
+    return summed(own, first.shape, first.__getitem__)

@@ -86,7 +86,7 @@ def _rewrite(pick: TensorOp, chain: Sequence[TensorOp], count: int) -> list[Oper
         own = resized(spec_of(whole).shape, axis, end - start)
         return emit("slice", whole, shape=own, axis=axis, start=start)
 
-    for span in pairwise(shape[axis] * n // count for n in range(count + 1)):
+    for span in pairwise([*(shape[axis] // count * n for n in range(count)), shape[axis]]):
         value = part(hidden, *span)
         for op in (op for op in chain if op.OPERATOR.name not in ("reshape", "slice")):
             options = op.options | ({"axis": -1} if op is chain[-1] else {})
@@ -126,13 +126,15 @@ def interleave(chunks: set[Operation], forward: Sequence[Operation], end: Operat
     ):
         return
     reader: Operation | None = forward[-1]
+    block = end.parent
+    assert block is not None
     while reader and (reader := reader.next_op):
-        needed = set(waiting) if reader is end else {value.owner for value in reader.operands}
+        needed: set[object] = {*waiting} if reader is end else {x.owner for x in reader.operands}
         if needed.isdisjoint(waiting):
             continue
         for op in reversed(waiting):
             needed.update(value.owner for value in op.operands if op in needed)
         for op in [op for op in waiting if op in needed]:
             del waiting[op]
-            op.detach()
+            block.detach_op(op)
             Rewriter.insert_op(op, InsertPoint.before(reader))

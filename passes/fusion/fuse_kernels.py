@@ -29,6 +29,7 @@ from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import load_step
+from meshloom.passes.fusion.lifetimes import would_hold_longer
 from meshloom.passes.fusion.loop_bodies import with_fused_steps
 from meshloom.passes.fusion.loops import fuse_loop_readers
 from meshloom.passes.fusion.merge import Wiring, fused_name, is_cheap, is_view, merge, merge_keeping
@@ -120,6 +121,7 @@ class PullProducers(_Pull):
     Calls are visited in order, so pointwise work joins the matmul before it, as an epilogue,
     before the matmul after it can claim it as a prologue. With a `reach`, a producer moves down by
     at most so many calls, unless it is cheap and keeps little more alive than its result.
+    Nor does it move if that keeps a large operand alive beside another.
     """
 
     rolling: bool
@@ -159,6 +161,8 @@ class PullProducers(_Pull):
             # A view is better folded into the index of what reads it.
             read_by_calls = all(isinstance(user, CallTIROp) for user in _users(op.results[0]))
             if is_view(self.kernels.of(op)) and read_by_calls:
+                return None
+            if self.reach and would_hold_longer(source, op):
                 return None
         return self.merged(source, op, partial(merge, rolling=self.rolling, rates=self.rates))
 

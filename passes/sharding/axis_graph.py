@@ -20,7 +20,7 @@ from meshloom.passes.sharding.bands import band_of
 from meshloom.passes.sharding.carries import carry_of, with_carries
 from meshloom.passes.sharding.edges import Edge, edge
 from meshloom.passes.sharding.halos import Halo, Interval, Reach, Window
-from meshloom.passes.sharding.partials import find_partials
+from meshloom.passes.sharding.partials import as_accumulation, find_partials
 from meshloom.passes.sharding.spans import Span
 from meshloom.passes.sharding.strategy import Factor, Strategy
 from meshloom.passes.sharding.union_find import UnionFind
@@ -320,7 +320,7 @@ def _entries(
 @lru_cache(maxsize=1 << 12)
 def strategies(kernel: Kernel) -> tuple[Strategy, ...]:
     """Every strategy for the kernel. In the first, each worker computes all of it."""
-    graph = _Graph(kernel)
+    graph = _Graph(as_accumulation(kernel))
     classes = dict.fromkeys(
         graph.classes(through_inputs=False) + graph.classes(through_inputs=True)
     )

@@ -7,6 +7,7 @@ and the kernel is split there.
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
+from dataclasses import replace
 from typing import NamedTuple
 
 from meshloom.core.bounds import typical
@@ -25,6 +26,20 @@ class Partials(NamedTuple):
     @property
     def buffers(self) -> set[Buffer]:
         return {*self.entries, *dict(self.exchanges)}
+
+
+def as_accumulation(kernel: Kernel) -> Kernel:
+    """A combining store that adds onto zeros, as the gradient of a lookup does, written with
+    `accumulate`. Each worker can add its own points, which leaves a partial sum.
+    """
+    match kernel.body:
+        case (Block(value=Const(_, 0)) as start, Loop(body=(Block() as store,)) as loop, *rest):
+            match store.value:
+                case Apply(_, "add", (old, added)) if old is store.target and old.operands:
+                    if store.buffer is start.buffer and not (store.reduce or store.accumulate):
+                        store = replace(store, value=added, combiner="sum", accumulate=True)
+                        return replace(kernel, body=(start, replace(loop, body=(store,)), *rest))
+    return kernel
 
 
 def find_partials(

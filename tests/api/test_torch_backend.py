@@ -148,14 +148,83 @@ def test_frozen_weights_may_still_be_replaced(monkeypatch):
     close(run(x), model(x))
 
 
-def test_gradients_are_refused_when_they_are_asked_for():
+def test_a_call_works_in_any_grad_mode_and_compiles_no_backward_pass_unasked():
     model, x = Block(), torch.randn(3, 4)
-    y = compiled(model)(x)
-    close(y, model(x))
-    with pytest.raises(ml.Error, match="is for inference, and computes no gradients"):
-        y.mul_(2).sum().backward()
+    close(y := compiled(model)(x), model(x))
+    assert len(programs()) == 1
+    with pytest.raises(ml.Error, match="no gradient of a gradient"):
+        torch.autograd.grad(y.mul_(2).sum(), model.up.weight, create_graph=True)
     with torch.inference_mode():
         close(compiled(model)(x + 1), model(x + 1))
+
+
+class Trained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.norm = Block(breaks=True), nn.BatchNorm1d(4)
+        self.unused = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        y = self.norm(self.block(x))
+        with torch.no_grad():
+            scale = y.abs().mean()
+        return (y * x / scale).square().mean(), y + self.unused
+
+
+def test_an_ordinary_training_loop():
+    theirs = copy.deepcopy(ours := Trained())
+    shard = {"block.up.weight": "S[0]", "block.down.weight": "S[1]"}
+    run = compiled(ours, dynamic=True, mesh=TP, shard=shard)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (ours, theirs)]
+    for rows in 5, 7, 6:
+        x, gradients = torch.randn(rows, 4), []
+        for model, optimizer in zip((run, theirs), optimizers, strict=True):
+            optimizer.zero_grad()
+            model(given := x.clone().requires_grad_())[0].backward()
+            optimizer.step()
+            gradients.append(given.grad)
+        close(*gradients)
+        close(ours.state_dict(), theirs.state_dict())
+    assert ours.unused.grad is None
+    assert len(programs()) == 2 * 3, "each graph has a forward and a backward program for all sizes"
+
+
+def test_the_backward_pass_has_the_dropout_mask_of_its_own_call():
+    run, x = compiled(nn.Sequential(nn.Dropout())), torch.ones(200, requires_grad=True)
+    results = [run(x), run(x)]
+    assert not torch.equal(*results) and 60 < results[0].count_nonzero() < 140
+    for y in results:
+        close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_gradients_pass_through_views_and_writes():
+    def function(x, total):
+        y = x.sin()
+        total.mul_(y[0])
+        return y.t(), y.detach(), y[1], x[:1].expand(3, -1) * 2
+
+    def gradients(function, x):
+        results = function(x, total := x[0] * 3)
+        loss = sum((n + 1) * each.square().sum() for n, each in enumerate((*results, total)))
+        return torch.autograd.grad(loss, x)
+
+    x = torch.randn(2, 4, requires_grad=True)
+    close(gradients(compiled(function), x), gradients(function, x))
+
+
+def test_a_backward_that_the_model_writes_itself_is_never_ignored():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 1
+
+        @staticmethod
+        def backward(context, gradient):
+            return -gradient
+
+    y = compiled(lambda x: Reversed.apply(x).sin())(torch.ones(4, requires_grad=True))
+    with pytest.raises(ml.Error, match="own backward"):
+        y.sum().backward()
 
 
 def views_and_writes(x, log):
@@ -248,7 +317,7 @@ def test_tensors_cross_without_a_copy(dtype):
 
 
 def test_a_refusal_in_pytorchs_own_layers_names_the_module_and_no_line_of_ours():
-    with pytest.raises(ml.Error, match=r'training mode.*\n +in "1"$'):
+    with torch.no_grad(), pytest.raises(ml.Error, match=r'training mode.*\n +in "1"$'):
         compiled(nn.Sequential(nn.Linear(4, 4), nn.Dropout()))(torch.ones(2, 4))
 
 

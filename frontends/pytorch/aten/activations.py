@@ -2,7 +2,7 @@
 
 from meshloom.frontends.composites import activations
 from meshloom.frontends.graph import Value
-from meshloom.frontends.pytorch.aten.arithmetic import clamp, unary
+from meshloom.frontends.pytorch.aten.arithmetic import unary
 from meshloom.frontends.pytorch.table import Call, rule
 
 for _name in ("relu", "sigmoid", "silu"):
@@ -21,8 +21,17 @@ def leaky_relu(call: Call, x: Value, negative_slope: float) -> Value:
 
 @rule("hardtanh", "relu6")
 def hardtanh(call: Call, x: Value, min_val: float = 0, max_val: float = 6) -> Value:
-    clamped = clamp(call, x, min_val, max_val)
-    return clamped.with_gradient_of(lambda: x.like(0).where((x <= min_val) | (x >= max_val), x))
+    return activations.bounded(call.typed(x), min_val, max_val)
+
+
+@rule("hardsigmoid")
+def hardsigmoid(call: Call, x: Value) -> Value:
+    return activations.bounded(x.wide + 3, 0, 6) / 6
+
+
+@rule("hardswish")
+def hardswish(call: Call, x: Value) -> Value:
+    return x.wide * activations.bounded(x.wide + 3, 0, 6) / 6
 
 
 @rule("softshrink")

@@ -181,7 +181,16 @@ def put_slices(
 @rule("index_fill")
 def fill_slices(call: Call, x: Value, dim: int, index: Value, value: Operand) -> Value:
     rows, before = x.reshape(x.shape or (1,)), [None] * axis_of(x, dim)
-    return put_indexed(call, rows, [*before, index], call.typed(value), False).reshape(x.shape)
+
+    def filled(target: Value, source: Value) -> Value:
+        return put_indexed(call, target, [*before, index], source, False).reshape(x.shape)
+
+    def selected() -> Value:
+        """An index that is named twice gives the value its gradient once."""
+        is_filled = filled(rows.like(0).broadcast(rows.shape), rows.like(1)) > 0
+        return call.typed(value).where(is_filled, x)
+
+    return filled(rows, call.typed(value)).with_gradient_of(selected)
 
 
 @rule("index_add")

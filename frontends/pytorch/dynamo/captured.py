@@ -17,10 +17,8 @@ from meshloom.core.naming import Namer
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch.dynamo.names import Caller, path_of, prefixes
-from meshloom.frontends.pytorch.dynamo.results import Results, example_of, symbol_of
+from meshloom.frontends.pytorch.dynamo.results import SET_GRAD_MODE, Results, example_of, symbol_of
 from meshloom.frontends.pytorch.frontend import import_torch
-
-_SET_GRAD_MODE = torch._C._set_grad_enabled
 
 
 class Captured:
@@ -58,8 +56,16 @@ class Captured:
             for position in others
             if self._nodes[position].users and self._symbol(position) not in self._sizes
         ]
-        modes = [node.args[0] for node in module.graph.nodes if node.target is _SET_GRAD_MODE]
+        modes = [node.args[0] for node in module.graph.nodes if node.target is SET_GRAD_MODE]
+        self._starts_with_grad = torch.is_grad_enabled()
+        self._requiring = {n for n in (*self.weights, *self.tensors) if examples[n].requires_grad}
         self.grad_mode = bool(modes[-1]) if modes else None
+
+    @property
+    def _has_own_backward(self) -> bool:
+        graphs = (each.graph for each in self._module.modules() if isinstance(each, fx.GraphModule))
+        targets = (getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes)
+        return "autograd_function_apply" in targets
 
     @cached_property
     def is_dynamic(self) -> bool:
@@ -95,11 +101,22 @@ class Captured:
         return [*(args[n] for n in self.tensors), *(torch.empty(count, 0) for count in counts)]
 
     def imported(
-        self, args: Sequence[Any], names: Mapping[int, Sequence[str]], is_dynamic: bool
-    ) -> Imported:
-        """Its results are those of `self.results.computed`."""
+        self,
+        args: Sequence[Any],
+        names: Mapping[int, Sequence[str]],
+        is_dynamic: bool,
+        training: bool,
+    ) -> tuple[Imported, dict[int, str]]:
+        """The graph, whose results are those of `self.results.computed`, and its name for each
+        tensor. `training` is that of `import_torch`.
+        """
+        if training and self._has_own_backward:
+            raise ModelError(
+                "the model calls a torch.autograd.Function, whose own backward would never run\n"
+                "  call it in a function that has the decorator torch.compiler.disable"
+            )
         counts = [n for n in self.counts if is_dynamic and self._symbol(n)]
-        module, ports = self._rewritten(args, names, counts), [*self.tensors, *counts]
+        module, ports = self._rewritten(args, names, counts, training), [*self.tensors, *counts]
         labels: dict[str, str] = {}
         dynamic = {}
         for node, position in zip(module.graph.find_nodes(op="placeholder"), ports, strict=True):
@@ -112,21 +129,30 @@ class Captured:
             }
         paths = {f"weight{n}": names[n][0] for n in self.weights}
         inputs = tuple(each.detach() for each in self.inputs(args, is_dynamic))
-        imported = import_torch(module, inputs, dynamic, rename=lambda path: paths.get(path, path))
+        for tensor, n in zip(inputs, ports, strict=True):
+            tensor.requires_grad_(training and n in self._requiring)
+        imported = import_torch(
+            module, inputs, dynamic, rename=lambda path: paths.get(path, path), training=training
+        )
         for each in parameters(entry_function(imported.module)):
             if each.role == "state":
                 raise ModelError(f'the model updates "{each.name}" as in training; call its eval()')
         own = dict(zip(self.tensors, imported.convention.inputs, strict=False))
         own |= {n: names[n][0] for n in self.weights}
         aliases = {name: own[n] for n in own for name in names[n] if name not in own.values()}
-        return replace(imported, aliases=aliases)
+        return replace(imported, aliases=aliases), own
 
     def _symbol(self, position: int) -> Any:
         return symbol_of(example_of(self._nodes[position]))
 
     def _rewritten(
-        self, args: Sequence[Any], names: Mapping[int, Sequence[str]], counts: Sequence[int]
+        self,
+        args: Sequence[Any],
+        names: Mapping[int, Sequence[str]],
+        counts: Sequence[int],
+        training: bool,
     ) -> fx.GraphModule:
+        """For `training`, it keeps its grad modes, and which tensors require a gradient."""
         graph, held = fx.Graph(), dict[str, Any]()
         namer = Namer(["self", *(names[n][0] for n in self.weights)])
         ports = {
@@ -140,7 +166,9 @@ class Captured:
                 # The importer would merge weights that share memory, which they may stop doing.
                 is_shared = (storage := args[n].untyped_storage()) in storages
                 storages.add(storage)
-                held[f"weight{n}"] = args[n].detach().clone() if is_shared else args[n].detach()
+                weight = args[n].detach().clone() if is_shared else args[n].detach()
+                is_trained = training and n in self._requiring
+                held[f"weight{n}"] = nn.Parameter(weight) if is_trained else weight
                 values[node] = graph.get_attr(f"weight{n}")
             elif n in self.results.written:
                 values[node] = graph.call_method("clone", (ports[n],))
@@ -158,16 +186,20 @@ class Captured:
             else:
                 raise ModelError(f"the graph takes a {type(args[n]).__name__}, {self.sources[n]}")
         places = prefixes([self.sources[n] for n in self.weights], [names[n] for n in self.weights])
+        if training:
+            graph.call_function(SET_GRAD_MODE, (self._starts_with_grad,))
         for node in self._module.graph.nodes:
             if node in values or node.op in ("placeholder", "output"):
                 continue
-            if node.target is _SET_GRAD_MODE:
+            if node.target is SET_GRAD_MODE and not training:
                 values[node] = None
                 continue
             if node.op in ("get_attr", "call_module"):
                 held[node.target] = attrgetter(node.target)(self._module)
             values[node] = graph.node_copy(node, values.__getitem__)
             values[node].meta = _origin(node, places)
+        if training:
+            graph.call_function(SET_GRAD_MODE, (True,))
         graph.output(tuple(values[node] for node in self.results.computed))
         return fx.GraphModule(held, graph)
 

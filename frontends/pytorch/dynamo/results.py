@@ -7,15 +7,27 @@ results get the strides and the shared memory that they have in PyTorch, and wri
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, fx
 
 from meshloom.core.errors import ExecutionError, ModelError
+
+SET_GRAD_MODE = torch._C._set_grad_enabled
+
+Gradients: TypeAlias = Callable[
+    [Sequence[Any], Mapping[int, Tensor], Sequence[int]], Mapping[int, Tensor]
+]
+"""From the arguments, the cotangents of some results, and the positions of some arguments, to the
+gradients of those that have one.
+"""
+
+Forward: TypeAlias = Callable[[], tuple[Sequence[Tensor], Gradients | None, Sequence[Any]]]
+"""Gives the values of `Results.computed`, the backward pass, and the arguments to keep for it."""
 
 _SYMBOLIC: dict[type, Callable[[Any], Any]] = {
     torch.SymInt: int,
@@ -53,6 +65,10 @@ class Results:
             if isinstance(each, Tensor) and not self._is_view(each)
         ]
         self.computed: list[fx.Node] = [*(nodes[n] for n in self.written), *fresh]
+        self.has_gradient = any(example_of(node).requires_grad for node in self.computed)
+        self._enables_grad = any(
+            node.target is SET_GRAD_MODE and node.args[0] for node in graph.nodes
+        )
         self._sharers = Counter(example_of(node).untyped_storage() for node in fresh)
         self._symbols = {
             symbol: n
@@ -71,8 +87,11 @@ class Results:
                         f"{sources[m]}; clone one of them"
                     )
 
-    def finish(self, args: Sequence[Any], run: Callable[[], Sequence[Tensor]]) -> tuple[Any, ...]:
-        """`run` gives the values of `computed`."""
+    def finish(self, args: Sequence[Any], run: Forward) -> tuple[Any, ...]:
+        with torch.set_grad_enabled(torch.is_grad_enabled() or self._enables_grad):
+            return self._finish(args, run)
+
+    def _finish(self, args: Sequence[Any], run: Forward) -> tuple[Any, ...]:
         values = tuple(
             (symbol, float(args[n]) if isinstance(args[n], Tensor) else args[n])
             for symbol, n in self._symbols.items()
@@ -83,8 +102,7 @@ class Results:
             return value if kind is None else kind(_evaluate(value.node.expr, values))
 
         examples = list(map(example_of, self.computed))
-        wanting = [each for each in args if isinstance(each, Tensor) and each.requires_grad]
-        computed = iter(_Inference.apply(run, examples, *wanting))  # type: ignore[no-untyped-call]
+        computed = iter(_Compiled.apply(run, examples, *args))  # type: ignore[no-untyped-call]
         for n in self.written:
             is_leaf = args[n].requires_grad and args[n].is_leaf
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
@@ -109,7 +127,8 @@ class Results:
                 return value
             if storage not in memory:
                 memory[storage] = value.new_empty(number(storage.nbytes()) // value.element_size())
-            view = memory[storage].as_strided(shape, strides, offset)
+            whole = memory[storage] if example.requires_grad else memory[storage].detach()
+            view = whole.as_strided(shape, strides, offset)
             once = tuple(slice(None if stride else 1) for stride in strides)
             view[once] = value[once]
             return view
@@ -121,14 +140,15 @@ class Results:
         return position is not None and self._arguments[position].dtype == example.dtype
 
 
-class _Inference(torch.autograd.Function):
-    """Results that would have gradients get a history that refuses to give them."""
+class _Compiled(torch.autograd.Function):
+    """The graph as one node of autograd's."""
 
     @staticmethod
     def forward(
-        context: Any, run: Callable[[], Sequence[Tensor]], examples: Sequence[Tensor], *_: Tensor
+        context: Any, run: Forward, examples: Sequence[Tensor], *args: Any
     ) -> tuple[Tensor, ...]:
-        pairs = list(zip(run(), examples, strict=True))
+        values, context.gradients, kept = run()
+        pairs = list(zip(values, examples, strict=True))
         for value, example in pairs:
             if value.dtype != example.dtype:
                 raise ModelError(
@@ -140,14 +160,25 @@ class _Inference(torch.autograd.Function):
             r for r, (_, example) in zip(results, pairs, strict=True) if not example.requires_grad
         )
         context.mark_non_differentiable(*constant)
+        context.set_materialize_grads(False)
+        context.save_for_backward(*(each if isinstance(each, Tensor) else None for each in kept))
+        context.numbers = [None if isinstance(each, Tensor) else each for each in kept]
         return tuple(results)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Any:
-        raise ExecutionError(
-            'the back end "meshloom" is for inference, and computes no gradients; '
-            "train the model itself, or with another back end, and detach() these results"
-        )
+    def backward(context: Any, *cotangents: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ExecutionError(
+                'the back end "meshloom" computes no gradient of a gradient; '
+                "for create_graph=True, call the model itself"
+            )
+        pairs = zip(context.saved_tensors, context.numbers, strict=True)
+        args = [number if tensor is None else tensor for tensor, number in pairs]
+        seeds = {n: each for n, each in enumerate(cotangents) if each is not None}
+        wanted = [n for n, is_needed in enumerate(context.needs_input_grad[2:]) if is_needed]
+        found = context.gradients(args, seeds, wanted) if seeds else {}
+        on_device = {n: gradient.to(args[n].device) for n, gradient in found.items()}
+        return None, None, *map(on_device.get, range(len(context.needs_input_grad) - 2))
 
 
 @lru_cache(maxsize=1 << 12)

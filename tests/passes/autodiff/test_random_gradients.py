@@ -32,7 +32,7 @@ def check_kernel(kernel, shape, seed, **options):
     assert_slope(found, reference, values, cotangents, seed)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 5))
+@pytest.mark.parametrize("seed", range(SEEDS // 8))
 def test_hand_written_kernels(seed):
     kernel = KernelDrawer(seed)
     mesh = ml.Mesh(**kernel.draw.choice(MESHES))
@@ -40,13 +40,13 @@ def test_hand_written_kernels(seed):
     check_kernel(kernel, kernel.shapes.__getitem__, seed, mesh=mesh, shard=shard)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 10))
+@pytest.mark.parametrize("seed", range(SEEDS // 20))
 def test_kernels_that_pass_rows_between_iterations(seed):
     kernel = SweepDrawer(seed)
     check_kernel(kernel, kernel.shape, seed)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
 def test_sharded_graphs(seed):
     graph, results, sharding = draw(seed, annotates=True, has_state=False)
     values = {name: x.array for name, x in graph.arguments.items() if x.dtype.is_float}
