@@ -107,6 +107,15 @@ def test_a_guides_example_prints_its_comments(page, capsys, monkeypatch, tmp_pat
     assert printed == wanted if wanted else printed
 
 
+@pytest.mark.parametrize(
+    ("page", "heading"), [("models.md", "Loops over time"), ("extending.md", "Recurrences")]
+)
+def test_the_recurrences_run(page, heading):
+    text = (DOCS / "guides" / page).read_text("utf-8")
+    code = re.search(rf"### {heading}\n.*?```python\n(.*?)```", text, re.DOTALL)[1]
+    exec(compile(code, page, "exec"), {"__name__": "example"})
+
+
 def test_the_custom_attention_is_one_kernel():
     page = (DOCS / "internals" / "kernels.md").read_text("utf-8")
     code = re.search(r"## Streamed matmuls\n.*?```python\n(.*?)```", page, re.DOTALL)[1]

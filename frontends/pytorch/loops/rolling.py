@@ -81,7 +81,7 @@ class _Items:
 
     def __reversed__(self) -> _Items:
         def plain() -> Iterable[Any]:
-            return reversed(list(self.plain()))
+            return list(self.plain())[::-1]
 
         return _Items(self.loops, self.length, self.item, plain, not self.is_reversed)
 
