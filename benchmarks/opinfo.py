@@ -4,6 +4,7 @@ With `--gradients`, it compares the gradients of the f64 samples with autograd's
 """
 
 import argparse
+import atexit
 import copy
 import fnmatch
 import functools
@@ -283,6 +284,7 @@ if __name__ == "__main__":
     os.environ["MESHLOOM_CACHE_DIR"] = "off"
     operators()
     gc.freeze()
+    atexit.register(gc.unfreeze)
     # Each decomposition would list all of PyTorch's ops again, fifty times over.
     export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
     raise SystemExit(main())

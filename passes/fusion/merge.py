@@ -127,15 +127,14 @@ def _into_loops(kernel: Kernel, between: Buffer) -> Kernel | None:
     if first.reduce or any(read.operands for read, _ in reads) or kernel.is_in_place:
         return None
     # A block that stands in two loops has no one scope.
-    if len(scopes) < len(kernel.blocks) - 1:
+    if len(scopes) < len(kernel.blocks) - 1 or any(b.buffer is between for b in scopes):
         return None
     uses = sum(typical(product(a.extent for a in scopes[b] + b.axes)) for _, b in reads)
     if has_arithmetic(first.value) and uses > typical(product(between.shape)):
         return None
     body = map_blocks(tuple(rest), lambda block: inlined_into(block, first, scopes[block]))
     merged = replace(kernel, body=body, scratch=kernel.scratch[:-1])
-    is_gone = not any(b.buffer is between for b in scopes) and between not in buffers_used(body)
-    return merged if is_gone and _is_manageable(merged) else None
+    return merged if between not in buffers_used(body) and _is_manageable(merged) else None
 
 
 @lru_cache(maxsize=1 << 12)
