@@ -47,7 +47,7 @@ def with_direct_access(op: type[OpT]) -> type[OpT]:
 
     IRDL's accessors work out on each use where a variadic starts. Passes do little but use them.
     """
-    direct = {
+    direct: dict[str, Callable[[Any], Any]] = {
         "inputs": attrgetter("_operands"),
         "outputs": attrgetter("results"),
         "result": lambda self: tuple.__getitem__(self.results, 0),

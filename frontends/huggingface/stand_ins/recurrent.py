@@ -35,12 +35,13 @@ def scanning(model: nn.Module, cache: Any) -> Iterator[None]:
         "torch_chunk_gated_delta_rule": scans.delta_rule,
         "chunk_kimi_delta_attention": scans.delta_rule,
     }
-    own = dict.fromkeys(("get_conv_state", "update_conv_state", "get_compression_tail"), _refuse)
     with ExitStack() as undo:
         for file in {sys.modules[type(each).__module__] for each in model.modules()}:
             for name in functions.keys() & vars(file).keys():
                 undo.enter_context(patch.object(file, name, functions[name]))
-        undo.enter_context(patch.multiple(cache, get_recurrent_state=scans.withhold, **own))
+        undo.enter_context(patch.object(cache, "get_recurrent_state", scans.withhold))
+        for name in ("get_conv_state", "update_conv_state", "get_compression_tail"):
+            undo.enter_context(patch.object(cache, name, _refuse))
         yield
     if scans.withheld:
         _refuse()
