@@ -65,10 +65,12 @@ class Outline:
 
     @staticmethod
     def of(model: CausalModel) -> Outline:
-        found, weights = model.survey, (*model.stored, model.stored_shapes, model.transposed)
+        found, (names, aliases, conversions, unused) = model.survey, model.stored
+        weights = names, aliases, conversions, unused, model.stored_shapes, model.transposed
         held = list(found.sequences.values()), sum(each.numel() for each in found.states.values())
         facts = found.vocabulary, model.max_tokens, model.generation, found.form
-        return Outline(*facts, *held, *weights)
+        fields = *facts, *held, *weights
+        return Outline(*fields)
 
     def parts(self) -> dict[Part, Chunks]:
         return {"model.json": [json.dumps(asdict(self), default=str).encode()]}
