@@ -147,24 +147,26 @@ class Engine:
             self._totals.cached_tokens += count
 
     def _prefill(self) -> list[Event]:
-        """The oldest prompt gets a chunk. Others that fit in a second one together need not wait.
+        """The oldest prompt gets a chunk. A second one is for shorter prompts, the shortest first.
 
         A prompt's last token is left for the batch that decodes.
         """
         size = spare = PREFILL_CHUNK if len(self._running) == 1 else self._shared_chunk
-        events, is_oldest = [], True
-        for job in list(self._running.values()):
+        events, jobs = [], list(self._running.values())
+        oldest = next((job for job in jobs if job.sequence.missing > 1), None)
+        for job in sorted(jobs, key=lambda job: (job is not oldest, job.sequence.missing)):
             sequence = job.sequence
             if sequence.missing > 1:
                 # An earlier request may have computed more of its prefix by now.
                 before = sequence.filled
                 self._cache.reuse(sequence, job.reusable)
                 self._note_reuse(job, sequence.filled - before)
-            if (left := sequence.missing - 1) > 0 and (is_oldest or left <= spare):
-                count = min(left, size, self.runner.chunk(sequence, job.is_scoring))
-                spare -= 0 if is_oldest else count
+            left, most = sequence.missing - 1, size if job is oldest else spare
+            is_shorter = oldest is not None and sequence.missing < oldest.sequence.missing
+            if left and most and (job is oldest or left <= spare or is_shorter):
+                count = min(left, most, self.runner.chunk(sequence, job.is_scoring))
+                spare -= 0 if job is oldest else count
                 events += self._feed(job, count)
-                is_oldest = False
             if not job.wanted and sequence.missing == 1 and job.request in self._running:
                 events.append(job.event(None, "length"))
                 self.cancel(job.request)

@@ -181,6 +181,15 @@ def test_a_long_prompt_holds_up_neither_a_running_request_nor_a_short_one(engine
     engine.cancel(running)
 
 
+def test_a_prompt_of_several_chunks_overtakes_a_longer_one(engine, monkeypatch):
+    monkeypatch.setattr(engine, "_shared_chunk", 8)
+    long, short = Request(TOKENS[:90], 1), Request(TOKENS[100:120], 1)
+    engine.add(long)
+    engine.add(short)
+    assert [[event.request for event in engine.step()] for _ in range(3)] == [[], [], [short]]
+    engine.cancel(long)
+
+
 def test_a_full_context_ends_a_request(engine):
     unlimited, cut = run(engine, Request(TOKENS[:126]), Request(TOKENS[:126], 9))
     assert [event.finish for event in unlimited] == [None, None, "length"]
