@@ -11,11 +11,20 @@ from functools import lru_cache
 from meshloom.core.placement import Partial
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.dialects.tir.terms import Apply, Const, Term, loads, walk
+from meshloom.passes.sharding.partials import as_accumulation
 from meshloom.passes.sharding.strategy import Strategy
 
 
 def are_safe_multipliers(values: Iterable[float]) -> bool:
     return all(0 < value < math.inf for value in values)
+
+
+def regroups_stores(kernel: Kernel, strategy: Strategy) -> bool:
+    """Whether workers would each add a part of a combining store's points. That gives up the order
+    which such a store promises, and which only a gradient can do without.
+    """
+    blocks = zip(kernel.blocks, as_accumulation(kernel).blocks, strict=True)
+    return any(old is not new and n in strategy.reducing for n, (old, new) in enumerate(blocks))
 
 
 @lru_cache(maxsize=1 << 12)

@@ -25,6 +25,7 @@ from meshloom.dialects.relax.function import (
     unannotated,
     updated_by,
 )
+from meshloom.dialects.relax.marks import BACKWARD
 from meshloom.dialects.relax.operator import TensorOp, producer
 from meshloom.dialects.relax.ops import CallTIROp, KernelCallOp
 from meshloom.dialects.relax.types import spec_of
@@ -33,7 +34,11 @@ from meshloom.dialects.text.diagnostics import at, blaming
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.precision.views import is_view, sources
 from meshloom.passes.sharding.axis_graph import strategies
-from meshloom.passes.sharding.exactness import are_safe_multipliers, multiplier_operands
+from meshloom.passes.sharding.exactness import (
+    are_safe_multipliers,
+    multiplier_operands,
+    regroups_stores,
+)
 from meshloom.passes.sharding.strategy import Strategy
 
 
@@ -74,6 +79,8 @@ class Node:
     def _is_exact(self, strategy: Strategy) -> bool:
         if not (self.kernel and (strategy.passes_partials or strategy.reducing)):
             return True
+        if regroups_stores(self.kernel, strategy) and BACKWARD not in self.op.attributes:
+            return False
         scaling = multiplier_operands(self.kernel, strategy)
         return scaling is not None and all(_is_safe_multiplier(self.operands[n]) for n in scaling)
 
