@@ -38,11 +38,6 @@ def pytest_configure(config):
         mock_gpu.install()
 
 
-def pytest_unconfigure():
-    # Triton's bindings report what is still frozen at exit as leaks.
-    gc.unfreeze()
-
-
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
     """Libraries and caches grow to millions of objects, which each full collection would scan."""
