@@ -44,6 +44,7 @@ class Work:
 def language_model(name: str, rows: int, length: int, options: Options) -> tuple[Any, Batch]:
     model = open_checkpoint(name, options).eager()
     model.config.use_cache = False
+    torch.manual_seed(0)  # Only the first process draws numbers to write a checkpoint.
     ids = torch.randint(model.config.vocab_size, (rows, options.length(length)))
     return model, {"input_ids": ids, "labels": ids}
 
