@@ -93,7 +93,7 @@ def compile_training(
         loss_scale=FIRST_SCALE if setup.scales_loss else 1.0,
     )
     compilation = TrainingCompilation(forward.imported, setup, forward.values, options, progress)
-    return compilation.start(position, (), optimizer)
+    return compilation.start(position, (), optimizer, model)
 
 
 def _is(value: object, kind: type) -> bool:

@@ -1,12 +1,13 @@
 """Compiling a training step, through the one driver."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from meshloom.core.binding import bind_symbols
+from meshloom.core.errors import ModelError
 from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import OWN
@@ -22,6 +23,7 @@ from meshloom.inspection.program import start, without_weights
 from meshloom.runtime.arrays import Array, numpy_dtype, to_numpy
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.training.checkpoint import Run, Source
+from meshloom.training.optimizers import moment_name
 from meshloom.training.placements import refuse_stages
 from meshloom.training.run import Position, Setup
 from meshloom.training.step import build_step
@@ -51,10 +53,24 @@ class TrainingCompilation(Compilation):
         sizes = bind_symbols(pair for ends in shapes for pair in zip(*ends, strict=True))
         set_usual_sizes(module, {name: n for name, n in sizes.items() if isinstance(n, int)})
         build_step(module, self._setup, options, self._forward.aliases)
+        self._check_moments({p.name for p in parameters(entry_function(module))})
         inputs = [spec_of(p.value) for p in parameters(entry_function(module)) if p.role == "input"]
         for shape, dtype in inputs[len(examples) :]:
             examples.append(np.ones(evaluate_shape(shape, {}), numpy_dtype(dtype)))
         return replace(self._forward, module=module, examples=examples)
+
+    def _check_moments(self, arguments: Collection[str]) -> None:
+        """A group has one count of steps, so none of its parameters can be new to training."""
+        held = () if self._values is None else self._values.names
+        for number, group in enumerate(self._setup.groups):
+            for moment in group.method.moments[:1]:
+                names = {moment_name(name, moment): name for name in group.parameters}
+                new = [names[each] for each in names if each in arguments and each not in held]
+                if new and any(each in held for each in names):
+                    raise ModelError(
+                        f'optimizer: group {number} has taken steps without "{new[0]}"; '
+                        "put the parameters that have taken none in a group of their own"
+                    )
 
     def find_weights(self) -> Weights:
         assert self._values is not None
@@ -72,7 +88,11 @@ class TrainingCompilation(Compilation):
         return self.options.mesh or Mesh()
 
     def start(
-        self, position: Position, rates: Sequence[Mapping[str, Any]], optimizer: Any
+        self,
+        position: Position,
+        rates: Sequence[Mapping[str, Any]],
+        optimizer: Any,
+        model: Any = None,
     ) -> Trainer:
         """Compiles the step, and loads it on the workers."""
         options, compiled = self.options, self.compile()
@@ -85,4 +105,4 @@ class TrainingCompilation(Compilation):
             where = options.session, self.progress
             program = start(compiled, self._values, *where, flat_inputs, list, self.recompile)
         run = Run(compiled, source, position, rates)
-        return Trainer(program, run, self._values, optimizer, self._forward.flatten)
+        return Trainer(program, run, self._values, optimizer, self._forward.flatten, model)

@@ -14,6 +14,9 @@ Kind: TypeAlias = Literal["SGD", "Adam", "AdamW"]
 Options: TypeAlias = Mapping[str, Any]
 """One of an optimiser's `param_groups`."""
 
+COMPILE_AGAIN = "load trainer.state_dict() into the model and compile it again"
+"""The model itself still has the values from before the first step."""
+
 _COMMON = "lr", "weight_decay", "maximize"
 _ADAM = *_COMMON, "betas", "eps", "amsgrad", "decoupled_weight_decay"
 OPTIONS: dict[str, tuple[str, ...]] = {
@@ -132,13 +135,13 @@ def check_methods(kind: Kind, groups: Sequence[Group], current: Sequence[Options
     if len(current) != len(groups):
         raise ModelError(
             f"optimizer: it has {len(current)} parameter groups, but the step was compiled for "
-            f"{len(groups)}; compile it again"
+            f"{len(groups)}; {COMPILE_AGAIN}"
         )
     for number, (group, options) in enumerate(zip(groups, current, strict=True)):
         if Method.of(kind, options) != group.method:
             raise ModelError(
                 f"optimizer: group {number} has switched momentum, nesterov, amsgrad or "
-                "decoupled_weight_decay on or off since the step was compiled; compile it again"
+                f"decoupled_weight_decay on or off since the step was compiled; {COMPILE_AGAIN}"
             )
 
 

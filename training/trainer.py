@@ -25,6 +25,7 @@ from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.safetensors_file import file_chunks
 from meshloom.training.checkpoint import Run, write_run
 from meshloom.training.optimizers import Coefficients, check_methods, kind_of, plain
+from meshloom.training.originals import Originals
 from meshloom.training.tensors import RunTensors
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Trainer:
         values: Weights | None,
         optimizer: Any = None,
         flatten: Flatten | None = None,
+        model: Any = None,
     ) -> None:
         """`program` takes and gives flat tensors. Without `values`, it has only a report."""
         description = run.compiled.description
@@ -59,7 +61,7 @@ class Trainer:
         self._program, self._run, self._optimizer = program, run, optimizer
         self._setup, self._position = run.source.setup, run.position
         self._rates = [dict(options) for options in run.rates]
-        self._members = _members(self.param_groups)
+        self._originals = Originals(model, optimizer)
         self._flatten = flatten or partial(
             description.convention.flatten, defaults=run.compiled.defaults
         )
@@ -129,6 +131,7 @@ class Trainer:
         dtypes = {entry.name: numpy_dtype(entry.dtype) for entry in entries.values()}
         with self._lock:
             self._check_whole()
+            self._originals.allow_writes()
             found = {
                 name: to_torch(whole.astype(dtypes[name], order="C", copy=False))
                 for name, whole in self._tensors.read(self.session.read_weight, dtypes)
@@ -174,11 +177,7 @@ class Trainer:
     def _inputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         setup, position, groups = self._setup, self._position, self.param_groups
         check_methods(setup.kind, setup.groups, groups)
-        if _members(groups) != self._members:
-            raise ModelError(
-                "optimizer: its parameters, or which of them require a gradient, have changed "
-                "since the step was compiled; compile it again"
-            )
+        self._originals.check()
         rows = [
             Coefficients.of(setup.kind, options, taken + 1)
             for options, taken in zip(groups, position.steps, strict=True)
@@ -216,10 +215,6 @@ def check_optimizer(optimizer: object, run: Run) -> None:
     if (kind := kind_of(optimizer)) != setup.kind:
         raise ModelError(f"optimizer: the run was saved with {setup.kind}, not {kind}")
     check_methods(kind, setup.groups, vars(optimizer)["param_groups"])
-
-
-def _members(groups: Sequence[dict[str, Any]]) -> list[list[int]]:
-    return [[id(p) for p in group.get("params", ()) if p.requires_grad] for group in groups]
 
 
 @contextmanager

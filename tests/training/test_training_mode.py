@@ -23,7 +23,7 @@ class Apply(nn.Module):
 
 def stopping(x, layer):
     with torch.no_grad():
-        target, same = layer(x).relu_(), x.float()
+        target, same = layer(x).relu_() + x.T.mT, x.float()
         with torch.enable_grad():
             inner = layer(x).sin()
     rounded = x + (x.round() - x).detach()
@@ -34,6 +34,14 @@ def stopping(x, layer):
 
 def test_gradients_stop_where_they_do_in_pytorch():
     follow(mlp(Apply(stopping)), batches(2))
+
+
+@pytest.mark.parametrize("kind", ["backward_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_a_modules_backward_hook_is_refused(kind):
+    model = mlp()
+    getattr(model.net[1], f"register_{kind}")(print)
+    with pytest.raises(ml.Error, match=r'"net\.1" has a backward hook'):
+        ml.compile_training(model, batches()[0], optimizer=adamw(model), target="numpy")
 
 
 def test_running_statistics_are_kept():
@@ -62,6 +70,10 @@ def clamping(x, layer):
     [
         (lambda x, _: Reversed.apply(x), "Reversed, whose own backward would never run"),
         (lambda x, _: (x.register_hook(abs), x)[1], "hook on a gradient"),
+        (lambda x, _: x * (x * 2).detach_(), "changes whether a tensor requires a gradient"),
+        (lambda x, f: f.requires_grad_(False)(x), "changes whether a tensor requires a gradient"),
+        (lambda x, _: torch.autograd.grad(x.sin().sum(), x)[0], "takes a gradient itself"),
+        (lambda x, _: (x.sum().backward(), x)[1], "takes a gradient itself"),
         (clamping, "hidden from autograd"),
         (lambda x, _: (x.data.mul_(2), x)[1], "hidden from autograd"),
         (lambda x, f: (f.weight.data.mul_(2), f(x))[1], 'writes to "net.2.layer.weight"'),

@@ -22,6 +22,10 @@ from meshloom.frontends.pytorch.source import place_here
 
 _HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _DETACHING = Tensor.detach, torch.detach, torch.ops.aten.detach, torch.ops.aten.detach.default
+_DIFFERENTIATING = torch.autograd.grad, torch.autograd.backward, Tensor.backward
+_VIEWS = [getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real")]
+"""The attributes that are ops."""
+_REQUIRES_GRAD: Any = Tensor.requires_grad
 _BELOW = Tensor.lt, Tensor.__lt__, torch.lt
 
 
@@ -38,6 +42,32 @@ def refuse_hooks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             raise ModelError(f'"{name}" has a hook on its gradient, which would never run')
+    for path, module in model.named_modules():
+        if any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
+            subject = f'"{path}"' if path else "the model"
+            raise ModelError(f"{subject} has a backward hook, which would never run")
+
+
+def _refuse_unseen(function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+    """These calls change gradients, and leave no op in a trace that says so."""
+    if function in _HOOKS:
+        raise ModelError(f"a hook on a gradient would never run{place_here()}")
+    if function in _DIFFERENTIATING:
+        raise ModelError(
+            f"the model takes a gradient itself, which cannot be trained through{place_here()}\n"
+            "  write the gradient out in tensor ops"
+        )
+    if function in (Tensor.detach_, torch.detach_):
+        is_wanted = False
+    elif function in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__):
+        is_wanted = (*args[1:], *kwargs.values(), True)[0]
+    else:
+        return
+    if args[0].requires_grad != is_wanted and (not is_wanted or isinstance(args[0], nn.Parameter)):
+        raise ModelError(
+            f"the model changes whether a tensor requires a gradient{place_here()}\n"
+            "  use the result of detach() where no gradient should flow"
+        )
 
 
 def _needs_gradient(*values: Any) -> bool:
@@ -74,8 +104,7 @@ class _Autograd(TorchFunctionMode):
             # Export would wrap the region in a call, which it later inlines without a trace.
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
-        if function in _HOOKS:
-            raise ModelError(f"a hook on a gradient would never run{place_here()}")
+        _refuse_unseen(function, args, kwargs)
         if function in _DETACHING:
             return self._detach(args[0])
         # LayerDrop branches on this, even where its probability is zero.
@@ -86,7 +115,8 @@ class _Autograd(TorchFunctionMode):
             self._check_write(target)
         function = _WRITTEN_OUT.get(function, function)
         is_attribute = getattr(function, "__name__", "") in ("__get__", "__set__")
-        if torch.is_grad_enabled() or is_attribute or not _needs_gradient(args, kwargs):
+        is_op = not is_attribute or function in _VIEWS
+        if torch.is_grad_enabled() or not is_op or not _needs_gradient(args, kwargs):
             result = function(*args, **kwargs)
         else:
             result = self._without_gradient(function, args, kwargs)
