@@ -1,5 +1,6 @@
 """Rewriting what the importer does not know into what it does, with PyTorch's own rules."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,19 @@ def decomposed(program: ExportedProgram, functional: bool = False) -> ExportedPr
     writes = any(map(is_write, program.graph.nodes)) if functional else has_hidden_writes(program)
     if all(map(is_known, program.graph.nodes)) and not writes:
         return program
+    if functional:
+        _part_buffers(program)
     with tracing(), any_sizes():
         result: ExportedProgram = program.run_decompositions(decompositions())
     return result
+
+
+def _part_buffers(program: ExportedProgram) -> None:
+    """PyTorch cannot remove a write to a buffer with two names, so each unused name gets a copy."""
+    paths = program.graph_signature.inputs_to_buffers
+    tables: list[Any] = [program.state_dict, program.constants]
+    counts = Counter(id(tensor) for table in tables for tensor in table.values())
+    for node in program.graph.find_nodes(op="placeholder"):
+        for table in tables:
+            if not node.users and (path := paths.get(node.name)) in table:
+                table[path] = table[path].clone() if counts[id(table[path])] > 1 else table[path]

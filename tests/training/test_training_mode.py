@@ -50,6 +50,10 @@ def test_running_statistics_are_kept():
     follow(model, batches(), mesh=ml.Mesh(dp=2), shard={"*": "S[0]"})
 
 
+def test_a_norm_may_have_two_names_and_run_twice():
+    follow(mlp(*[nn.BatchNorm1d(10), nn.Tanh()] * 2), batches(2), target="numpy")
+
+
 def test_layerdrop_with_no_probability_is_no_branch():
     follow(mlp(Apply(lambda x, f: x if torch.rand([]) < 0.0 else f(x))), batches(1))
 
