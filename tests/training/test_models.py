@@ -97,6 +97,17 @@ def test_gpt2_fully_sharded():
     assert {"all_gather", "reduce_scatter"} <= set(kinds(report))
 
 
+def test_a_mixture_of_experts_with_its_balancing_loss():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
+    config = hf.MixtralConfig(**sizes, **heads, num_local_experts=3, output_router_logits=True)
+    shard = {"input_ids": "S[0]", "labels": "S[0]"}
+    model, data = hf.MixtralForCausalLM(config), tokens([(3, 5)] * 2)
+    model(**data[0])  # The first call installs the hooks that collect the routers' logits.
+    follow(model, data, mesh=ml.Mesh(dp=2), shard=shard)
+
+
 def test_lora_trains_only_its_adapters():
     settings = peft.LoraConfig(r=2, target_modules=["net.0"], init_lora_weights=False)
     model = peft.get_peft_model(mlp(), settings)

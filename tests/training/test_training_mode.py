@@ -5,9 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from trained import adamw, batches, follow, mlp
+from trained import adamw, batches, eager_step, follow, mlp
 
 import meshloom as ml
+from meshloom import builder as mb
 
 
 class Apply(nn.Module):
@@ -56,6 +57,33 @@ def test_a_norm_may_have_two_names_and_run_twice():
 
 def test_layerdrop_with_no_probability_is_no_branch():
     follow(mlp(Apply(lambda x, f: x if torch.rand([]) < 0.0 else f(x))), batches(1))
+
+
+@torch.library.custom_op("meshloom_tests::cubed", mutates_args=())
+def cubed(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+@mb.op
+def cubed_kernel(k, x):
+    return k.compute(x.shape, lambda i: x[i] * x[i] * x[i])
+
+
+cubed.register_fake(torch.empty_like)
+cubed_kernel.bind(cubed)
+
+
+def test_a_custom_op_gets_its_gradient_from_its_kernel_unless_it_has_a_formula():
+    model, reference = (mlp(Apply(f)) for f in (lambda x, _: cubed(x), lambda x, _: x**3))
+    (batch,) = batches(1)
+    reference.load_state_dict(model.state_dict())
+    eager_step(reference, adamw(reference), batch)
+    with ml.compile_training(model, batch, optimizer=adamw(model), target="numpy") as trainer:
+        trainer.step(*batch)
+        torch.testing.assert_close(trainer.state_dict(), dict(reference.state_dict()))
+    cubed.register_autograd(lambda context, gradient: gradient)
+    with pytest.raises(ml.Error, match="whose own backward would never run"):
+        ml.compile_training(model, batch, optimizer=adamw(model), target="numpy")
 
 
 class Reversed(torch.autograd.Function):

@@ -77,12 +77,19 @@ def _needs_gradient(*values: Any) -> bool:
 _APPLY: Any = inspect.getattr_static(torch.autograd.Function, "apply").__func__
 
 
+def _has_own_backward(function: Any) -> bool:
+    """`torch.library` makes a function for each custom op, even for one without a formula."""
+    if function.backward.__module__ == torch._library.autograd.__name__:
+        op = inspect.getclosurevars(function.backward).nonlocals.get("info")
+        return op is None or op._backward_fn is not None
+    return bool(function.__module__ != CheckpointFunction.__module__)
+
+
 def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
     """The compiler decides by itself what to recompute, so a checkpointed call is a plain one."""
     if function is CheckpointFunction:
         return args[0](*args[2:])
-    is_checkpoint = function.__module__ == CheckpointFunction.__module__
-    if torch.is_grad_enabled() and _needs_gradient(args, kwargs) and not is_checkpoint:
+    if torch.is_grad_enabled() and _needs_gradient(args, kwargs) and _has_own_backward(function):
         raise ModelError(
             f"the model calls {function.__name__}, whose own backward would never run"
             f"{place_here()}\n  write it in tensor ops, with detach() where no gradient should flow"
