@@ -147,9 +147,14 @@ def attention(
     def narrowed(term: Term) -> Term:
         return widen(cast(term, query.dtype))
 
-    of_product = scores.held(
-        lambda i: narrowed(scores.where_visible(i, scores.pulled_back(i, of_score(i)))), "d_scores"
+    # Held in the queries' type, its matmuls can use tensor cores.
+    d_scores = scores.held(
+        lambda i: cast(scores.where_visible(i, scores.pulled_back(i, of_score(i))), query.dtype),
+        "d_scores",
     )
+
+    def of_product(i: Shape) -> Term:
+        return widen(d_scores(i))
 
     def of_query(i: Shape, r: Shape) -> Term:
         return of_product(i[:-1] + r) * widen(key[scores.shared(i[:-1] + r, i[-1])])

@@ -107,6 +107,8 @@ _LOW = (
 )
 _WIDE = (_Dot(64, 64, 32, 4, 2), _Dot(32, 64, 32, 4, 2, 0.7), _Dot(64, 32, 32, 4, 3, 0.7))
 
+_HEAVY_TILE = 64 * 64
+
 _MOST_ROW_ELEMENTS = 128 * 64
 """The addresses for a larger tile of rows would spill."""
 
@@ -152,8 +154,10 @@ def dots(nest: Block, gpu: Gpu, usual_rows: int) -> list[Tiling]:
 
         k, stages = _within_memory(staged, k, min(dot.stages, _most_stages(gpu)), gpu)
         tiles = reduction_tiles(k, nest.value) | {axis.var: 1 for axis in match.term.axes}
+        # Without tensor cores a thread also holds its operands, and four warps may spill those.
+        is_heavy = not is_16_bit_matmul(match) and m * n * len(found) >= _HEAVY_TILE
         grid = Grid(
-            warps=dot.warps,
+            warps=2 * dot.warps if is_heavy else dot.warps,
             stages=stages,
             programs=gpu.processors * persistent,
             band=8 * (usual_rows > 8 * m),

@@ -74,6 +74,10 @@ def test_a_grouped_matmul():
     assert sum("mma" in text for text in checked(_routed, *inputs)) == 1
 
 
+def test_an_f32_matmul_whose_operands_lie_along_their_depth_and_their_columns():
+    checked(lambda x, y: x @ y.float(), torch.empty(48, 128, 128), bf16(48, 128, 64))
+
+
 def test_a_scan_in_chunks():
     assert len(checked(lambda x: x.cumsum(1), torch.empty(64, 50_000))) > 1
 

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import tiny_llama
 import torch
+import transformers
 
 import meshloom as ml
 import mock_gpu
@@ -64,6 +65,7 @@ def _round(steps=2000):
 
 def main():
     mock_gpu.install()
+    transformers.logging.disable_progress_bar()
     print(f"a call: {_call():.1f} us, besides two copies and two reads of an index")
     print(f"a round of the engine: {_round():.1f} us, while the GPU has earlier steps to run")
 
