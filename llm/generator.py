@@ -212,7 +212,7 @@ class Generator:
                 return list(prompt)
         return self.tokenizer.encode(prompt, chat=chat)
 
-    def _jobs(self, prompts: Sequence[Any], settings: Request, seed: object) -> list[Job]:
+    def _jobs(self, prompts: Sequence[Any], settings: Request, seed: Any) -> list[Job]:
         if settings.sampling.temperature and not self.decoder.sampling:
             raise ExecutionError(
                 "the model was compiled without sampling, so it takes no temperature"

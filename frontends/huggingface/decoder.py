@@ -178,7 +178,7 @@ class _Paging:
     def updated(self, state: Tensor, new: Tensor) -> Tensor:
         """From `[pages, heads, PAGE_SIZE, width]` to each row's `[heads, positions, width]`."""
         held = _put(state, self._pages, self._places, new).index_select(0, self._table.flatten())
-        return held.unflatten(0, self._table.shape).transpose(1, 2).flatten(2, 3)
+        return torch.unflatten(held, 0, self._table.shape).transpose(1, 2).flatten(2, 3)
 
 
 class _Cache(StepCache):
