@@ -217,7 +217,8 @@ def test_misuse_changes_nothing(model, misuse, message):
 def test_the_server_example_on_mixtral(tmp_path, monkeypatch, capsys):
     folder = tiny_llama.save(tmp_path, "mixtral", num_local_experts=12, num_hidden_layers=1)
     monkeypatch.setattr(sys, "argv", ["serve.py", str(folder)])
-    example = runpy.run_path(Path(__file__).parents[2] / "examples/serve.py", run_name="__main__")
+    file = Path(__file__).parents[2] / "examples/serve.py"
+    example = runpy.run_path(str(file), run_name="__main__")
     decode = example["model"].tokenizer.decode
     replies = [f"{p!r}: {decode(greedy(folder, p, 12))!r}" for _, p in example["REQUESTS"]]
     assert sorted(capsys.readouterr().out.split("\n")[:-1]) == sorted(replies)
