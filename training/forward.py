@@ -148,7 +148,7 @@ def _progress(
     optimizer: Any, methods: list[Method], named: list[dict[str, torch.Tensor]]
 ) -> tuple[tuple[int, ...], dict[str, Array]]:
     """What an optimiser that has already stepped holds. SGD only says whether it has."""
-    steps, moments = [], {}
+    steps, moments = [], dict[str, Array]()
     for number, (method, group) in enumerate(zip(methods, named, strict=True)):
         states = {name: state for name, p in group.items() if (state := optimizer.state.get(p))}
         counts = {int(state.get("step", 1)) for state in states.values()}

@@ -31,7 +31,7 @@ _BELOW = Tensor.lt, Tensor.__lt__, torch.lt
 
 def with_autograd(around: Around) -> Around:
     def run(call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        own = patch.object(torch.autograd.Function, "apply", classmethod(_apply))
+        own: Any = patch.object(torch.autograd.Function, "apply", classmethod(_apply))
         with _Autograd(), own, torch.enable_grad():
             return around(call, args, kwargs)
 
