@@ -177,6 +177,7 @@ def mixed_inputs(dtype):
 
 
 @on_triton
+@pytest.mark.slow_on_mock
 def test_on_triton(target):
     check_gradients(mixed_layers, *mixed_inputs(torch.float32), tolerance=1e-4, target=target)
 
