@@ -28,7 +28,7 @@ def stopping(x, layer):
         with torch.enable_grad():
             inner = layer(x).sin()
     rounded = x + (x.round() - x).detach()
-    mixed = target * same + inner + rounded * x.data + F.hardswish(x)
+    mixed = target * same + inner + rounded * x.data + F.mish(x)
     again = checkpoint(layer, mixed, use_reentrant=False)
     return checkpoint(layer, again, use_reentrant=True).tanh()
 
