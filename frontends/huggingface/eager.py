@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from meshloom.frontends.huggingface.checkpoint.hub import Files
-from meshloom.frontends.huggingface.model import auto_class, read_config
+from meshloom.frontends.huggingface.model import auto_class, plain_kernels, read_config
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Transformers:
         try:
             folder, trusts = self.files.folder, self.files.trusts_code
             builder = auto_class(read_config(folder, trusts), trusts)
-            model = builder.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusts)
+            model = builder.from_pretrained(
+                folder, dtype=torch.float32, trust_remote_code=trusts, **plain_kernels(folder)
+            )
             # With PEFT installed, an adapter in the model's own folder is loaded already.
             if self.files.adapter and not getattr(model, "peft_config", None):
                 model.load_adapter(str(self.files.adapter.parent))

@@ -125,7 +125,15 @@ def read_config(folder: Path, trusts_code: bool) -> Any:
             "--trust-remote-code, or trust_remote_code=True"
         )
     with reported(f"cannot read {folder / 'config.json'}"):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
+        return transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=trusts_code, **plain_kernels(folder)
+        )
+
+
+def plain_kernels(folder: Path) -> dict[str, Any]:
+    """Overrides the kernels that a config names, which transformers would download and run."""
+    is_eager = read_json(folder / "config.json").get("attn_implementation") == "eager"
+    return {"attn_implementation": "eager" if is_eager else None, "experts_implementation": None}
 
 
 def auto_class(config: Any, trusts_code: bool) -> Any:

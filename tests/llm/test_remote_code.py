@@ -10,6 +10,7 @@ import transformers
 
 import meshloom as ml
 from meshloom.frontends.huggingface import locate
+from meshloom.frontends.huggingface.eager import Transformers
 from meshloom.llm.pretrained import Pretrained
 from meshloom.tools.meshloom import main
 
@@ -80,6 +81,20 @@ def test_the_cache_tells_each_version_of_the_code_from_transformers_own(folder):
     first = opened(True).identity
     write_code(folder, 2)
     assert len({repr(own.identity), repr(first), repr(opened(True).identity)}) == 3
+
+
+@pytest.mark.parametrize("kernel", ["kernels-community/flash-attn2", "flash_attention_2"])
+def test_a_config_cannot_ask_for_a_kernel_from_the_hub(folder, monkeypatch, kernel):
+    def fetch(*args, **options):
+        pytest.fail(f"transformers would download and run {args}")
+
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", fetch)
+    monkeypatch.setattr("transformers.modeling_utils.lazy_import_flash_attention", fetch)
+    name_code(folder, attn_implementation=kernel)
+    files = locate(str(folder), print)
+    assert Pretrained(files).model.module.config._attn_implementation == "sdpa"
+    ((logits,),) = Transformers(files, PROMPT, [len(PROMPT)]).results({}, [])
+    assert logits.isfinite().all()
 
 
 def test_code_in_another_repository_is_refused(folder):
