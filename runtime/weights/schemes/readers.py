@@ -101,6 +101,10 @@ def _awq(tensors: Tensors, config: Config) -> None:
     group = int(config.get("group_size") or config.get("q_group_size") or -1)
     for layer in tensors.stems(".qweight"):
         tensors.add(f"{layer}.weight", _awq_layer, layer, group)
+    # Any other scales divide an activation, and the next layer's weight was multiplied by them.
+    for name in (f"{stem}.scales" for stem in tensors.stems(".scales")):
+        if (tensors.take_scales(name).read() != 1).any():
+            refuse(f'AWQ and scaled activations, as in "{name}"')
 
 
 def _fp8_weight(tensors: Tensors, name: str, blocks: list[tuple[int, int]]) -> Stored:
