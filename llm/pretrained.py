@@ -31,7 +31,7 @@ from meshloom.llm.adapter import Adapter
 from meshloom.llm.conversions import converted
 from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.saved.folder import Chunks, Part
-from meshloom.runtime.weights.checkpoint import Checkpoint, Weights
+from meshloom.runtime.weights.checkpoint import Checkpoint, Table, Weights, combine
 from meshloom.runtime.weights.encoded import Encoded
 from meshloom.runtime.weights.loader import check_tensors
 from meshloom.runtime.weights.schemes.decoding import decoded, with_groups
@@ -173,8 +173,16 @@ class Pretrained:
         older = {name: name for name in self._checkpoint.names if name not in outline.names}
         if unknown := sorted(adapter.targets - {*older, *outline.names} - {*outline.unused}):
             raise ModelError(f"the adapter is for another model: this has no {_listed(unknown)}")
-        stored = adapter.merged(self._checkpoint, older, outline.transposed)
-        weights = converted(stored, outline.conversions)
+        transposed = [outline.names.get(name, name) for name in outline.transposed]
+        stored = adapter.merged(self._checkpoint, older, transposed)
+        # An untied weight is a copy of another, from before the adapter changed that.
+        own = {*outline.names.values()}
+        copies = {
+            name: self._plain[name]
+            for name, source in outline.conversions.items()
+            if isinstance(source, str) and source in own
+        }
+        weights = combine(Table(copies), converted(stored, outline.conversions))
         weights = adapter.merged(weights, outline.names, outline.transposed)
         check_tensors(outline.shapes, weights)
         return weights

@@ -80,6 +80,22 @@ def test_an_adapter_merges_to_what_peft_computes(llama, tmp_path, model_type, op
     torch.testing.assert_close(merged(ids).logits, theirs(ids).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_an_adapter_may_have_the_checkpoints_names(tmp_path):
+    """These lack the prefix. The square layer is transposed, and the embedding is tied."""
+    base = tiny_llama.save(tmp_path / "base", "gpt2", **GPT2)
+    adapt(base, lora := tmp_path / "lora", target_modules=r".*(attn\.c_proj|wte)")
+    ours = opened(lora)
+    wanted = {name: np.array(ours.weights[key].read()) for name, key in ours.outline.names.items()}
+    for file in base / "model.safetensors", lora / "adapter_model.safetensors":
+        tensors = {key.replace("transformer.", ""): x.clone() for key, x in load_file(file).items()}
+        file.unlink()
+        save_file(tensors, file)
+    ours = opened(lora)
+    for name, key in ours.outline.names.items():
+        np.testing.assert_array_equal(ours.weights[key].read(), wanted[name], name)
+
+
 def test_an_adapter_in_the_models_folder_is_sharded_with_the_weights(llama, copy):
     wanted = adapt(llama, copy, target_modules="all-linear")(torch.tensor([PROMPT])).logits[0, -1]
     options = {"context": 8, "sampling": False, "mesh": ml.Mesh(tp=2), "target": "cpu"}
