@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.loops.frames import is_models_question
 
 _JOINS = torch.stack, torch.cat, torch.concat, torch.concatenate
 
@@ -22,6 +23,11 @@ class Lost:
 
     __eq__ = __ne__ = __index__ = __str__ = __bool__
     __hash__ = None  # type: ignore[assignment]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__" and is_models_question():
+            bool(self)
+        return object.__getattribute__(self, name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +49,10 @@ class Collected:
 
     def __init__(self, parts: list[Tensor | Run]) -> None:
         self.parts = parts
+
+    def __getattribute__(self, name: str) -> Any:
+        is_asked = name == "__class__" and is_models_question()
+        return list if is_asked else object.__getattribute__(self, name)
 
     def append(self, item: Tensor) -> None:
         self.parts.append(item)

@@ -4,21 +4,25 @@ import ctypes
 import dis
 import inspect
 import sys
-from collections.abc import Mapping
+from abc import ABCMeta
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+import torch
+
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _ENDS_A_HEADER = "STORE", "POP", "RETURN", "YIELD"
+_LIBRARIES = sys.stdlib_module_names | {"meshloom", "sympy", "torch"}
 
 
 class For(NamedTuple):
     """A `for` statement. Its `header` computes what it iterates over, and ends by starting on it.
 
     The body assigns the variables `stored`, of which it cannot see the old values of those that
-    are `fresh`. It calls `append` on those that are `appended`.
+    are `fresh`. It calls `append` on those that are `appended`, and `is` on the `compared`.
     """
 
     header: range
@@ -26,6 +30,7 @@ class For(NamedTuple):
     stored: frozenset[str]
     fresh: frozenset[str]
     appended: frozenset[str]
+    compared: frozenset[str]
     escapes: bool
     """Whether the body assigns a global, or hands control to the caller."""
 
@@ -41,6 +46,17 @@ def _variables(instruction: dis.Instruction) -> list[tuple[str, bool]]:
 
 def _is_straight(instruction: dis.Instruction) -> bool:
     return instruction.opcode not in _JUMPS
+
+
+def _compared(body: Sequence[dis.Instruction]) -> Iterator[str]:
+    """The variables that may be an operand of `is`, unless the other is a literal."""
+    for at, test in enumerate(body):
+        if test.opname == "IS_OP" and body[at - 1].opname != "LOAD_CONST":
+            line = test.positions and test.positions.lineno
+            for each, following in pairwise(body[: at + 1]):
+                is_near = each.positions and each.positions.lineno == line
+                if is_near and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                    yield from (name for name, is_store in _variables(each) if not is_store)
 
 
 @lru_cache(maxsize=1 << 10)
@@ -64,6 +80,7 @@ def for_statements(code: CodeType) -> tuple[For, ...]:
                 frozenset(name for name, is_store in uses if is_store),
                 frozenset(name for name, is_store in dict(first[::-1]).items() if is_store),
                 frozenset(_variables(each)[-1][0] for each in appends),
+                frozenset(_compared(body)),
                 any(each.opname.startswith(("STORE_GLOBAL", "YIELD")) for each in body),
             )
         )
@@ -77,6 +94,14 @@ def starting(frame: FrameType) -> For | None:
 
 def is_looping(frame: FrameType) -> bool:
     return any(frame.f_lasti in statement.body for statement in for_statements(frame.f_code))
+
+
+def is_models_question() -> bool:
+    """In a special method, whether the model's own code asks, as by `isinstance` or `str`."""
+    frame, relays = sys._getframe(2), (ABCMeta.__instancecheck__, torch.is_tensor)
+    while frame.f_back and any(frame.f_code is each.__code__ for each in relays):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 def is_sole_reference(frame: FrameType, name: str) -> bool:

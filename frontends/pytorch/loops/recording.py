@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import SymInt, Tensor
@@ -22,7 +23,12 @@ from torch.utils import _pytree as pytree
 from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch.effects.reachable import Reachable
 from meshloom.frontends.pytorch.loops.collected import Collected, Lost, Run
-from meshloom.frontends.pytorch.loops.frames import For, assign, is_sole_reference
+from meshloom.frontends.pytorch.loops.frames import (
+    For,
+    assign,
+    is_models_question,
+    is_sole_reference,
+)
 from meshloom.frontends.pytorch.loops.steps import Site, Step
 from meshloom.frontends.pytorch.loops.tape import Tape
 from meshloom.frontends.pytorch.symbols import expression
@@ -68,6 +74,7 @@ class Recording:
         self._following: dict[int, int] = {}
         self._lists: dict[str, tuple[list[Any], Collected]] = {}
         self._entered: dict[str, Any] = {}
+        self._has_branched = False
 
     def start(self) -> None:
         """Each tensor that may be replaced gets a name of its own on the tape."""
@@ -76,6 +83,7 @@ class Recording:
             raise ModelError("it assigns a global, or yields")
         own = {n for n in list(frame.f_locals) if is_sole_reference(frame, n)}
         self.undo.enter_context(disable_proxy_modes_tracing())
+        self._watch_index()
         self._before = before = dict(frame.f_locals)
         for name, value in before.items():
             is_list = name in own and type(value) in (list, Collected)
@@ -90,6 +98,9 @@ class Recording:
             elif type(value) is list if is_list else name in statement.stored:
                 leaves, tree = pytree.tree_flatten(value, partial(_is_whole, value, is_list))
                 self._entered[name] = [*map(self._named, leaves)], tree
+        for name, (leaves, _) in self._entered.items():
+            if name in statement.compared and any(isinstance(x, Tensor) for x in leaves):
+                raise ModelError(f'a step compares "{name}" by identity')
         trees = {n: tree.unflatten(leaves) for n, (leaves, tree) in self._entered.items()}
         renamed = trees | {name: collected for name, (_, collected) in self._lists.items()}
         assign(frame, renamed)
@@ -99,6 +110,29 @@ class Recording:
         self._others = Reachable(used | self._kept | {"": [*whole]})
         self._others.refuse_iterators()
         self.undo.callback(self._others.restore)
+
+    def _watch_index(self) -> None:
+        """It is an `int` to the model, and a branch on it counts even if the error is caught."""
+        shapes, index = self._index.node.shape_env, expression(self._index)
+        refusal, spell = shapes._make_data_dependent_error, SymInt.__repr__
+
+        def refuse(*args: Any, **kwargs: Any) -> Any:
+            self._has_branched = True
+            return refusal(*args, **kwargs)
+
+        def as_text(size: SymInt) -> str:
+            if is_models_question() and expression(size).has(index):
+                self._has_branched = True
+                raise ModelError("a step turns its number into text")
+            return str(spell(size))  # type: ignore[no-untyped-call]
+
+        def attribute(size: SymInt, name: str) -> Any:
+            is_asked = name == "__class__" and is_models_question() and expression(size).has(index)
+            return int if is_asked else object.__getattribute__(size, name)
+
+        self.undo.enter_context(patch.object(shapes, "_make_data_dependent_error", refuse))
+        self.undo.enter_context(patch.object(SymInt, "__getattribute__", attribute))
+        self.undo.enter_context(patch.object(SymInt, "__repr__", as_text))
 
     def _named(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -172,6 +206,8 @@ class Recording:
 
     def finish(self, is_reversed: bool, run: Callable[[Step, list[Tensor]], list[Tensor]]) -> None:
         """`run` makes the op for a step, from the tensors that its operands start as."""
+        if self._has_branched:
+            raise ModelError("a step branches on its number or on a tensor")
         found, values = self._outcome(), self.tape.values
         results = [each for each in pytree.tree_leaves(found) if isinstance(each, _Result)]
         last, stacked = (

@@ -346,6 +346,7 @@ class _Builtin:
 def _is_plain(body: GraphModule) -> bool:
     """Refuses random numbers, for which each step would need a key of its own."""
     for node in body.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        is_off = node.target is torch.ops.aten.dropout.default and not node.args[2]
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_off:
             raise ModelError("a step may draw random numbers")
     return all(is_known(node) and not is_write(node) for node in body.graph.nodes)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import SymInt, Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
@@ -103,6 +104,9 @@ class Tape:
             if not is_made:
                 self.operands.append(number)
                 self._versions[number] = getattr(value, "_version", 0)
+            if not is_made and isinstance(value, FakeTensor):
+                # Python could branch on a known value, which holds for the first step alone.
+                value.constant = None
         return self._slots[key]
 
     @property

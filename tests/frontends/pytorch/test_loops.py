@@ -1,5 +1,6 @@
 """Loops over time, as people write them, become recurrences that give PyTorch's results."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -197,9 +198,17 @@ def in_layers(a, b):
     return torch.stack(outputs)
 
 
+def asking_for_types(a, b):
+    state, outputs = a[0], []
+    for t in range(a.shape[0]):
+        state = state * (0.5 if isinstance(t, int) else 0.1) + b[t]
+        outputs.append(F.dropout(state, 0.5, training=False))
+    return torch.stack(outputs) * isinstance(outputs, list)
+
+
 SPELLINGS = [
     *(backwards, reading_its_results, through_the_last_item, starting_from_none),
-    *(branching_on_the_first, swapping, in_place, in_layers),
+    *(branching_on_the_first, swapping, in_place, in_layers, asking_for_types),
 ]
 
 
@@ -275,9 +284,50 @@ def growing(a):
     return state
 
 
+def counting_in_a_tensor(a):
+    state, count = a[0], torch.tensor(0)
+    for t in range(a.shape[0]):
+        state = state * (0.5 if count < 3 else 0.9) + a[t]
+        count = count + 1
+    return state
+
+
+def recognising_its_start(a):
+    state = start = a[0] * 1
+    for t in range(a.shape[0]):
+        state = a[t] * 9 if state is start else state + a[t]
+    return state
+
+
+def catching_any_error(a):
+    state = a[0]
+    for t in range(a.shape[0]):
+        state = state + a[t]
+        with contextlib.suppress(Exception):
+            state = state * [2.0, 3.0][t]
+    return state
+
+
+def asking_what_is_left(a):
+    state = a[0]
+    for t in range(a.shape[0]):
+        item = a[t]
+        state = state + item
+    return state * torch.is_tensor(item)
+
+
+def naming_its_step(a):
+    state, gains = a[0], {"gain15": 3.0}
+    for t in range(a.shape[0]):
+        state = state * gains.get(f"gain{t}", 1.0) + a[t]
+    return state
+
+
 OTHER_LOOPS = [
     *(counting, measuring_its_list, taking_a_few, leaving_early, appending_what_it_overwrites),
     *(sharing_its_list, with_a_hidden_counter, remembering_the_step, growing),
+    *(counting_in_a_tensor, recognising_its_start, catching_any_error, asking_what_is_left),
+    naming_its_step,
 ]
 
 
