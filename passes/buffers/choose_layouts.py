@@ -97,7 +97,7 @@ def _choose(function: func.FuncOp, kernels: Kernels) -> None:
     for call, wished in wishes.items():
         for value, dim in zip(call.outputs, wished[len(call.inputs) :], strict=True):
             users = [(use.operation, use.index) for use in value.uses]
-            agree = all(op in wishes and wishes[op][n] == dim for op, n in users)  # type: ignore[index]
+            agree = all(op in wishes and wishes[op][n] == dim for op, n in users)
             rank = len(calls[call].outputs[value.index].shape)
             if agree and dim is not None and dim != rank - 1:
                 chosen[value] = dim
