@@ -178,7 +178,7 @@ def check(model_type: str, workers: int = 2, target: Any = "cpu", **changes: Any
 
 def _form(decoder: Any) -> str:
     kinds = ["stepwise"] * (decoder.chunk == 1) + ["growing"] * decoder.growing
-    return (" and ".join(kinds) or "fixed") + ", recurrent" * decoder.recurrent
+    return (" and ".join(kinds) or "fixed") + (", recurrent" if decoder.recurrent else "")
 
 
 def table(outcomes: dict[str, Outcome]) -> str:

@@ -77,7 +77,7 @@ _GEMM_TILES = ((264, 2), (132, 8), (132, 4), (264, 4), (528, 1))
 _MANY_PROGRAMS = 24
 """With fewer programs than these, some threads would wait for the last."""
 
-_COPY, _GATHER = 16, 64
+_COPY, _GATHER, _MASKED_GATHER = 16, 64, 160
 """What staging or transposing one element costs, in multiplications of one lane."""
 
 _NEAR = 32
@@ -134,6 +134,11 @@ def _merged(nest: Block, rows: Ranges, columns: Ranges, lanes: int) -> _Sides:
         columns = tuple(sorted(columns, key=suits_lanes))
     nest, columns = merge_while(nest, columns, keeps_columns)
     nest, rows = merge_while(nest, rows, keeps_target)
+    (term, *_), *_ = _Sides(nest, rows, columns).operands()
+    count, deep = (most_points(axes) or 0 for axes in (rows[-1:], term.axes))
+    if 0 < count <= _SOME_ROWS and _GATHER * count <= _COPY * deep:
+        # Storing each result by itself costs less than fetching the panels for so few rows.
+        nest, rows = merge_while(nest, rows, lambda *_: True)
     return _Sides(nest, rows, columns)
 
 
@@ -161,9 +166,10 @@ def _cost(sides: _Sides, cpu: Cpu) -> float:
     cost = -(columns // -cpu.panel) * cpu.panel / columns * max(cpu.rows / rows, 1)
     if not _is_direct(left, sides.nest.spatial + depth, depth[-1]):
         cost += _COPY / columns
-    has_padding = is_windowed(right, sides.columns, depth)
-    if has_padding or not is_contiguous(right, column, cpu.lanes):
-        is_transposed = not has_padding and is_contiguous(right, depth[-1], cpu.lanes)
+    if is_windowed(right, sides.columns, depth):
+        cost += _MASKED_GATHER / min(rows, _GEMM_TILES[0][0])
+    elif not is_contiguous(right, column, cpu.lanes):
+        is_transposed = is_contiguous(right, depth[-1], cpu.lanes)
         cost += (_COPY if is_transposed else _GATHER) / min(rows, _GEMM_TILES[0][0])
     elif not _is_panel(right, depth[-1], cpu):
         cost += _COPY / min(rows, _GEMM_TILES[0][0])
@@ -221,6 +227,16 @@ def _few_rows(count: Size, cpu: Cpu) -> list[tuple[int, Conditions]]:
     ]
 
 
+def _is_gathered_often(right: Term, sides: _Sides, depth: Ranges, out: Launches) -> bool:
+    """Whether each of several tiles of rows would fetch the panels an element at a time."""
+    cpu, axes = out.target.cpu, (*sides.columns, depth[-1])
+    if _is_packed(right, cpu) or any(read.operands for read in loads(right)):
+        return False
+    is_gathered = not any(is_contiguous(right, axis, cpu.lanes) for axis in axes)
+    is_tall = typical(product(axis.extent for axis in sides.rows)) > _GEMM_TILES[0][0]
+    return is_gathered and is_tall and not is_windowed(right, sides.columns, depth)
+
+
 def _after_staging(out: Launches, sides: _Sides) -> _Sides:
     """Every tile of columns would compute the rows again, so they get a launch of their own."""
     nest, held, rounded = sides.nest, dict[Term, Term](), dict[Buffer, Rounded]()
@@ -231,7 +247,9 @@ def _after_staging(out: Launches, sides: _Sides) -> _Sides:
             is_whole = element.index[-1] == depth[-1].var
             if is_whole and unwidened(left).dtype.is_narrow and packed_weight(term, right):
                 rounded[element.buffer] = launch_rounding(out, element.buffer)
-        if right not in held and reductions(right):
+        if right not in held and (
+            reductions(right) or _is_gathered_often(right, sides, depth, out)
+        ):
             held[right] = staged(out, right, nest.spatial, depth, depth_last=False)
     ready = replace(nest, value=replace_terms(nest.value, held))
     return sides._replace(nest=ready, rounded=rounded)
