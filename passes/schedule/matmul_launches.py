@@ -69,13 +69,24 @@ def _is_dear(out: Launches, operand: Term, axes: Ranges, others: Ranges) -> bool
     return is_small and pays_to_stage(operand, axes, across // _USUAL_TILE, out.target.gpu.rates)
 
 
+def _can_read_sides(work: MultiOutput) -> bool:
+    """Whether the rows are plain loads, and nothing that may be staged reads an extra output,
+    which that same launch writes.
+    """
+    found = matmuls(work.main)
+    operands = (side for match in found for side in (match.left, match.right))
+    staged = (each for each in operands if has_arithmetic(each) or reductions(each))
+    results = {side.buffer for side in work.sides}
+    is_plain = all(isinstance(unwidened(match.left), Load) for match in found)
+    return is_plain and results.isdisjoint(read.buffer for read in loads(*staged))
+
+
 def _after_prologues(out: Launches, work: MultiOutput, conditions: Conditions) -> Block:
     """Every tile of columns would repeat a norm before a matmul, so it gets a launch of its own.
 
     So does a costly operand. So do the extra outputs, in the launch that prepares the rows.
     """
-    plain = all(isinstance(unwidened(match.left), Load) for match in matmuls(work.main))
-    nest, sides = work.main if plain else work.alone, list(work.sides)
+    nest, sides = work.main if _can_read_sides(work) else work.alone, list(work.sides)
     outlined: dict[Term, Term] = {}
     with out.as_one():
         for match in matmuls(nest):

@@ -5,7 +5,9 @@ import pytest
 from graphs import Graph, N, check
 from targets import HOST, on_every_target, on_triton
 
+import meshloom as ml
 from meshloom.core.dtypes import DType
+from meshloom.dialects.text.module import parse
 
 FLOATS = {DType.F32: 2e-5, DType.F16: 4e-3, DType.BF16: 3e-2}
 
@@ -151,3 +153,46 @@ def test_reductions_over_different_axes_are_not_repeated(target):
     x = g.input("x", 40, 50)
     rows, columns = (g.mean(x, axes=(axis,), keepdims=True) for axis in (1, 0))
     assert check(g, g.subtract(g.subtract(x, rows), columns), target=target).launches == 2
+
+
+LOOKUP = """
+!x = !relax.tensor<[m, 64], f32>
+!table = !relax.tensor<[n], f32>
+!w = !relax.tensor<[n * n * n, 64], f32>
+!y = !relax.tensor<[m, n * n * n], f32>
+!rows = !tir.buffer<[m, 64], f32>
+tir.func @look_up(%x: !rows, %table: !tir.buffer<[n], f32>, %w: !tir.buffer<[n * n * n, 64], f32>)
+    -> (%y: !tir.buffer<[m, n * n * n], f32>, %h: !rows) {
+  tir.block spatial(i: m, k: 64) {
+    %v = tir.load %x[i, k]
+    %twice = arith.addf %v, %v : f32
+    tir.store %twice, %h[i, k]
+  }
+  tir.block spatial(i: m, j: n * n * n) reduce(k: 64) {
+    %v = tir.load %h[i, k]
+    %root = math.sqrt %v : f32
+    %id = arith.fptosi %root : f32 to i64
+    %a = tir.load %table[%id]
+    %b = tir.load %w[j, k]
+    %product = arith.mulf %a, %b : f32
+    tir.store sum %product, %y[i, j]
+  }
+}
+func.func @main(%x: !x, %table: !table, %w: !w) -> (!y, !x) {
+  %y, %h = relax.call_tir @look_up(%x, %table, %w) : !y, !x
+  func.return %y, %h : !y, !x
+}
+"""
+
+
+def test_a_staged_lookup_does_not_read_what_its_own_launch_writes():
+    """So many columns make it pay to stage the rows, beside the extra output that they need."""
+    random = np.random.default_rng(0)
+    x, table, w = (
+        random.integers(0, 4, shape).astype(np.float32) for shape in ((70, 64), (3,), (27, 64))
+    )
+    with ml.compile(parse(LOOKUP), target="interpret") as program:
+        y, h = program(x, table, w)
+        assert any("operand_ptr" in kernel.source for kernel in program.report.kernels)
+    assert np.array_equal(h, 2 * x)
+    assert np.array_equal(y, table[np.sqrt(h).astype(int)] @ w.T)
