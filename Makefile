@@ -45,12 +45,13 @@ gpu-wheels:
 		--dest $(WHEELS) cloudpickle ml_dtypes rich safetensors setuptools transformers xdsl xxhash
 	rm $(WHEELS)/numpy-*.whl
 
-# Without those wheels, PYTHON must have Meshloom installed.
+# Without those wheels, PYTHON must have Meshloom installed. The globs in STAGES are not the shell's.
 gpu-check:
 	rm -rf build/gpu-site
 	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps \
 		--find-links $(WHEELS) --target build/gpu-site . $(WHEELS)/*.whl)
-	PYTHONPATH=build/gpu-site:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m gpu_check $(STAGES)
+	set -f; PYTHONPATH=build/gpu-site:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} \
+		exec $(PYTHON) -m gpu_check $(STAGES)
 
 # mypy does not follow the package-dir mapping, so it reads a tree of links with the installed shape.
 lint: .venv/installed

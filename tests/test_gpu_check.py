@@ -4,9 +4,11 @@ import importlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,3 +124,47 @@ def test_a_crash_or_a_hang_loses_nothing_else(module, monkeypatch, tmp_path):
     assert parent.main(["kernel", "ops", "model", "--out", str(tmp_path)]) == 1
     cases = module("results").Results(next(tmp_path.iterdir())).cases()
     assert [case["verdict"] for case in cases] == ["crashed", "passed", "timed out", "passed"]
+
+
+def test_a_run_without_names_ends_in_time_and_says_what_is_left(module, monkeypatch, tmp_path):
+    parent, clock = module("__main__"), [0]
+
+    def run_process(command, seconds):
+        clock[0] += min(seconds, 55)
+        return 0 if seconds >= 55 else None
+
+    monkeypatch.setattr(parent, "_run_process", run_process)
+    monkeypatch.setattr(parent, "time", SimpleNamespace(monotonic=lambda: clock[0], strftime=str))
+    assert parent.main(["--out", str(tmp_path / "default")]) == 0 and clock == [600]
+    (text,) = tmp_path.glob("default/*/results.txt")
+    assert f'STAGES="{" ".join(list(parent.STAGES)[10:])}"' in text.read_text()
+    assert parent.main(["*", "--out", str(tmp_path / "named")]) == 0
+    assert clock == [600 + 55 * len(parent.STAGES)]
+
+
+HANGING = """
+import os, sys, time
+
+if "gpu_check.stage" in sys.orig_argv:
+    time.sleep(0.5)
+    print(os.getpid(), flush=True)
+    time.sleep(60)
+    os._exit(0)
+"""
+
+
+def test_a_run_that_is_ended_takes_its_stage_along(tmp_path):
+    """The shell would expand this glob to the folders `tests`, `tools` and `training`."""
+    (tmp_path / "sitecustomize.py").write_text(HANGING)
+    command = ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", "WHEELS=none"]
+    with subprocess.Popen(
+        [*command, f"STAGES=t* --out {tmp_path}"],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as make:
+        assert make.stdout.readline().strip().isdigit()
+        os.killpg(make.pid, signal.SIGTERM)
+        # The pipe stays open for as long as the stage lives.
+        make.communicate(timeout=30)

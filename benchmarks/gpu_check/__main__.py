@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import math
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpu_check.results import Results
-from gpu_check.stages import NO_GPU, RESTART, STAGES
+from gpu_check.stages import NO_GPU, RESTART, STAGES, TOTAL_SECONDS
 
 
 def _run_process(command: Sequence[str], seconds: float) -> int | None:
@@ -27,11 +28,17 @@ def _run_process(command: Sequence[str], seconds: float) -> int | None:
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _run_stage(name: str, seconds: float, results: Results, flags: Sequence[str]) -> None:
-    """A fault spoils a CUDA context, so the cases after one go on in a new process."""
+def _run_stage(
+    name: str, seconds: float, end: float, results: Results, flags: Sequence[str]
+) -> bool:
+    """Whether it was over before the run's `end`. A fault spoils a CUDA context, so the cases
+    after one go on in a new process.
+    """
     command = [sys.executable, "-m", "gpu_check.stage", name, str(results.folder), *flags]
     deadline = time.monotonic() + seconds
-    while (status := _run_process(command, deadline - time.monotonic())) != 0:
+    while (status := _run_process(command, min(deadline, end) - time.monotonic())) != 0:
+        if status is None and end < deadline:
+            return False
         if status == NO_GPU:
             raise SystemExit("error: gpu-check needs a GPU, and PyTorch sees none")
         ended = {each["case"] for each in results.cases() if each["stage"] == name}
@@ -42,14 +49,15 @@ def _run_stage(name: str, seconds: float, results: Results, flags: Sequence[str]
             where = f"; see {results.evidence(name, case)}" * bool(begun)
             results.add_case(name, case, "timed out" if status is None else "crashed", how + where)
             if status is None or not begun:
-                return
+                break
+    return True
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("gpu-check", description=__doc__)
     parser.epilog = f"stages: {', '.join(STAGES)}"
     add = parser.add_argument
-    add("stages", nargs="*", help="names or globs (default: all)")
+    add("stages", nargs="*", help="names or globs (default: all that fit in ten minutes)")
     add("--out", type=Path, default=Path("build/gpu-check"), help="gets a folder for each run")
     add("--patience", type=float, default=1, metavar="X", help="multiplies the time limits")
     add("--tiny", action="store_true", help="shrink everything, to try the check itself")
@@ -61,9 +69,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--patience must be more than 0")
     results = Results(flags.out / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     results.folder.mkdir(parents=True)
-    for name, stage in STAGES.items():
-        if any(fnmatch.fnmatch(name, pattern) for pattern in flags.stages or ["*"]):
-            _run_stage(name, stage.seconds * flags.patience, results, ["--tiny"] * flags.tiny)
+    end = math.inf if flags.stages else time.monotonic() + TOTAL_SECONDS * flags.patience
+    patterns = flags.stages or ["*"]
+    left = [name for name in STAGES if any(fnmatch.fnmatch(name, each) for each in patterns)]
+    while left:
+        seconds = STAGES[left[0]].seconds * flags.patience
+        if not _run_stage(left[0], seconds, end, results, ["--tiny"] * flags.tiny):
+            break
+        del left[0]
+    if left:
+        rest = f'make gpu-check STAGES="{" ".join(left)}"'
+        results.add({"left": left}, f"the time is up; for the stages that are left, run {rest}")
     cases = results.cases()
     passed = sum(each["verdict"] == "passed" for each in cases)
     summary = f"{passed} of {len(cases)} cases passed; the results are in {results.folder}"
@@ -71,5 +87,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(passed < len(cases))
 
 
+def _leave(number: int, frame: object) -> None:
+    """`make` may pass on a signal that has already come, which must not cut the tidying short."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
 if __name__ == "__main__":
+    # A stage is in a session of its own, and would outlive `timeout` or a closed terminal.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is signal.SIG_DFL:
+            signal.signal(ending, _leave)
     sys.exit(main())

@@ -5,6 +5,9 @@ from typing import NamedTuple
 NO_GPU, RESTART = 3, 4
 """The statuses of a stage that sees no GPU, and of one that has reported a fault."""
 
+TOTAL_SECONDS = 600
+"""The limit of a run that names no stage."""
+
 
 class Stage(NamedTuple):
     """`cases` names a function in cases.py, which is called with `arguments`."""
