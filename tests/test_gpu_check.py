@@ -14,6 +14,14 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
+MAKE = [
+    "make",
+    "-s",
+    "--no-print-directory",
+    "gpu-check",
+    f"PYTHON={sys.executable}",
+    "WHEELS=none",
+]
 
 
 SITE = """
@@ -31,9 +39,8 @@ def check(folder, *flags, **variables):
     """It must do without the libraries that `make gpu-wheels` does not gather."""
     (folder / "sitecustomize.py").write_text(SITE)
     paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
-    command = ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", "WHEELS=none"]
     ended = subprocess.run(
-        [*command, f"STAGES=--out {folder / 'out'} {' '.join(flags)}"],
+        [*MAKE, f"STAGES=--out {folder / 'out'} {' '.join(flags)}"],
         cwd=ROOT,
         env=os.environ | {"PYTHONPATH": paths} | variables,
         capture_output=True,
@@ -156,9 +163,8 @@ if "gpu_check.stage" in sys.orig_argv:
 def test_a_run_that_is_ended_takes_its_stage_along(tmp_path):
     """The shell would expand this glob to the folders `tests`, `tools` and `training`."""
     (tmp_path / "sitecustomize.py").write_text(HANGING)
-    command = ["make", "-s", "gpu-check", f"PYTHON={sys.executable}", "WHEELS=none"]
     with subprocess.Popen(
-        [*command, f"STAGES=t* --out {tmp_path}"],
+        [*MAKE, f"STAGES=t* --out {tmp_path}"],
         cwd=ROOT,
         env=os.environ | {"PYTHONPATH": str(tmp_path)},
         stdout=subprocess.PIPE,

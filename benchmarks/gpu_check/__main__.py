@@ -78,8 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             break
         del left[0]
     if left:
-        rest = f'make gpu-check STAGES="{" ".join(left)}"'
-        results.add({"left": left}, f"the time is up; for the stages that are left, run {rest}")
+        rest = f'STAGES="{" ".join(left)}"'
+        results.add({"left": left}, f"the time is up; for the rest, run it again with {rest}")
     cases = results.cases()
     passed = sum(each["verdict"] == "passed" for each in cases)
     summary = f"{passed} of {len(cases)} cases passed; the results are in {results.folder}"
