@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from meshloom.core.errors import ExecutionError, ModelError
+from meshloom.core.errors import ExecutionError
 from meshloom.inspection.program import Program
 from meshloom.runtime.arrays import Array, numpy_dtype, to_torch
 from meshloom.runtime.saved.weights import Resident
@@ -24,7 +24,7 @@ from meshloom.runtime.session.signature import FailedCheckError
 from meshloom.runtime.weights.checkpoint import Weights
 from meshloom.runtime.weights.safetensors_file import file_chunks
 from meshloom.training.checkpoint import Run, write_run
-from meshloom.training.optimizers import Coefficients, check_methods, kind_of, plain
+from meshloom.training.optimizers import Coefficients, check_methods, plain
 from meshloom.training.originals import Originals
 from meshloom.training.tensors import RunTensors
 
@@ -61,7 +61,7 @@ class Trainer:
         self._program, self._run, self._optimizer = program, run, optimizer
         self._setup, self._position = run.source.setup, run.position
         self._rates = [dict(options) for options in run.rates]
-        self._originals = Originals(model, optimizer)
+        self._originals = Originals(model, optimizer, self._setup.groups)
         self._flatten = flatten or partial(
             description.convention.flatten, defaults=run.compiled.defaults
         )
@@ -115,6 +115,7 @@ class Trainer:
             is_applied, scales_loss = bool(applies), self._setup.scales_loss
             self._position = self._position.after(is_applied, scales_loss)
             self.grad_norm = float(norm)
+            self._originals.allow_only({})
         if self._optimizer is not None:
             # A scheduler warns if it steps before its optimiser has.
             self._optimizer._opt_called = True
@@ -131,11 +132,11 @@ class Trainer:
         dtypes = {entry.name: numpy_dtype(entry.dtype) for entry in entries.values()}
         with self._lock:
             self._check_whole()
-            self._originals.allow_writes()
             found = {
                 name: to_torch(whole.astype(dtypes[name], order="C", copy=False))
                 for name, whole in self._tensors.read(self.session.read_weight, dtypes)
             }
+            self._originals.allow_only(found)
         return {key: found[entry.name] for key, entry in entries.items()}
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -207,14 +208,6 @@ class Trainer:
 def flat_inputs(args: Sequence[Any], kwargs: object) -> list[Any]:
     """How a trainer calls its program."""
     return list(args)
-
-
-def check_optimizer(optimizer: object, run: Run) -> None:
-    """Refuses one that cannot take the place of the run's own."""
-    setup = run.source.setup
-    if (kind := kind_of(optimizer)) != setup.kind:
-        raise ModelError(f"optimizer: the run was saved with {setup.kind}, not {kind}")
-    check_methods(kind, setup.groups, vars(optimizer)["param_groups"])
 
 
 @contextmanager

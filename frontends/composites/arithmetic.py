@@ -28,8 +28,13 @@ def copy_sign(x: Value, other: Value) -> Value:
     return (-abs(x)).where(sign_bit(other), abs(x))
 
 
+def flat_in(x: Value, result: Value) -> Value:
+    """`result`, which gives `x` a gradient of zeros. With none, a parameter would not decay."""
+    return result.with_gradient_of(lambda: result + floor(x))
+
+
 def sign(x: Value) -> Value:
-    return x if x.dtype is DType.BOOL else x.like(x > 0) - (x < 0)
+    return x if x.dtype is DType.BOOL else flat_in(x, x.like(x > 0) - (x < 0))
 
 
 def clamp(x: Value, least: Operand | None, greatest: Operand | None) -> Value:
@@ -113,7 +118,7 @@ def power(x: Value, exponent: Operand) -> Value:
         if operator := {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(exponent):
             return x.apply(operator)
         if exponent == 0:
-            return x.like(1).broadcast(x.shape)
+            return flat_in(x, x.like(1).broadcast(x.shape))
         if exponent in range(1, _MAX_MULTIPLIED_POWER + 1):
             return reduce(Value.__mul__, [x.wide] * int(exponent))
     if x.dtype is DType.BOOL:

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 from torch import nn
 from trained import WithLoss, adamw, batches, eager_step, follow, mlp
 
@@ -35,7 +36,31 @@ def test_changes_that_the_workers_would_not_see_are_refused():
         refused("have been written to")
         model.load_state_dict(trainer.state_dict())
         trainer.step(*BATCH)
-        assert trainer.steps == 2
+        stale = trainer.state_dict()
+        nn.init.zeros_(model.net[0].bias)
+        refused('"net.0.bias", have been written to')
+        model.load_state_dict(stale)
+        trainer.step(*BATCH)
+        model.load_state_dict(stale)
+        refused("have been written to")
+        assert trainer.steps == 3
+
+
+@pytest.mark.parametrize("width", [5, 6], ids=["other shapes", "the same shapes"])
+def test_a_run_is_not_resumed_with_its_groups_in_another_order(width, tmp_path):
+    model = WithLoss(nn.Linear(6, 6), nn.Linear(6, width), loss=lambda x, _: x.sum())
+
+    def optimizer(*order):
+        groups = [{"params": model.net[n].parameters(), "lr": 0.1 + n} for n in order]
+        return torch.optim.SGD(groups)
+
+    with ml.compile_training(model, BATCH, optimizer=optimizer(0, 1), target="numpy") as trainer:
+        trainer.save(tmp_path)
+    with pytest.raises(ml.Error, match="in the order in which they were saved"):
+        ml.load(tmp_path, optimizer=optimizer(1, 0))
+    with ml.load(tmp_path, optimizer=optimizer(0, 1)) as trainer:
+        model.load_state_dict(trainer.state_dict())
+        trainer.step(*BATCH)
 
 
 def test_a_parameter_that_missed_its_groups_steps_is_refused():

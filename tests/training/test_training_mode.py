@@ -1,5 +1,7 @@
 """What a model does only in training: random ops, running statistics, and stopped gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -35,6 +37,28 @@ def stopping(x, layer):
 
 def test_gradients_stop_where_they_do_in_pytorch():
     follow(mlp(Apply(stopping)), batches(2))
+
+
+FLAT = [
+    *(torch.sign, torch.floor, torch.ceil, torch.round, torch.trunc),
+    *(partial(torch.div, other=0.3, rounding_mode=mode) for mode in ("floor", "trunc")),
+    lambda p: p * 0,
+    *(lambda p: torch.ones(10).copysign(p), lambda p: p**0, lambda p: (p > 0).float()),
+]
+
+
+class Flat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.each = nn.ParameterList(torch.randn(10) for _ in FLAT)
+
+    def forward(self, x):
+        return x + sum(function(p) for function, p in zip(FLAT, self.each, strict=True)) / 20
+
+
+def test_a_parameter_decays_if_pytorch_gives_it_a_gradient_of_zeros():
+    torch.manual_seed(0)
+    follow(mlp(Flat()), batches(2), mesh=ml.Mesh(dp=2), shard={"*": "S[0]"})
 
 
 @pytest.mark.parametrize("kind", ["backward_hook", "full_backward_hook", "full_backward_pre_hook"])
@@ -102,6 +126,8 @@ def clamping(x, layer):
     [
         (lambda x, _: Reversed.apply(x), "Reversed, whose own backward would never run"),
         (lambda x, _: (x.register_hook(abs), x)[1], "hook on a gradient"),
+        (lambda x, _: (x.grad_fn.register_hook(print), x)[1], "hook on a gradient"),
+        (lambda x, _: x.grad_fn.next_functions[0][0].register_prehook(print), "hook on a gradient"),
         (lambda x, _: x * (x * 2).detach_(), "changes whether a tensor requires a gradient"),
         (lambda x, f: f.requires_grad_(False)(x), "changes whether a tensor requires a gradient"),
         (lambda x, _: torch.autograd.grad(x.sin().sum(), x)[0], "takes a gradient itself"),

@@ -6,7 +6,7 @@ written out. What would change a gradient in any other way is refused.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
@@ -26,6 +26,7 @@ _DIFFERENTIATING = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _VIEWS = [getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real")]
 """The attributes that are ops."""
 _REQUIRES_GRAD: Any = Tensor.requires_grad
+_GRAD_FN: Any = Tensor.grad_fn
 _BELOW = Tensor.lt, Tensor.__lt__, torch.lt
 
 
@@ -48,10 +49,29 @@ def refuse_hooks(model: nn.Module) -> None:
             raise ModelError(f"{subject} has a backward hook, which would never run")
 
 
+def _refuse_hook(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ModelError(f"a hook on a gradient would never run{place_here()}")
+
+
+class _GradFn:
+    """A node of autograd's graph, as the model sees it: neither it nor its inputs take a hook."""
+
+    register_hook = register_prehook = _refuse_hook
+
+    def __init__(self, node: Any) -> None:
+        self._node = node
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._node, name)
+        if name == "next_functions":
+            return tuple((node and _GradFn(node), position) for node, position in found)
+        return found
+
+
 def _refuse_unseen(function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
     """These calls change gradients, and leave no op in a trace that says so."""
     if function in _HOOKS:
-        raise ModelError(f"a hook on a gradient would never run{place_here()}")
+        _refuse_hook()
     if function in _DIFFERENTIATING:
         raise ModelError(
             f"the model takes a gradient itself, which cannot be trained through{place_here()}\n"
@@ -112,6 +132,8 @@ class _Autograd(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
         _refuse_unseen(function, args, kwargs)
+        if function == _GRAD_FN.__get__:
+            return (node := function(*args)) and _GradFn(node)
         if function in _DETACHING:
             return self._detach(args[0])
         # LayerDrop branches on this, even where its probability is zero.
