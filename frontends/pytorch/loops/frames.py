@@ -18,11 +18,20 @@ _ENDS_A_HEADER = "STORE", "POP", "RETURN", "YIELD"
 _LIBRARIES = sys.stdlib_module_names | {"meshloom", "sympy", "torch"}
 
 
+class Inspected(NamedTuple):
+    """The variables of which some code may ask what no stand-in can answer: the identity of the
+    `compared`, and the exact type of the `typed`.
+    """
+
+    compared: frozenset[str]
+    typed: frozenset[str]
+
+
 class For(NamedTuple):
     """A `for` statement. Its `header` computes what it iterates over, and ends by starting on it.
 
     The body assigns the variables `stored`, of which it cannot see the old values of those that
-    are `fresh`. It calls `append` on those that are `appended`, and `is` on the `compared`.
+    are `fresh`. It calls `append` on those that are `appended`.
     """
 
     header: range
@@ -30,7 +39,7 @@ class For(NamedTuple):
     stored: frozenset[str]
     fresh: frozenset[str]
     appended: frozenset[str]
-    compared: frozenset[str]
+    inspected: Inspected
     escapes: bool
     """Whether the body assigns a global, or hands control to the caller."""
 
@@ -48,15 +57,29 @@ def _is_straight(instruction: dis.Instruction) -> bool:
     return instruction.opcode not in _JUMPS
 
 
-def _compared(body: Sequence[dis.Instruction]) -> Iterator[str]:
-    """The variables that may be an operand of `is`, unless the other is a literal."""
-    for at, test in enumerate(body):
-        if test.opname == "IS_OP" and body[at - 1].opname != "LOAD_CONST":
-            line = test.positions and test.positions.lineno
-            for each, following in pairwise(body[: at + 1]):
-                is_near = each.positions and each.positions.lineno == line
-                if is_near and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-                    yield from (name for name, is_store in _variables(each) if not is_store)
+def _loaded(body: Sequence[dis.Instruction], near: dis.Instruction) -> Iterator[str]:
+    """The variables that are read on that line, other than for an attribute."""
+    line = near.positions and near.positions.lineno
+    for each, following in pairwise(body):
+        is_near = each.positions and each.positions.lineno == line
+        if is_near and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield from (name for name, is_store in _variables(each) if not is_store)
+
+
+def _inspected(body: Sequence[dis.Instruction]) -> Inspected:
+    """By `id`, by `type`, or by an `is` whose other operand is no literal."""
+    found = {"id": set[str](), "type": set[str]()}
+    for at, each in enumerate(body):
+        if each.opname == "IS_OP" and body[at - 1].opname != "LOAD_CONST":
+            found["id"].update(_loaded(body[: at + 1], each))
+        elif each.opname == "LOAD_GLOBAL" and each.argval in found:
+            found[each.argval].update(_loaded(body[at:], each))
+    return Inspected(frozenset(found["id"]), frozenset(found["type"]))
+
+
+@lru_cache(maxsize=1 << 10)
+def inspected_by(code: CodeType) -> Inspected:
+    return _inspected([e for e in dis.get_instructions(code) if e.opname != "EXTENDED_ARG"])
 
 
 @lru_cache(maxsize=1 << 10)
@@ -80,7 +103,7 @@ def for_statements(code: CodeType) -> tuple[For, ...]:
                 frozenset(name for name, is_store in uses if is_store),
                 frozenset(name for name, is_store in dict(first[::-1]).items() if is_store),
                 frozenset(_variables(each)[-1][0] for each in appends),
-                frozenset(_compared(body)),
+                _inspected(body),
                 any(each.opname.startswith(("STORE_GLOBAL", "YIELD")) for each in body),
             )
         )
@@ -101,7 +124,11 @@ def is_models_question() -> bool:
     frame, relays = sys._getframe(2), (ABCMeta.__instancecheck__, torch.is_tensor)
     while frame.f_back and any(frame.f_code is each.__code__ for each in relays):
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    return is_models(frame)
+
+
+def is_models(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
 
 
 def is_sole_reference(frame: FrameType, name: str) -> bool:

@@ -6,8 +6,9 @@ the place of others of their type. By induction, every step then makes the same 
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,8 @@ from meshloom.frontends.pytorch.loops.collected import Collected, Lost, Run
 from meshloom.frontends.pytorch.loops.frames import (
     For,
     assign,
+    inspected_by,
+    is_models,
     is_models_question,
     is_sole_reference,
 )
@@ -75,6 +78,7 @@ class Recording:
         self._lists: dict[str, tuple[list[Any], Collected]] = {}
         self._entered: dict[str, Any] = {}
         self._has_branched = False
+        self._inspection: str | None = None
 
     def start(self) -> None:
         """Each tensor that may be replaced gets a name of its own on the tape."""
@@ -99,7 +103,7 @@ class Recording:
                 leaves, tree = pytree.tree_flatten(value, partial(_is_whole, value, is_list))
                 self._entered[name] = [*map(self._named, leaves)], tree
         for name, (leaves, _) in self._entered.items():
-            if name in statement.compared and any(isinstance(x, Tensor) for x in leaves):
+            if name in statement.inspected.compared and any(isinstance(x, Tensor) for x in leaves):
                 raise ModelError(f'a step compares "{name}" by identity')
         trees = {n: tree.unflatten(leaves) for n, (leaves, tree) in self._entered.items()}
         renamed = trees | {name: collected for name, (_, collected) in self._lists.items()}
@@ -110,6 +114,25 @@ class Recording:
         self._others = Reachable(used | self._kept | {"": [*whole]})
         self._others.refuse_iterators()
         self.undo.callback(self._others.restore)
+        self.undo.callback(sys.settrace, sys.gettrace())
+        sys.settrace(self._watch_function)
+
+    def _watch_function(self, frame: FrameType, event: str, argument: object) -> Any:
+        """Follows, line by line, each function of the model's that a step calls, if it inspects."""
+        if not (is_models(frame) and any(inspected := inspected_by(frame.f_code))):
+            return None
+        self._note_inspection(frame, inspected.compared, Tensor | Collected)
+        self._note_inspection(frame, inspected.typed, Collected)
+        return self._watch_function
+
+    def _note_inspection(self, frame: FrameType, names: Iterable[str], kinds: Any) -> None:
+        """Of a variable that holds one of these kinds, or a number that depends on the step's."""
+        for name in names:
+            for leaf in pytree.tree_leaves(frame.f_locals.get(name)):
+                is_symbolic = type(leaf) in (SymInt, torch.SymFloat, torch.SymBool)
+                is_index = is_symbolic and leaf.node.expr.has(expression(self._index))
+                if is_index or issubclass(type(leaf), kinds):
+                    self._inspection = f'a step asks for the type or the identity of "{name}"'
 
     def _watch_index(self) -> None:
         """It is an `int` to the model, and a branch on it counts even if the error is caught."""
@@ -208,6 +231,9 @@ class Recording:
         """`run` makes the op for a step, from the tensors that its operands start as."""
         if self._has_branched:
             raise ModelError("a step branches on its number or on a tensor")
+        self._note_inspection(self._frame, self._statement.inspected.typed, Collected)
+        if self._inspection:
+            raise ModelError(self._inspection)
         found, values = self._outcome(), self.tape.values
         results = [each for each in pytree.tree_leaves(found) if isinstance(each, _Result)]
         last, stacked = (

@@ -323,11 +323,48 @@ def naming_its_step(a):
     return state
 
 
+def asking_for_the_exact_type(a):
+    state = a[0]
+    for t in range(a.shape[0]):
+        kind = type(t)
+        state = state * (0.5 if kind is int else 0.1) + a[t]
+    return state
+
+
+def asking_a_helper_for_the_type(a):
+    def gain(step):
+        return 0.5 if type(step) is int else 0.1
+
+    state = a[0]
+    for t in range(a.shape[0]):
+        state = state * gain(t + 1) + a[t]
+    return state
+
+
+def recognising_its_start_in_a_helper(a):
+    def step(states, item):
+        (old,) = states
+        return item * 9 if old is start else old + item
+
+    state = start = a[0] * 1
+    for t in range(a.shape[0]):
+        state = step((state,), a[t])
+    return state
+
+
+def comparing_ids(a):
+    state = start = a[0] * 1
+    for t in range(a.shape[0]):
+        state = a[t] * 9 if id(state) == id(start) else state + a[t]
+    return state
+
+
 OTHER_LOOPS = [
     *(counting, measuring_its_list, taking_a_few, leaving_early, appending_what_it_overwrites),
     *(sharing_its_list, with_a_hidden_counter, remembering_the_step, growing),
     *(counting_in_a_tensor, recognising_its_start, catching_any_error, asking_what_is_left),
-    naming_its_step,
+    *(naming_its_step, asking_for_the_exact_type, asking_a_helper_for_the_type),
+    *(recognising_its_start_in_a_helper, comparing_ids),
 ]
 
 
