@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from meshloom.core.errors import ExecutionError
+from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.mesh import Mesh
 from meshloom.frontends.tensor_parallel import parallel_axis
 from meshloom.llm.prompts import NEW_TOKENS, Piece
@@ -216,6 +216,7 @@ def run(flags: argparse.Namespace) -> None:
         step = StepOptions(context, slots, sampling.temperature > 0, flags.logprobs)
         generator = model.compile(step, options)
     compile_seconds, record = time.perf_counter() - start, _Record(len(prompts))
+    failure: Error | None = None
     with generator:
         scores: list[list[float]] | None = None
         if flags.logprobs:
@@ -235,7 +236,12 @@ def run(flags: argparse.Namespace) -> None:
             **penalties,
         )
         if flags.json or flags.logprobs:
-            list(record.watch(pieces))
+            try:
+                list(record.watch(pieces))
+            except Error as error:
+                if not any(record.pieces):
+                    raise
+                failure = error
         else:
             _print_in_order(record.watch(pieces), len(prompts))
     weight_bytes = list(generator.report.weight_bytes)
@@ -247,6 +253,8 @@ def run(flags: argparse.Namespace) -> None:
             "weight_bytes": weight_bytes,
         }
         print(json.dumps(_results(prompts, record.pieces, scores) | figures), flush=True)
+        if failure is not None:
+            raise failure
         return
     print(
         f"{sum(map(len, record.pieces))} tokens, {record.decode_rate:.1f} a second; "
@@ -284,7 +292,7 @@ def _results(
     lists: dict[str, list[Any]] = {
         "text": ["".join(piece.text for piece in own) for own in pieces],
         "tokens": [[piece.token for piece in own] for own in pieces],
-        "finish": [own[-1].finish for own in pieces],
+        "finish": [own[-1].finish if own else None for own in pieces],
         "prompt_tokens": list(map(len, prompts)),
     }
     if scores is not None:

@@ -46,6 +46,11 @@ def test_more_tokens_than_fit_the_context_are_an_error(llama, capsys):
     assert main(arguments(llama, "--max-new-tokens", "20", "--context", "12")) == 1
     err = capsys.readouterr().err
     assert "error: stopped after 8 of 20 new tokens: the context of 12 is full" in err
+    assert main(arguments(llama, "--max-new-tokens", "20", "--context", "12", "--json")) == 1
+    out, err = capsys.readouterr()
+    result = json.loads(out)
+    assert (result["tokens"], result["text"]) == expected(llama, "Hello", 8)
+    assert result["finish"] == "context" and "the context of 12 is full" in err
 
 
 def test_json(llama, capsys):
