@@ -48,7 +48,7 @@ class ProgramCalls:
         self.weight_bytes = [0] * executable.mesh.size
         self.gpu = next(iter(controller.gpus.values()))
         self.runs = 0
-        """It rises with each use of this program that may change its state."""
+        """It rises with each use of this program that may change its state or its weights."""
         self._is_owner = is_owner
         check = partial(checked_signature, executable, controller.gpus)
         self._signature = lru_cache(KEPT_PLANS)(check)
@@ -102,6 +102,7 @@ class ProgramCalls:
     def reload_weights(self, weights: Weights, names: Collection[str]) -> None:
         """Loads again, in place, the weights that are made from these tensors."""
         with self._turn():
+            self.runs += 1
             for position, weight in enumerate(self.executable.weights):
                 if any(read.source[0] in names for read in reads(weight.recipe)):
                     self._load(weights, position)
@@ -114,6 +115,7 @@ class ProgramCalls:
         loaded = replace(self.executable, weights=tuple(residents[n] for n in positions))
         check_weights(loaded, values)
         with self._turn():
+            self.runs += 1
             self._controller.workers.agree_on(loaded, values)
             for position in positions:
                 self._load(values, position)
