@@ -114,6 +114,7 @@ def run(flags: argparse.Namespace) -> None:
             collect_as_usual()
             name = flags.name or flags.model
             served = ServedModel(name, generator.engine, generator.tokenizer, limits)
+            generator.engine.warm_up()
             Server(served, access, limits, lambda url: _announce(name, url)).run([listener])
 
 

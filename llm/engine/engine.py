@@ -17,7 +17,7 @@ from meshloom.llm.engine.requests import Event, Request, Statistics
 from meshloom.llm.engine.runner import Runner
 from meshloom.llm.logit_rules import LogitRules
 from meshloom.llm.prompts import as_texts, check_prompt
-from meshloom.llm.sampling import SEEDS
+from meshloom.llm.sampling import SEEDS, Sampling
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.saved.compiled import Decoder
 from meshloom.runtime.session.session import ProgramSession
@@ -89,6 +89,21 @@ class Engine:
         self._waiting.pop(request, None)
         if job := self._running.pop(request, None):
             self._cache.close(job.sequence)
+
+    def warm_up(self) -> None:
+        """Runs short requests, alone and in a batch, so that the first real one waits for no kernel
+        to compile. The engine must be idle. Its cache and statistics then start anew.
+        """
+        prompt = [0] * max(min(_HOST_CHUNK, self.context - 2), 1)
+        greedy = Request(prompt, 2, ignore_eos=True)
+        sampled = replace(greedy, prompt=prompt[:3], sampling=Sampling(1.0), seed=0)
+        for batch in [greedy], [sampled, replace(sampled, logprobs=0)]:
+            for request in batch:
+                self.add(request)
+            while not self.is_idle:
+                self.step()
+        self._cache.clear()
+        self._totals = Statistics()
 
     def check_workers(self) -> None:
         """Raises if one has died."""

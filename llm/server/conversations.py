@@ -55,6 +55,15 @@ class Conversations:
         self.call_format = own or HERMES
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        return self._template.encode(*self._for_template(messages, tools))
+
+    def text(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        """What `encode` gives the tokens of. A template may leave out a part of a message."""
+        return self._template.render(*self._for_template(messages, tools))
+
+    def _for_template(
+        self, messages: Sequence[Message], tools: Sequence[Tool]
+    ) -> tuple[list[Json], list[Json] | None]:
         listed = [tool.model_dump(exclude_unset=True) for tool in tools]
         turns = self._turns(messages)
         if listed and not self._shows_tools:
@@ -67,7 +76,7 @@ class Conversations:
             own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
             turns.insert(0, {"role": "system", "content": "\n\n".join([*own, guide])})
         shown = listed if listed and self._shows_tools else None
-        return self._template.encode(self._with_known_roles(turns), shown)
+        return self._with_known_roles(turns), shown
 
     def _turns(self, messages: Sequence[Message]) -> list[Json]:
         turns, called = list[Json](), dict[str | None, str]()

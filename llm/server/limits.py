@@ -22,5 +22,7 @@ class Limits:
     """The most numbers that an answer could hold."""
     queue: int = 256
     """Sequences that are open beyond the engine's slots."""
+    spare_connections: int = 512
+    """Connections that are open beyond one for each slot and each place in the queue."""
     stall_seconds: float = 30
     """For a client to send its request, or to take any of an answer that is waiting for it."""

@@ -1,6 +1,7 @@
 """The server's socket and its life: starting, draining on a signal, and ending with its engine."""
 
 import asyncio
+import json
 import math
 import socket
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from meshloom.llm.server.access import Access
 from meshloom.llm.server.app import Endpoints
 from meshloom.llm.server.dispatcher import Dispatcher
+from meshloom.llm.server.errors import ApiError
 from meshloom.llm.server.limits import Limits
 from meshloom.llm.server.served_model import ServedModel
 
@@ -32,6 +34,7 @@ class Server(uvicorn.Server):
 
         class Connection(_Connection):
             patience = limits.stall_seconds
+            most = model.engine.slots + limits.queue + limits.spare_connections
 
         config = uvicorn.Config(
             Endpoints(model, self._dispatcher, access, limits).application(),
@@ -75,17 +78,35 @@ class Server(uvicorn.Server):
             self._loop.call_later(_LAST_SECONDS, connection.transport.abort)
 
 
+def _too_many_connections() -> bytes:
+    message = "the server has too many open connections; try again later"
+    body = json.dumps(ApiError(message, code="too_many_connections", status=503).body())
+    return (
+        "HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nRetry-After: 1\r\n"
+        f"Connection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    ).encode()
+
+
 class _Connection(H11Protocol):
     """Drops a client that has taken nothing of a waiting answer for `patience` seconds, or needs
     longer than that for the head of a request. Uvicorn only times the silence after an answer.
+
+    Beyond the `most` connections, a new one is refused at once. Uvicorn's own limit would keep it
+    open until it has sent a request.
     """
 
     patience: float
+    most: int
     _watch: asyncio.TimerHandle | None = None
     _closing: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        if len(self.connections) > self.most:
+            self.connections.discard(self)
+            transport.write(_too_many_connections())
+            transport.close()
+            return
         # The kernel would take megabytes for a client that has long stopped reading.
         own = transport.get_extra_info("socket")
         own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)

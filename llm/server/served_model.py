@@ -1,7 +1,9 @@
 """From a request of the protocol to the engine's requests, and the reply that they will fill."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from meshloom.frontends.huggingface import Tokenizer
 from meshloom.frontends.huggingface.text import Continuation
@@ -21,6 +23,9 @@ from meshloom.llm.server.vocabulary import Vocabulary
 _COMPLETION_TOKENS = 16
 """The specification's default for a completion. A chat's answer may fill the context."""
 _TOO_LONG = "context_length_exceeded"
+_PIECE_CHARACTERS = 16 << 10
+_ADDED_TOKENS = 16
+"""The most that a tokenizer puts around a text."""
 
 
 class ServedModel:
@@ -84,10 +89,12 @@ class ServedModel:
         if len(wanted := {asked.max_tokens, asked.max_completion_tokens} - {None}) > 1:
             raise ApiError("this differs from max_completion_tokens; give one", "max_tokens")
         schema, calling = self._schema(asked), _calling(asked, self._conversations)
-        self._check_length(sum(message.characters for message in asked.messages), "messages")
+        messages, tools = _described(asked), asked.tools if calling else []
+        characters = sum(message.characters for message in asked.messages)
+        rendered = partial(self._conversations.text, messages, tools)
+        self._check_length(characters, rendered, "messages")
         with self._encoding, in_field("messages"):
-            tools = asked.tools if calling else []
-            prompt = Prompt(self._conversations.encode(_described(asked), tools))
+            prompt = Prompt(self._conversations.encode(messages, tools))
         top = asked.top_logprobs if asked.logprobs else None
         usual = (
             self.engine.context if top is None else self._limits.logprobs // asked.n // (top + 1)
@@ -113,7 +120,7 @@ class ServedModel:
     def _prompt(self, given: str | list[int], asked: Completion) -> Prompt:
         has_offsets = asked.echo and asked.logprobs is not None
         if isinstance(given, str):
-            self._check_length(len(given), "prompt")
+            self._check_length(len(given), lambda: given, "prompt")
             with self._encoding, in_field("prompt"):
                 offsets = self._tokenizer.offsets(given) if has_offsets else []
                 return Prompt(self._tokenizer.encode(given), given, offsets)
@@ -136,11 +143,29 @@ class ServedModel:
             raise ApiError(message, max(sizes, key=sizes.__getitem__), "schema_too_large")
         return asked.response_format.definition
 
-    def _check_length(self, characters: int, param: str) -> None:
-        """Refuses a text that cannot fit, without the time that its tokens would take."""
-        if characters > (context := self.engine.context) * self._vocabulary.longest:
+    def _check_length(self, characters: int, text: Callable[[], str], param: str) -> None:
+        """Refuses a text that cannot fit, without the time that all its tokens would take."""
+        is_over = characters > (context := self.engine.context) * self._vocabulary.longest
+        if not is_over and characters > max(context, _PIECE_CHARACTERS):
+            with in_field(param):
+                is_over = self._overflows(text)
+        if is_over:
             message = f"{characters} characters are more than the context of {context} tokens holds"
             raise ApiError(message, param, _TOO_LONG)
+
+    def _overflows(self, text: Callable[[], str]) -> bool:
+        """Counts a piece at a time, and only until the context is full. Other requests may encode
+        between two pieces. A piece counts for less than its tokens, since a cut makes some.
+        """
+        with self._encoding:
+            whole, least = text(), 0
+        for start in range(0, len(whole) - _PIECE_CHARACTERS, _PIECE_CHARACTERS):
+            with self._encoding:
+                count = len(self._tokenizer.encode(whole[start : start + _PIECE_CHARACTERS]))
+            least += max(count - self._vocabulary.longest - _ADDED_TOKENS, count // 2)
+            if least > self.engine.context:
+                return True
+        return False
 
     def _new_tokens(self, prompt: Prompt, wanted: int | None, usual: int, param: str) -> int:
         """`wanted`, or else as many of `usual` as fit."""

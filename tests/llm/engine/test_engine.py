@@ -12,11 +12,12 @@ import transformers
 
 import meshloom as ml
 from meshloom.inspection.report import describe
-from meshloom.llm.engine.requests import Request
+from meshloom.llm.engine.requests import Request, Statistics
 from meshloom.llm.sampling import Sampling
 from meshloom.llm.step_inputs import ending_at
 from meshloom.runtime.execute.loop import STEPS_AHEAD
 from meshloom.runtime.execute.plan import Plan
+from meshloom.runtime.weights.checkpoint import ArrayWeights
 
 pytestmark = pytest.mark.xdist_group("engine")
 
@@ -167,6 +168,23 @@ def test_a_shared_prefix_is_computed_once(engine):
     (second,) = run(engine, Request(TOKENS[:40] + tokens_of(first)[:24], 6))
     assert (second[0].cached_tokens, tokens_of(second)) == (48, tokens_of(first)[24:])
     assert run(engine, Request([1, *TOKENS[1:40]], 1))[0][0].cached_tokens == 0
+
+
+def test_loading_weights_or_states_empties_the_prefix_cache(model, engine):
+    def cached_tokens():
+        return run(engine, Request(TOKENS[:40], 1))[0][0].cached_tokens
+
+    assert (cached_tokens(), cached_tokens()) == (0, 32)
+    model.step.session.reload_weights(ArrayWeights({}), [])
+    assert (cached_tokens(), cached_tokens()) == (0, 32)
+    model.step.session.load_states(ArrayWeights({}))
+    assert cached_tokens() == 0
+
+
+def test_warming_up_runs_the_step_and_leaves_no_trace(model, engine):
+    runs = model.step.session.runs
+    engine.warm_up()
+    assert model.step.session.runs > runs and engine.statistics == Statistics(pages=PAGES)
 
 
 def test_a_long_prompt_holds_up_neither_a_running_request_nor_a_short_one(engine, monkeypatch):

@@ -9,10 +9,11 @@ from json import dumps
 import numpy as np
 import openai
 import pytest
-from tiny_server import SLOTS, answer_on, serving, wait_until
+from tiny_server import CONTEXT, SLOTS, answer_on, serving, wait_until
 
 from meshloom.core.errors import ExecutionError
 from meshloom.llm.engine.jobs import Job
+from meshloom.llm.server import served_model
 from meshloom.llm.server.access import Access, Address
 from meshloom.llm.server.errors import ApiError
 from meshloom.llm.server.served_model import ServedModel
@@ -98,6 +99,37 @@ def test_a_connection_that_sends_no_whole_request_is_closed(generator):
         for connection in silent, halting, later:
             with connection:
                 assert connection.recv(1) == b""
+
+
+def test_connections_beyond_the_limit_are_refused_until_one_closes(generator):
+    with serving(generator, queue=0, spare_connections=1) as server:
+        held = [server.send("/health") for _ in range(SLOTS + 1)]
+        assert all(connection.getresponse().read() == b'{"status":"ok"}' for connection in held)
+        with socket.create_connection(("127.0.0.1", server.port), 60) as extra:
+            answer = b"".join(iter(lambda: extra.recv(1000), b""))
+        assert answer.startswith(b"HTTP/1.1 503") and b"too_many_connections" in answer
+        for connection in held:
+            connection.sock.shutdown(socket.SHUT_WR)
+            assert connection.sock.recv(1) == b""
+            connection.close()
+        assert server.complete().choices
+
+
+def test_an_overlong_prompt_is_refused_without_encoding_all_of_it(generator, monkeypatch):
+    monkeypatch.setattr(served_model, "_PIECE_CHARACTERS", 400)
+    encode, sizes = generator.tokenizer.encode, []
+    with serving(generator) as server:
+        monkeypatch.setattr(
+            generator.tokenizer, "encode", lambda x: sizes.append(len(x)) or encode(x)
+        )
+        for ask in server.complete, server.chat:
+            sizes.clear()
+            with pytest.raises(openai.BadRequestError, match="more than the context"):
+                ask("a" * 5 * CONTEXT)
+            assert sizes == [400] * 3
+        # The pieces cut these tokens apart, and yet the prompt fits.
+        fitting = server.complete("</call>" * (CONTEXT - 1), max_tokens=1)
+        assert fitting.usage.total_tokens == CONTEXT
 
 
 def test_the_default_length_of_a_chat_keeps_to_the_limit_on_logprobs(generator):
