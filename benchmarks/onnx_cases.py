@@ -129,7 +129,7 @@ def _reasons(message: str) -> Iterator[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only cases whose names match")
-    parser.add_argument("--target", default="cpu", choices=["cpu", "interpret", "cuda"])
+    parser.add_argument("--target", default="cpu", choices=["cpu", "numpy", "interpret", "cuda"])
     parser.add_argument("--mesh", type=ml.Mesh.parse, help="shard each case's first input over it")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only each Nth case")
     flags = parser.parse_args()

@@ -254,7 +254,7 @@ def main(arguments: list[str] | None = None) -> int:
         help="leave an operator whose first so many samples are refused; 0 never does (default: 2)",
     )
     parser.add_argument("--gradients", action="store_true", help="check gradients, in f64")
-    parser.add_argument("--target", default="cpu", choices=["cpu", "interpret", "cuda"])
+    parser.add_argument("--target", default="cpu", choices=["cpu", "numpy", "interpret", "cuda"])
     parser.add_argument("--workers", type=int, default=1, help="shard each input over so many")
     parser.add_argument(
         "--record",

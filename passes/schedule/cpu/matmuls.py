@@ -5,20 +5,16 @@ bits of a row do not depend on the other rows, on the tiles or on the threads.
 """
 
 import math
-from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from types import MappingProxyType
-from typing import NamedTuple
 
-from meshloom.core.bounds import Axis, Ranges, is_nonnegative, is_within, typical, upper_bound
+from meshloom.core.bounds import Axis, Ranges, is_nonnegative, typical, upper_bound
 from meshloom.core.cpus import Cpu
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Call, Size, atoms, ceildiv, leaves, minimum, product
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import (
-    Apply,
     Buffer,
     Load,
     Reduce,
@@ -26,31 +22,36 @@ from meshloom.dialects.tir.terms import (
     loads,
     reductions,
     replace_terms,
-    sizes_in,
     unwidened,
 )
 from meshloom.passes.analysis.cost import bytes_moved, flops
 from meshloom.passes.analysis.reindex import capped
 from meshloom.passes.analysis.structure import (
-    Matmul,
     has_at_most,
     matmuls,
     most_points,
     row_mask,
-    used_by,
 )
 from meshloom.passes.schedule.cpu.accesses import (
     even_tile,
     is_contiguous,
     is_windowed,
-    merge_while,
-    strides,
 )
 from meshloom.passes.schedule.cpu.integer_dots import (
     Rounded,
     launch_rounding,
     packed_weight,
     sum_in_integers,
+)
+from meshloom.passes.schedule.cpu.matmul_sides import (
+    USUAL_ROWS,
+    Sides,
+    depth_axes,
+    is_packed,
+    is_panel,
+    is_read_in_place,
+    merged_sides,
+    relative_cost,
 )
 from meshloom.passes.schedule.cpu.rows import launch_rows, reduce_all
 from meshloom.passes.schedule.cpu.staging import launch_with_padding, staged, without_repeats
@@ -71,120 +72,18 @@ _SOME_ROWS = 128
 
 _GEMV_PANELS = (2, 4, 1)
 _INTEGER_TILES = ((132, 2), (72, 2), (48, 4))
-_GEMM_TILES = ((264, 2), (132, 8), (132, 4), (264, 4), (528, 1))
+_GEMM_TILES = ((USUAL_ROWS, 2), (132, 8), (132, 4), (264, 4), (528, 1))
 """The rows and the panels of one program. The default is first, or second for a large matmul."""
 
 _MANY_PROGRAMS = 24
 """With fewer programs than these, some threads would wait for the last."""
-
-_COPY, _GATHER, _MASKED_GATHER = 16, 64, 160
-"""What staging or transposing one element costs, in multiplications of one lane."""
-
-_NEAR = 32
-"""Rows whose elements are at most this far apart are read where they are."""
-
-
-class _Sides(NamedTuple):
-    """A nest whose matmuls have their columns along the lanes, and their rows broadcast.
-
-    Of each side's axes, the last one is tiled, and a program takes one value of the others.
-    `rounded` has the staged operands that are also held as integers.
-    """
-
-    nest: Block
-    rows: Ranges
-    columns: Ranges
-    rounded: Mapping[Buffer, Rounded] = MappingProxyType({})
-
-    def operands(self) -> list[tuple[Reduce, Term, Term]]:
-        """Each matmul, with its factor of the rows and its factor of the columns."""
-        found = []
-        for term in reductions(self.nest.value):
-            if Matmul.match(term, self.nest.spatial) and isinstance(term.body, Apply):
-                left, right = term.body.args
-                is_swapped = bool(used_by(left, self.columns))
-                found.append((term, right, left) if is_swapped else (term, left, right))
-        return found
-
-
-def _depth(term: Reduce) -> Ranges:
-    """The first axis goes innermost, since a convolution has more channels than taps."""
-    return (*term.axes[1:], term.axes[0])
-
-
-def _merged(nest: Block, rows: Ranges, columns: Ranges, lanes: int) -> _Sides:
-    """Each side as one long axis, as far as that keeps contiguous what is contiguous."""
-
-    def rights(nest: Block) -> list[Term]:
-        return [right for *_, right in _Sides(nest, rows, columns).operands()]
-
-    def keeps_columns(merged: Block, axis: Axis) -> bool:
-        was = all(is_contiguous(right, columns[-1], lanes) for right in rights(nest))
-        return not was or all(is_contiguous(right, axis, lanes) for right in rights(merged))
-
-    def keeps_target(merged: Block, axis: Axis) -> bool:
-        was = strides([nest.target], rows[-1], lanes) == {1}
-        return not was or strides([merged.target], axis, lanes) == {1}
-
-    def suits_lanes(axis: Axis) -> bool:
-        is_long = not has_at_most((axis,), lanes // 2)
-        return is_long and all(is_contiguous(right, axis, lanes) for right in rights(nest))
-
-    if not suits_lanes(columns[-1]):
-        columns = tuple(sorted(columns, key=suits_lanes))
-    nest, columns = merge_while(nest, columns, keeps_columns)
-    nest, rows = merge_while(nest, rows, keeps_target)
-    (term, *_), *_ = _Sides(nest, rows, columns).operands()
-    count, deep = (most_points(axes) or 0 for axes in (rows[-1:], term.axes))
-    if 0 < count <= _SOME_ROWS and _GATHER * count <= _COPY * deep:
-        # Storing each result by itself costs less than fetching the panels for so few rows.
-        nest, rows = merge_while(nest, rows, lambda *_: True)
-    return _Sides(nest, rows, columns)
-
-
-def _is_direct(left: Term, ranges: Ranges, depth: Axis) -> bool:
-    """Whether the rows can be broadcast from where they lie."""
-    if not isinstance(left, Load) or left.operands or left.dtype.is_narrow:
-        return False
-    pairs = zip(left.index, left.buffer.shape, strict=True)
-    inside = all(not isinstance(at, Term) and is_within(at, n, ranges) for at, n in pairs)
-    return inside and all(isinstance(n, int) and abs(n) <= _NEAR for n in strides([left], depth, 1))
-
-
-def _is_packed(term: Term, cpu: Cpu) -> bool:
-    """Whether it reads a weight that `pack-weights` has laid out for the lanes."""
-    lanes = (atom for read in loads(term) for at in sizes_in(read.index[-1:]) for atom in atoms(at))
-    return any(isinstance(a, Call) and (a.function, a.right) == ("mod", cpu.panel) for a in lanes)
-
-
-def _cost(sides: _Sides, cpu: Cpu) -> float:
-    """The time of one multiplication, where that of a perfect matmul is 1."""
-    (term, left, right), *_ = sides.operands()
-    column, depth = sides.columns[-1], _depth(term)
-    rows = max(typical(sides.rows[-1].extent), 1) if sides.rows else 1
-    columns, deep = (max(typical(product(a.extent for a in x)), 1) for x in ((column,), depth))
-    cost = -(columns // -cpu.panel) * cpu.panel / columns * max(cpu.rows / rows, 1)
-    if not _is_direct(left, sides.nest.spatial + depth, depth[-1]):
-        cost += _COPY / columns
-    if is_windowed(right, sides.columns, depth):
-        cost += _MASKED_GATHER / min(rows, _GEMM_TILES[0][0])
-    elif not is_contiguous(right, column, cpu.lanes):
-        is_transposed = is_contiguous(right, depth[-1], cpu.lanes)
-        cost += (_COPY if is_transposed else _GATHER) / min(rows, _GEMM_TILES[0][0])
-    elif not _is_panel(right, depth[-1], cpu):
-        cost += _COPY / min(rows, _GEMM_TILES[0][0])
-    if _is_packed(left, cpu) and not _is_packed(right, cpu):
-        return math.inf
-    if strides([sides.nest.target], column, cpu.lanes) != {1}:
-        cost += _COPY / deep
-    return cost
 
 
 def launch_matmuls(out: Launches, nest: Block) -> None:
     cpu, nest = out.target.cpu, replace(nest, spatial=nest.in_memory_order)
     match = matmuls(nest)[0]
     pairs = ((match.rows, match.columns), (match.columns, match.rows))
-    options = [_merged(nest, rows, columns, cpu.lanes) for rows, columns in pairs if columns]
+    options = [merged_sides(nest, rows, columns, cpu.lanes) for rows, columns in pairs if columns]
     windowed = {
         m.right: m.term.axes for m in matmuls(nest) if is_windowed(m.right, m.columns, m.term.axes)
     }
@@ -192,14 +91,14 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
         # Too few filters share an input to fill the lanes, so those run along the input.
         launch_with_padding(out, nest, windowed)
         return
-    if not match.rows and not any(_is_packed(m.right, cpu) for m in matmuls(nest)):
+    if not match.rows and not any(is_packed(m.right, cpu) for m in matmuls(nest)):
         # With one row, nothing would repay the copy into panels.
         launch_rows(out, without_repeats(out, nest))
         return
-    best = min(options, key=partial(_cost, cpu=cpu))
+    best = min(options, key=partial(relative_cost, cpu=cpu))
     rows, columns = pairs[options.index(best)]
-    ready = _after_staging(out, _Sides(nest, rows, columns))
-    sides = _merged(ready.nest, rows, columns, cpu.lanes)._replace(rounded=ready.rounded)
+    ready = _after_staging(out, Sides(nest, rows, columns))
+    sides = merged_sides(ready.nest, rows, columns, cpu.lanes)._replace(rounded=ready.rounded)
     count = sides.rows[-1].extent if sides.rows else 1
     if (most := upper_bound(count)) is not None:
         _launch(out, sides, most, ())
@@ -227,22 +126,22 @@ def _few_rows(count: Size, cpu: Cpu) -> list[tuple[int, Conditions]]:
     ]
 
 
-def _is_gathered_often(right: Term, sides: _Sides, depth: Ranges, out: Launches) -> bool:
+def _is_gathered_often(right: Term, sides: Sides, depth: Ranges, out: Launches) -> bool:
     """Whether each of several tiles of rows would fetch the panels an element at a time."""
     cpu, axes = out.target.cpu, (*sides.columns, depth[-1])
-    if _is_packed(right, cpu) or any(read.operands for read in loads(right)):
+    if is_packed(right, cpu) or any(read.operands for read in loads(right)):
         return False
     is_gathered = not any(is_contiguous(right, axis, cpu.lanes) for axis in axes)
-    is_tall = typical(product(axis.extent for axis in sides.rows)) > _GEMM_TILES[0][0]
+    is_tall = typical(product(axis.extent for axis in sides.rows)) > USUAL_ROWS
     return is_gathered and is_tall and not is_windowed(right, sides.columns, depth)
 
 
-def _after_staging(out: Launches, sides: _Sides) -> _Sides:
+def _after_staging(out: Launches, sides: Sides) -> Sides:
     """Every tile of columns would compute the rows again, so they get a launch of their own."""
     nest, held, rounded = sides.nest, dict[Term, Term](), dict[Buffer, Rounded]()
     for term, left, right in sides.operands():
-        depth = _depth(term)
-        if left not in held and not _is_direct(left, nest.spatial + depth, depth[-1]):
+        depth = depth_axes(term)
+        if left not in held and not is_read_in_place(left, nest.spatial + depth, depth[-1]):
             held[left] = element = staged(out, left, nest.spatial, depth, depth_last=True)
             is_whole = element.index[-1] == depth[-1].var
             if is_whole and unwidened(left).dtype.is_narrow and packed_weight(term, right):
@@ -259,7 +158,7 @@ def _is_few(most_rows: int | None) -> bool:
     return most_rows is not None and most_rows <= _FEW_ROWS
 
 
-def _gemm_tiles(sides: _Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
+def _gemm_tiles(sides: Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
     """Fewer rows stay in the second cache for more panels, but panels are then widened oftener."""
     usual, (rows, panels), *others = _GEMM_TILES
     length, width = (typical(side[-1].extent) for side in (sides.rows, sides.columns))
@@ -269,7 +168,7 @@ def _gemm_tiles(sides: _Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
     return ((rows, panels), usual, *others) if is_large and is_wide else _GEMM_TILES
 
 
-def _tilings(sides: _Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
+def _tilings(sides: Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
     is_few = _is_few(most_rows)
     padded = ceildiv(sides.columns[-1].extent, cpu.panel) * cpu.panel
     ahead = _DEPTH * cpu.panel * 4 if (most_rows or math.inf) <= _SOME_ROWS else 0
@@ -286,7 +185,7 @@ def _tilings(sides: _Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
     return found
 
 
-def _launch(out: Launches, sides: _Sides, most_rows: int | None, conditions: Conditions) -> None:
+def _launch(out: Launches, sides: Sides, most_rows: int | None, conditions: Conditions) -> None:
     cpu, tiler, nest, column = out.target.cpu, out.tiler, sides.nest, sides.columns[-1]
     tiling = out.choose(_tilings(sides, cpu, most_rows), conditions)
     cost = bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)
@@ -308,10 +207,10 @@ def _launch(out: Launches, sides: _Sides, most_rows: int | None, conditions: Con
 
 
 def _sum(
-    tiler: Tiler, sides: _Sides, term: Reduce, left: Term, right: Term, cpu: Cpu, is_few: bool
+    tiler: Tiler, sides: Sides, term: Reduce, left: Term, right: Term, cpu: Cpu, is_few: bool
 ) -> None:
-    depth, column = _depth(term), sides.columns[-1]
-    is_direct = (is_few or _is_panel(right, depth[-1], cpu)) and is_contiguous(
+    depth, column = depth_axes(term), sides.columns[-1]
+    is_direct = (is_few or is_panel(right, depth[-1], cpu)) and is_contiguous(
         right, column, cpu.lanes
     )
     stage = None if is_direct else partial(_stage_panels, tiler, column=column, cpu=cpu)
@@ -338,12 +237,6 @@ def _clamped(left: Load, depth: Axis) -> Load:
         return minimum(entry, length - 1) if is_merged and is_nonnegative(length - 1) else entry
 
     return left.buffer[tuple(map(clamp, left.index, left.buffer.shape))]
-
-
-def _is_panel(right: Term, depth: Axis, cpu: Cpu) -> bool:
-    """Whether it already lies as `_stage_panels` would lay it."""
-    steps = strides(loads(right), depth, 1)
-    return isinstance(right, Load) and all(isinstance(n, int) and n <= cpu.panel for n in steps)
 
 
 def _stage_panels(tiler: Tiler, right: Term, column: Axis, cpu: Cpu) -> None:
