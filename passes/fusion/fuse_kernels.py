@@ -27,6 +27,7 @@ from meshloom.dialects.relax.marks import keep_mark
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, editing_kernels, rewrite_graphs
+from meshloom.dialects.stages import MICROBATCHES
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.buffers.load_steps import load_step
 from meshloom.passes.fusion.lifetimes import would_hold_longer
@@ -70,6 +71,16 @@ def _takes_little(op: CallTIROp) -> bool:
     """Whether an intermediate that it reads is far larger than its result, as a table is."""
     sizes = [typical(spec_of(x).nbytes) for x in op.inputs if isinstance(x.owner, Operation)]
     return max(sizes, default=0) > 4 * typical(spec_of(op.outputs[0]).nbytes)
+
+
+def _pinned(module: ModuleOp) -> set[SSAValue]:
+    """The states whose readers stay where they are. One that reads across rows would keep a
+    pipeline's microbatches from updating their own, if it joined the update.
+    """
+    if MICROBATCHES not in module.attributes or TRAINING in module.attributes:
+        return set()
+    ops = (op for function in graph_functions(module) for op in function.body.block.ops)
+    return {value for op in ops for value in op.operands if is_overwritten(value)}
 
 
 @dataclass
@@ -246,10 +257,11 @@ class FuseKernels(ModulePass):
             rewrite_graphs(op, FuseSteps(kernels))
             reach = _TRAINING_REACH if TRAINING in op.attributes else None
             rates = nominal_rates(self.arch)
-            rewrite_graphs(op, PullProducers(kernels, weights, self.rolling, rates, reach))
+            pull = PullProducers(kernels, weights, self.rolling, rates, reach, stale=_pinned(op))
+            rewrite_graphs(op, pull)
             for function in functions:
                 fuse_streams(function, kernels)
                 fuse_loop_readers(function, kernels)
             # `recompute` could make an extra output again only together with its matmul.
             if TRAINING not in op.attributes:
-                rewrite_graphs(op, FuseMultiOutput(kernels, weights))
+                rewrite_graphs(op, FuseMultiOutput(kernels, weights, stale=_pinned(op)))

@@ -23,6 +23,7 @@ from meshloom.passes.fusion.stencils import chain, recomputed, with_stages
 
 MAX_TERMS = 256
 MAX_CHEAP_TERMS = 24
+MAX_REPEATED_TERMS = 96
 MAX_DIVISIONS = 12
 MAX_QUERIES_COMPUTING_KEYS = 128
 
@@ -151,6 +152,10 @@ def merge(
     both = replace(both, outputs=tuple(outputs), scratch=(*both.scratch, between))
     if not consumer.is_flat:
         return _into_loops(both, between)
+    # Twice the work is within the cost model's doubt, and is sure to count if it is this long.
+    uses = sum(read.buffer is between for block in both.blocks for read in block.reads)
+    if uses > 1 and _size(producer) > MAX_REPEATED_TERMS:
+        return None
     if rolling and chain(both) and _is_manageable(staged := with_stages(both)):
         return round_once(staged)
     merged = inline_pointwise(both)

@@ -449,4 +449,4 @@ def test_core_aten_is_covered_but_for_what_the_docs_list():
     }
     # Sizes are read from the trace, and `resize_` is traced as `resize`.
     left = {name for name in left - {"resize_"} if "backward" not in name and "sym_" not in name}
-    assert left == {"_fft_c2r", "_fft_r2c", "nonzero", "rand", "randn", "randperm"}
+    assert left == {"_fft_c2r", "_fft_r2c", "nonzero", "randperm"}

@@ -59,8 +59,8 @@ def test_scatters_scans_remainders_and_bytes():
     x, ids = g.input("x", N, 24), g.input("ids", N, 1, dtype=DType.I64, values=[[1]] * 5)
     small = g.input("small", N, 24, dtype=DType.U8, values=np.ones((5, 24)))
     results = g.scatter_sum(x, ids, x, axis=0), g.cummax(small, axis=1), g.fmod(x, g.atan(x))
-    # The scatter and the scan each start their results in a launch of its own.
-    assert len(compiled(g, *results)) == len(results) + 2
+    # The scatter also sorts its places, which takes ten launches.
+    assert len(compiled(g, *results)) == len(results) + 10
 
 
 def test_convolution():

@@ -11,6 +11,7 @@ from torch import nn
 import meshloom as ml
 from meshloom.dialects.text.module import parse
 from meshloom.runtime import Session, register_backend
+from meshloom.runtime.collectives import BACKENDS
 from meshloom.runtime.collectives.local import LocalBackend
 
 TP2, TP4 = ml.Mesh(tp=2), ml.Mesh(tp=4)
@@ -37,7 +38,7 @@ def test_a_convolution_sends_one_position_each_way(target):
     assert (report.placements["x"], report.placements["w"]) == ("S[2]", "R")
 
 
-def test_one_program_sends_exactly_the_halo_at_every_length(tmp_path):
+def test_one_program_sends_exactly_the_halo_at_every_length(tmp_path, monkeypatch):
     """Down to shards that are narrower than the halo, or empty."""
     sends = []
 
@@ -46,6 +47,7 @@ def test_one_program_sends_exactly_the_halo_at_every_length(tmp_path):
             sends.append(exchange.sources[0].nbytes)
             super().send(exchange)
 
+    monkeypatch.setattr(BACKENDS, "_entries", dict(BACKENDS._entries))
     register_backend("counting", Counting)
     g = Graph()
     module = g.module(convolved(g, N, taps=7))
