@@ -77,7 +77,10 @@ def test_a_bad_batch_leaves_the_run_as_if_it_had_not_come(tmp_path):
             assert_same_bits(trainer.state_dict(), clean.state_dict())
 
 
-def test_ctrl_c_lets_the_step_finish_unless_it_is_repeated(monkeypatch, tmp_path):
+def test_ctrl_c_lets_the_step_finish_unless_it_is_repeated(monkeypatch, tmp_path, request):
+    # A background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, (batch,) = mlp(), batches(1)
     with ml.compile_training(model, batch, optimizer=adamw(model), target="numpy") as trainer:
         ask, presses = trainer.session._ask, 1

@@ -106,7 +106,9 @@ class _Probe:
             start.refuse_iterators()
             results = write_back(buffers_of(self.model), call(*args, **kwargs))
             found = {f"result {n}": leaf for n, leaf in enumerate(pytree.tree_leaves(results))}
-            return found | {f"buffer {b.path}": b.tensor for b in written} | start.changes()
+            found |= {f"buffer {b.path}": b.tensor for b in written}
+            # If a call changes nothing, another thread or the collector made any change seen here.
+            return found | start.changes() if self.effects.changes_state else found
 
         try:
             first = pytree.tree_map_only(Tensor, torch.clone, outcome(torch.clone))

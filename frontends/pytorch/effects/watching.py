@@ -74,6 +74,9 @@ class Effects:
     changes: dict[str, object] = field(default_factory=dict)
     """The new values of the model's Python state, as `Reachable.changes` gives them."""
 
+    changes_state: bool = False
+    """Whether `changes` holds more than what was read from outside, such as the time."""
+
     written: set[str] = field(default_factory=set)
     """The buffers that were updated."""
 
@@ -106,7 +109,8 @@ class Effects:
                 )
             results = write_back(buffers, results)
             self.written = {each.path for each in buffers if each.is_written}
-            self.changes = state.changes() | dict.fromkeys(readings.changing, "read")
+            self.changes_state = bool(changes := state.changes())
+            self.changes = changes | dict.fromkeys(readings.changing, "read")
             # A container among the results may be one of those that are about to be restored.
             return pytree.tree_map(lambda leaf: leaf, results) if self.changes else results
         finally:

@@ -12,6 +12,7 @@ import random
 import time
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -291,6 +292,14 @@ def test_a_result_that_depends_on_the_clock_is_refused(now):
     model = module(f"return x + {now}", **{name: held[name] for name in held if name in now})
     with pytest.raises(ModelError, match="the time"):
         import_torch(model, X)
+
+
+def test_a_change_from_elsewhere_is_not_blamed_on_a_model_that_could_read_the_clock():
+    model = module("self.hook(); return x * 2", date=datetime.datetime, shared=[])
+    # It is out of the model's reach, and changes the list only while the model is traced again.
+    actions = iter([int, *[functools.partial(model.shared.append, 1)] * 3])
+    model.hook = mock.Mock(side_effect=lambda: next(actions)())
+    import_torch(model, X)
 
 
 def test_the_clock_and_entropy_are_found_however_they_are_imported():
