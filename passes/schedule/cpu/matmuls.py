@@ -165,7 +165,9 @@ def _gemm_tiles(sides: Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
     is_large = -(length // -rows) * -(width // -(panels * cpu.panel)) >= _MANY_PROGRAMS
     reads = (read for *_, right in sides.operands() for read in loads(right))
     is_wide = all(read.dtype is DType.F32 for read in reads)
-    return ((rows, panels), usual, *others) if is_large and is_wide else _GEMM_TILES
+    # A store that transposes would touch too many cache lines at once.
+    is_straight = strides([sides.nest.target], sides.columns[-1], cpu.lanes) == {1}
+    return ((rows, panels), usual, *others) if is_large and is_wide and is_straight else _GEMM_TILES
 
 
 def _tilings(sides: Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
