@@ -36,6 +36,7 @@ from meshloom.passes.schedule.cpu.accesses import (
     even_tile,
     is_contiguous,
     is_windowed,
+    strides,
 )
 from meshloom.passes.schedule.cpu.integer_dots import (
     Rounded,
