@@ -158,6 +158,14 @@ class Kernels:
         self._new[op] = kernel
         return op
 
+    def replace(
+        self, call: CallTIROp, kernel: Kernel, results: Sequence[Attribute] | None = None
+    ) -> None:
+        """Puts a call of another kernel in its place, with its name, operands and attributes."""
+        made = self.call(call.kernel_name, kernel, call.inputs, results)
+        made.location, made.attributes = call.location, call.attributes
+        Rewriter.replace_op(call, made)
+
     def call_locally(
         self,
         name: str,

@@ -9,7 +9,6 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
 
 from meshloom.core.sizes import leaves
 from meshloom.dialects.dist import expect_local_view
@@ -104,9 +103,7 @@ def _choose(function: func.FuncOp, kernels: Kernels) -> None:
     moves = {call: tuple(map(chosen.get, (*call.inputs, *call.outputs))) for call in calls}
     for call, dims in moves.items():
         if any(dim is not None for dim in dims):
-            made = kernels.call(call.kernel_name, _with_last(calls[call], dims), call.inputs)
-            made.location, made.attributes = call.location, call.attributes
-            Rewriter.replace_op(call, made)
+            kernels.replace(call, _with_last(calls[call], dims))
 
 
 @dataclass(frozen=True)

@@ -97,9 +97,7 @@ class _Packer:
         for call, kernel in old.items():
             new = _rewritten(kernel, tuple(map(packings.get, call.inputs)), exact[call])
             if new is not kernel:
-                made = self._kernels.call(call.kernel_name, new, call.inputs, call.result_types)
-                made.location, made.attributes = call.location, call.attributes
-                Rewriter.replace_op(call, made)
+                self._kernels.replace(call, new, call.result_types)
 
     def _is_rewritable(self, op: Operation) -> TypeGuard[CallTIROp]:
         return isinstance(op, CallTIROp) and self._kernels.is_tir(op)
