@@ -1,7 +1,8 @@
 """Compares each causal architecture of transformers with its own uncached logits.
 
 A small random model of each is saved, compiled for two workers, and given a prefill and several
-decode steps. Sizes are shrunk by the names that configs use for them. Nothing is set for one model.
+decode steps. With several slots, the cache is paged, and they decode in one batch.
+Sizes are shrunk by the names that configs use for them. Nothing is set for one model.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import re
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +34,9 @@ TOLERANCE = 2e-4
 """Of the greatest logit."""
 
 WORDS, CONTEXT = 96, 32
-_PREFILLS, _TOKENS = (5, 3), 12
+_PREFILLS, _DECODED = (5, 3), 4
+_LONG_CONTEXT, _LEAD = 64, 27
+"""With several slots, the first has so many more tokens: enough for three pages and a full ring."""
 _MOST_PARAMETERS = 20_000_000
 
 # The first pattern that matches a key gives its value.
@@ -149,31 +152,43 @@ def uncached(model: Any, tokens: Sequence[int]) -> Any:
         return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1].numpy()
 
 
-def check(model_type: str, workers: int = 2, target: Any = "cpu", **changes: Any) -> Outcome:
+def check(
+    model_type: str, workers: int = 2, target: Any = "cpu", slots: int = 1, **changes: Any
+) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         try:
             save(model := build(model_type, **changes), Path(folder))
         except Exception as error:
             return Outcome("unbuilt", str(error))
-        tokens = np.random.default_rng(0).integers(3, WORDS - 1, _TOKENS).tolist()
         options = {"mesh": ml.Mesh(tp=workers), "target": target, "precision": "f32"}
+        options |= {"slots": slots, "context": CONTEXT if slots == 1 else _LONG_CONTEXT}
         try:
-            with ml.compile_generator(folder, context=CONTEXT, sampling=False, **options) as ours:
+            with ml.compile_generator(folder, sampling=False, **options) as ours:
                 form = _form(ours.decoder)
-                # What an earlier sequence has left in the slot must not show.
-                ours.prefill(0, tokens[::-1][: _PREFILLS[0]])
-                ours.reset()
-                for count in (*_PREFILLS, *[1] * (_TOKENS - sum(_PREFILLS))):
-                    end = ours.lengths[0] + count
-                    got = ours.prefill(0, tokens[end - count : end])
-                    wanted = uncached(model, tokens[:end])
+                for tokens, got in _steps(ours, slots):
+                    wanted = uncached(model, tokens)
                     if not (gap := np.abs(got - wanted).max() / np.abs(wanted).max()) < TOLERANCE:
-                        return Outcome("wrong", f"off by {gap:.2g} after {end} tokens")
+                        return Outcome("wrong", f"off by {gap:.2g} after {len(tokens)} tokens")
         except ml.Error as error:
             return Outcome("crashed" if isinstance(error, InternalError) else "refused", str(error))
         except Exception as error:
             return Outcome("crashed", f"{type(error).__name__}: {error}")
     return Outcome("passed", form)
+
+
+def _steps(ours: Any, slots: int) -> Iterator[tuple[list[int], Any]]:
+    """A sequence's tokens so far with its logits, after each step."""
+    texts = np.random.default_rng(0).integers(3, WORDS - 1, (slots, _LONG_CONTEXT)).tolist()
+    # What an earlier sequence has left in the cache must not show.
+    ours.prefill(0, texts[0][-_PREFILLS[0] :])
+    ours.reset()
+    for slot, count in [*[(0, _LEAD)] * (slots > 1), *product(range(slots), _PREFILLS)]:
+        end = ours.lengths[slot] + count
+        yield texts[slot][:end], ours.prefill(slot, texts[slot][end - count : end])
+    for _ in range(_DECODED):
+        rows = {slot: texts[slot][: ours.lengths[slot] + 1] for slot in reversed(range(slots))}
+        logits = ours.decode({slot: tokens[-1] for slot, tokens in rows.items()})
+        yield from zip(rows.values(), logits, strict=True)
 
 
 def _form(decoder: Any) -> str:
@@ -200,6 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("only", nargs="*", default=["*"], help="globs of model types")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--slots", type=int, default=1)
     parser.add_argument("--record", type=Path, help="a JSON file to add the outcomes to")
     parser.add_argument("--resume", action="store_true", help="skip what has passed in the record")
     flags = parser.parse_args(argv)
@@ -211,7 +227,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         is_done = flags.resume and name in outcomes and outcomes[name].verdict == "passed"
         if not is_done and any(fnmatch.fnmatch(name, glob) for glob in flags.only):
-            outcomes[name] = outcome = check(name, flags.workers, flags.target)
+            outcomes[name] = outcome = check(name, flags.workers, flags.target, flags.slots)
             print(f"{name}: {outcome.verdict}: {outcome.message[:400]}", flush=True)
             if flags.record:
                 flags.record.write_text(json.dumps(outcomes, indent=0))

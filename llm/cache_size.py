@@ -17,7 +17,7 @@ _SHARE = 0.5
 
 
 def tokens_at_hand(model: Pretrained, options: CompileOptions, context: int, slots: int) -> int:
-    """On the fullest device, beside the rings and recurrent states of `slots` sequences.
+    """On the fullest device, beside what each of `slots` sequences holds outside the pages.
 
     It goes by the devices' whole memory, so that the same command finds its compilation again.
     """
@@ -26,12 +26,17 @@ def tokens_at_hand(model: Pretrained, options: CompileOptions, context: int, slo
     itemsize = (precision.dtype or model.dtype).itemsize
     weights = model.nbytes(1 if precision.weights else itemsize) / mesh.size
     per_token, per_slot = 0.0, outline.state_elements * DType.F32.itemsize / mesh.stage_count
+
+    def token_bytes(heads: int, width: int) -> float:
+        return math.ceil(heads / mesh.of_stage.size) * width * itemsize / mesh.stage_count
+
     for heads, width, window in outline.sequences:
-        each = math.ceil(heads / mesh.of_stage.size) * width * itemsize / mesh.stage_count
         if (held := outline.form.capacity(window, context)) < context:
-            per_slot += each * held
+            per_slot += token_bytes(heads, width) * held
         else:
-            per_token += each
+            per_token += token_bytes(heads, width)
+    for heads, length, width in outline.crossed:
+        per_slot += token_bytes(heads, width) * (length if outline.form.source else context)
     spare = (_worker_memory(options, mesh) - weights) * _SHARE - slots * per_slot
     return max(int(spare / per_token), 0) if per_token else slots * context
 

@@ -23,7 +23,7 @@ def import_config(
     precision = code.precision.changed(dtype=dtype)
     decoder = huggingface.import_decoder(model, context, dtype)
     progress("importing", 1, 1)
-    placed = place_step(model, decoder, options, chunk=context)
+    placed = place_step(model, decoder, options, context)
     code = replace(code, precision=precision)
     narrow_residual_stream(placed.module, model, code)
     return placed, code

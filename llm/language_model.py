@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from meshloom.frontends.imported import Imported
 
 SAVED_CONTEXT = 4096
+_WITHOUT_LIMIT = 1 << 17
 
 
 class LanguageModel:
@@ -62,15 +63,14 @@ class LanguageModel:
         """For when the prompts are not known yet."""
         return min(SAVED_CONTEXT, self._outline.max_tokens or SAVED_CONTEXT)
 
-    def longest_context(self, options: CompileOptions) -> int:
-        """The model's limit, as far as the memory at hand holds one sequence of it. That is only
-        for a model whose steps cost no more in a larger context.
-        """
-        limit, usual = self._outline.max_tokens, self.usual_context
-        if not limit or limit == usual or self._outline.form.reads_all or options.memory_limit:
-            return usual
-        room = tokens_at_hand(self.pretrained, options, limit, 1)
-        return limit if limit <= room else max(usual, 1 << room.bit_length() >> 1)
+    def longest_context(self, options: CompileOptions, slots: int | None = None) -> int:
+        """The model's limit, or the power of two for which the memory at hand has the pages."""
+        context, usual = self._outline.max_tokens or _WITHOUT_LIMIT, self.usual_context
+        while context > usual and not options.memory_limit:
+            if context <= tokens_at_hand(self.pretrained, options, context, slots or 1):
+                return context
+            context = 1 << (context - 1).bit_length() >> 1
+        return usual
 
     def context_for(self, prompt: Sequence[int], new_tokens: int, wanted: int | None = None) -> int:
         """`wanted`, or else a power of two with room for all the tokens, up to the model's limit.
@@ -94,7 +94,7 @@ class LanguageModel:
 
     def compile(self, step: StepOptions, options: CompileOptions) -> Generator:
         """For this machine, so the defaults follow its memory."""
-        context, slots = step.context or self.longest_context(options), step.slots or 1
+        context, slots = step.context or self.longest_context(options, step.slots), step.slots or 1
         step = replace(step, context=min(context, step.cache_tokens or context))
         if step.cache_tokens is None and slots > 1:
             room = tokens_at_hand(self.pretrained, options, context, slots)
@@ -141,17 +141,20 @@ class LanguageModel:
             pages=pages,
             page_size=PAGE_SIZE,
             samples_by_row=slots > 1 or pages > 0,
+            least_pages=form.least_pages(context) if pages else 0,
         )
 
     def _pages(self, context: int, slots: int, cache_tokens: int) -> int:
         """Zero if all layers have rings or states, or if the cache is one sequence's alone. That
-        needs no page table, and a GPU then writes it in the launch that attends.
+        needs no page table, unless it is to be read in part.
         """
         form, windows = self._outline.form, (window for *_, window in self._outline.sequences)
         pages = -(-cache_tokens // PAGE_SIZE)
-        is_alone = slots == 1 and (pages - 1) * PAGE_SIZE < context
+        is_alone = (
+            slots == 1 and (pages - 1) * PAGE_SIZE < context
+        )
         has_none = all(form.capacity(window, context) < context for window in windows)
-        return 0 if is_alone or has_none else pages
+        return 0 if has_none or (is_alone and not form.least_pages(context)) else pages
 
     def _import(
         self, context: int, dtype: DType, sampling: bool, slots: int, scoring: bool, pages: int
@@ -194,8 +197,8 @@ class StepCompilation(Compilation):
     def import_with(self, options: CompileOptions) -> Imported:
         from meshloom.llm.residual_stream import narrow_residual_stream
 
-        slots, chunk = self.decoder.slots, self.decoder.chunk or self.decoder.context
-        placed = place_step(self._pretrained.model, self._step, options, slots, chunk)
+        sizes = self.decoder.context, self.decoder.slots
+        placed = place_step(self._pretrained.model, self._step, options, *sizes)
         narrow_residual_stream(placed.module, self._pretrained.model, self.code)
         return placed
 

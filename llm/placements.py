@@ -11,6 +11,7 @@ from meshloom.core.mesh import Mesh
 from meshloom.driver.fitting import PREFILL_CHUNK
 from meshloom.driver.options import CompileOptions
 from meshloom.frontends import huggingface
+from meshloom.frontends.huggingface.form import PAGE_SIZE
 
 if TYPE_CHECKING:
     from meshloom.frontends.huggingface import CausalModel
@@ -33,11 +34,11 @@ def _is_automatic(options: CompileOptions) -> bool:
 
 
 def place_step(
-    model: CausalModel, step: Imported, options: CompileOptions, slots: int = 1, chunk: int = 1
+    model: CausalModel, step: Imported, options: CompileOptions, context: int, slots: int = 1
 ) -> Imported:
     """A copy of the model's step, with its placements and stages.
 
-    A memory limit counts the arena of a prompt's longest chunk, which has at most `chunk` tokens.
+    A memory limit counts the arena of a prompt's longest chunk, at the end of the `context`.
     """
     from meshloom.dialects.dist import LARGEST_SIZES
     from meshloom.driver.annotate import note_examples
@@ -49,10 +50,12 @@ def place_step(
     distribute(imported, replace(options, mesh=mesh, shard=shard, stages=options.stages or None))
     # Most steps decode, so that is what a plan must make fast.
     usual = {"tokens": (slots, 1), "past": (_USUAL_LENGTH,), "source": (0, _USUAL_LENGTH)}
-    usual["scored"] = (1,)
+    form = model.survey.form
+    usual |= {"scored": (1,), "pages": (slots, form.least_pages(context))}
     note_examples(imported.module, [usual.get(name, ()) for name in step.convention.inputs])
     if options.memory_limit is not None:
-        largest = usual | {"tokens": (1, min(chunk, PREFILL_CHUNK))}
+        chunk = min(form.chunk(context) or context, PREFILL_CHUNK)
+        largest = usual | {"tokens": (1, chunk), "pages": (1, -(context // -PAGE_SIZE))}
         shapes = [largest.get(name, ()) for name in step.convention.inputs]
         note_examples(imported.module, shapes, LARGEST_SIZES)
     return replace(imported, aliases=step.aliases)

@@ -56,6 +56,8 @@ class Outline:
     sequences: Sequence[tuple[int, int, int | None]]
     """The heads, the width and the window of each tensor that grows with the tokens."""
     state_elements: int
+    crossed: Sequence[tuple[int, int, int]]
+    """The heads, the length and the width of each tensor that cross-attention reads."""
     names: dict[str, str]
     aliases: dict[str, str]
     conversions: dict[str, Any]
@@ -69,7 +71,8 @@ class Outline:
         weights = names, aliases, conversions, unused, model.stored_shapes, model.transposed
         held = list(found.sequences.values()), sum(each.numel() for each in found.states.values())
         facts = found.vocabulary, model.max_tokens, model.generation, found.form
-        fields = *facts, *held, *weights
+        crossed = found.crossed.tensors.values() if found.crossed else ()
+        fields = *facts, *held, [(x.shape[1], x.shape[2], x.shape[3]) for x in crossed], *weights
         return Outline(*fields)
 
     def parts(self) -> dict[Part, Chunks]:

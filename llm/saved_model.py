@@ -33,7 +33,7 @@ class SavedModel:
         self._decoder, self.usual_context = decoder, decoder.context
         self.tokenizer, self.features = Tokenizer(tokenizer), None
 
-    def longest_context(self, options: CompileOptions) -> int:
+    def longest_context(self, options: CompileOptions, slots: int | None = None) -> int:
         return self._decoder.context
 
     def as_usual(self, step: StepOptions) -> StepOptions:

@@ -71,11 +71,15 @@ def _integers(values: object) -> Array:
 
 def _page_table(decoder: Decoder, rows: Sequence[Row]) -> Array:
     """Attention stops at a row's position, so what the table has beyond that is never used."""
-    width = decoder.pages_for(decoder.context)
+    width = whole = decoder.pages_for(decoder.context)
+    if decoder.least_pages:
+        ends = (len(r.pages or ()) or decoder.pages_for(r.start + len(r.tokens)) for r in rows)
+        # Each width has a plan of its own, so there are few.
+        width = min(max(1 << (max(ends) - 1).bit_length(), decoder.least_pages), whole)
     table = np.zeros((len(rows), width), np.int64)
     for entries, row in zip(table, rows, strict=True):
         if row.pages is None:
-            entries[:] = (row.slot * width + np.arange(width)) % decoder.pages
+            entries[:] = (row.slot * whole + np.arange(width)) % decoder.pages
         else:
             entries[: len(row.pages)] = row.pages
     return table

@@ -212,7 +212,7 @@ def run(flags: argparse.Namespace) -> None:
         context = max(model.context_for(p, wanted, flags.context) for p in sized)
         start = time.perf_counter()
         options = options_in(flags, flags.shard)
-        context = flags.context or max(context, model.longest_context(options))
+        context = flags.context or max(context, model.longest_context(options, slots))
         step = StepOptions(context, slots, sampling.temperature > 0, flags.logprobs)
         generator = model.compile(step, options)
     compile_seconds, record = time.perf_counter() - start, _Record(len(prompts))

@@ -37,15 +37,15 @@ class _Mask(Unknown):
     rule: Callable[..., Tensor]
     queries: Queries
     window: int | None
-    made: dict[int, Tensor] = field(default_factory=dict)
+    made: dict[str, Tensor] = field(default_factory=dict)
 
     def over(self, keys: Tensor, values: Tensor) -> Tensor:
-        """For a layer that holds these. Fewer than the context are a ring."""
+        """For a layer that holds these. A fixed number below the context are a ring."""
         self.queries.note_keys(keys, values, self.window)
-        count = keys.shape[2]
-        if count not in self.made:
-            self.made[count] = self._evaluate(count)
-        return self.made[count]
+        # A symbolic size has no hash.
+        if (name := str(count := keys.shape[2])) not in self.made:
+            self.made[name] = self._evaluate(count)
+        return self.made[name]
 
     def _evaluate(self, count: int) -> Tensor:
         positions, context = self.queries.positions, self.queries.context
@@ -54,7 +54,8 @@ class _Mask(Unknown):
         visible = places <= queries
         if self.window is not None and self.window < context:
             last = queries[..., -1:, :]
-            keys = places if count >= context else last - (last - places) % count
+            is_ring = isinstance(count, int) and count < context
+            keys = last - (last - places) % count if is_ring else places
             # No row is padded, so the rule is the same for all of them.
             visible = visible & self.rule(0, 0, queries, keys)
         return visible[None, None] if positions.dim() == 1 else visible[:, None]

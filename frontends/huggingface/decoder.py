@@ -1,5 +1,6 @@
 """One step of a causal model over its cache, which serves both prefill and decode."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain, product
@@ -49,6 +50,7 @@ def import_decoder(
     third input, `slots` [batch], has each row's slot. With `pages`, only rings and recurrent
     states are a slot's own. Other keys and values lie in so many pages, and a fourth input, `pages`
     [batch, pages of a context], is the page table: it has the page of each `PAGE_SIZE` positions.
+    If the model's `Form` has a `least_span`, the table may end once it has all those of the step.
 
     The model's `Form` may fix `batch` or `seq` at 1, and add two inputs: `past`, whose size is the
     number of earlier tokens, and `length` [batch], that of the prompt which the tokens belong to.
@@ -65,13 +67,13 @@ def import_decoder(
     rescales = form.rescales(context)
     # A trace whose example filled the cache would hold only for a full one.
     context = max(context, _LEAST_GROWING) if form.growing else context
-    is_batched = slots > 1 or pages > 0
+    is_batched, least_pages = slots > 1 or pages > 0, form.least_pages(context)
     batch, seq = "batch" if is_batched and not form.growing else 1, 1 if form.stepwise else "seq"
     shapes: dict[str, tuple[int | str, ...]] = {"tokens": (batch, seq), "positions": (seq,)}
     if is_batched:
         shapes |= {"positions": (batch, seq), "slots": (batch,)}
     if pages:
-        shapes["pages"] = (batch, -(-context // PAGE_SIZE))
+        shapes["pages"] = (batch, "span" if least_pages else -(-context // PAGE_SIZE))
     if form.growing:
         shapes["past"] = ("past",)
     if rescales:
@@ -80,8 +82,9 @@ def import_decoder(
         shapes["source"] = ("sources", *(form.source or ("source_seq",)))
     if scoring:
         shapes["scored"] = (1 if form.stepwise else "scored",)
+    sizes: dict[int | str, int] = defaultdict(lambda: 2, span=least_pages + 1)
     examples = {
-        name: torch.zeros([2 if isinstance(n, str) else n for n in shape], dtype=torch.int64)
+        name: torch.zeros([sizes[n] if isinstance(n, str) else n for n in shape], dtype=torch.int64)
         for name, shape in shapes.items()
     }
     if form.source:
@@ -118,12 +121,13 @@ def _slice_scored_tokens(function: func.FuncOp) -> None:
 
 def _check_sizes(function: func.FuncOp, model: CausalModel, context: int) -> None:
     """A model that the step could not always serve is refused now, and not at some later token."""
-    most = model.survey.form.chunk(context) or context
+    most, least_pages = model.survey.form.chunk(context), model.survey.form.least_pages(context)
     required = function.attributes.get(REQUIRES)
-    for seq, batch in product({1, most}, (1, 2)):
+    for seq, batch in product({1, most or context}, (1, 2)):
         for past in {0, context - seq}:
             sizes = {symbol("seq"): seq, symbol("batch"): batch, symbol("past"): past}
             sizes |= {symbol("sources"): int(not past), symbol("scored"): 1}
+            sizes[symbol("span")] = max(least_pages, -((past + seq) // -PAGE_SIZE))
             for size in required.data if isinstance(required, SizesAttr) else ():
                 if isinstance(value := substitute(size, sizes), int) and value < 0:
                     raise ModelError(
@@ -200,11 +204,15 @@ class _Cache(StepCache):
         state = self._buffer(name)
         stored = new if state.dtype == new.dtype else new.to(state.dtype)
         if self._paging is not None and name in self._paging.names:
-            held = self._paging.updated(state, stored)
+            held, is_ring = self._paging.updated(state, stored), False
         else:
-            held = self._updated_in_slots(state, stored)
+            held, is_ring = self._updated_in_slots(state, stored), state.shape[2] < self.context
+        if self.past is not None and is_ring:
+            # Later tokens stand in for those that have left the window, which the model hides.
+            places = torch.arange(self.past + new.shape[2], device=held.device) % state.shape[2]
+            held = held.index_select(2, places)
         # An indexer hides what lies beyond the end itself, and then chooses among a fixed number.
-        if self.past is not None and not is_index(name):
+        elif self.past is not None and not is_index(name):
             held = held.narrow(2, 0, self.past + new.shape[2])
         elif self._slots is not None and name.endswith(".values"):
             # Beside a longer row, a row weights what lies beyond its end by zero. That is not
@@ -265,6 +273,7 @@ class _Step(nn.Module):
         found, self._repeats = model.survey, model.survey.repeats
         self._owned, self._scans = found.owned, found.scans
         self._chunk = found.form.chunk(context) or context
+        self._least_pages = found.form.least_pages(context)
         for name, (heads, width, window) in found.sequences.items():
             rows, count = slots, found.form.capacity(window, context)
             if pages and count == context:
@@ -300,11 +309,12 @@ class _Step(nn.Module):
         if slots is not None:
             _require(batch == positions.shape[0], batch == slots.shape[0], batch >= 1)
         if pages is not None:
-            _require(batch == pages.shape[0])
+            _require(batch == pages.shape[0], pages.shape[1] >= self._least_pages)
         if (keep := None if scored is None else scored.shape[0]) is not None:
             _require(keep >= 1, keep <= count)
         if past is not None:
             _require(past.shape[0] + count <= self._context)
+            _require(pages is None or past.shape[0] + count <= pages.shape[1] * PAGE_SIZE)
         if length is not None:
             _require(batch == length.shape[0])
             length = torch.maximum(length, positions[..., -1] + 1)

@@ -33,8 +33,10 @@ class Form:
     source: tuple[int, ...] | None = None
     """The shape of what an encoder takes: that of a recording's features, or empty for tokens."""
 
-    reads_all: bool = False
-    """A step computes on the whole cache before it attends, so a larger context costs time."""
+    least_span: int | None = None
+    """A step computes on all the cache that it is given before it attends, as latent attention
+    does. So it is given only a span as long as its sequences need, of at least so many tokens.
+    """
 
     def chunk(self, context: int) -> int | None:
         """The most tokens that a step may have in a row, if fewer than the context."""
@@ -47,6 +49,11 @@ class Form:
         if window is None:
             return context
         return min(context, -(-(window + self._slack) // _TILE) * _TILE)
+
+    def least_pages(self, context: int) -> int:
+        """The narrowest page table of a step, or 0 if it always has a whole context's."""
+        is_shorter = self.least_span is not None and self.least_span < context
+        return (self.least_span or 0) // PAGE_SIZE if is_shorter else 0
 
     def rescales(self, context: int) -> bool:
         return self.rescaled_after is not None and context > self.rescaled_after

@@ -77,7 +77,8 @@ class CausalModel:
         computed = {n: value for n, value in module.named_buffers() if n not in found.names}
         _to_meta(module.eval(), found.names)
         generation = _generation(folder, module.generation_config)
-        surveyed = survey(module, _source(module, folder) if config.is_encoder_decoder else None)
+        source = _source(module, folder) if config.is_encoder_decoder else None
+        surveyed = survey(module, computed, source)
         return CausalModel(module, computed, found, surveyed, generation, precision)
 
     @property

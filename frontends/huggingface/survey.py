@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,9 +25,12 @@ from meshloom.frontends.huggingface.stand_ins import rotary
 from meshloom.frontends.huggingface.stand_ins.adapting import exportable
 from meshloom.frontends.huggingface.stand_ins.recurrent import OwnRecurrence
 from meshloom.frontends.huggingface.traces import Tracer
+from meshloom.frontends.huggingface.windows import windows_of
 
 _EARLIER, _SOURCE = 3, 7
 _FIRST_LENGTH, _ENDLESS = 1_000_003, 1 << 62
+# An indexer picks a fixed number of keys, so it needs to see that many.
+_LEAST_LATENT, _LEAST_INDEXED = 256, 4096
 
 
 class Sequence(NamedTuple):
@@ -64,18 +67,20 @@ class Survey:
         return self.sequences.get(name) or (self.states[name].shape, self.states[name].dtype)
 
 
-def survey(model: nn.Module, source: tuple[int, ...] | None = None) -> Survey:
+def survey(
+    model: nn.Module, computed: Mapping[str, Tensor], source: tuple[int, ...] | None = None
+) -> Survey:
     """Fixed shapes if the model's code goes through with them, and else keys that grow.
 
-    `source` is that of an encoder-decoder's `Form`.
+    `computed` are the values of its constant buffers, and `source` is that of its `Form`.
     """
     if source is None:
         with suppress(Exception):
             if "position_ids" in signature(model.forward).parameters:
                 _check_positions(model)
-            return _survey(model, past=None)
+            return _survey(model, computed, past=None)
     try:
-        return _survey(model, _EARLIER, source)
+        return _survey(model, computed, _EARLIER, source)
     except Exception as error:
         raise ModelError(f"{type(model).__name__} is not supported: {_cause(error)}") from error
 
@@ -111,7 +116,12 @@ def _cause(error: Exception) -> str:
     return f"its code fails on a step of text: {summary(error)}"
 
 
-def _survey(model: nn.Module, past: int | None, source: tuple[int, ...] | None = None) -> Survey:
+def _survey(
+    model: nn.Module,
+    computed: Mapping[str, Tensor],
+    past: int | None,
+    source: tuple[int, ...] | None = None,
+) -> Survey:
     try:
         cache = _run(model, found := Survey(Form(source=source)), past, tokens=2)
     except OwnRecurrence:
@@ -126,12 +136,16 @@ def _survey(model: nn.Module, past: int | None, source: tuple[int, ...] | None =
                 raise ModelError("it attends by code of its own")
             widest = None if None in windows else max(filter(None, windows))
             found.sequences[name] = found.sequences[name]._replace(window=widest)
+    else:
+        for name, window in windows_of(model, cache.tracer.traces, cache.masks, computed):
+            found.sequences[name] = found.sequences[name]._replace(window=window)
     narrowest = min(filter(None, (each.window for each in found.sequences.values())), default=None)
     # An indexer's choice among the keys has sizes that are only simple for one token.
-    stepwise = not found.scans or any(map(is_index, found.sequences))
-    reads_all = cache.reads_all or any(map(is_index, found.sequences))
+    is_indexed = any(map(is_index, found.sequences))
+    stepwise = not found.scans or is_indexed
+    least_span = _LEAST_INDEXED if is_indexed else _LEAST_LATENT if cache.reads_all else None
     rescaling = rotary.rescaling(model)
-    found.form = Form(past is not None, stepwise, narrowest, *rescaling, source, reads_all)
+    found.form = Form(past is not None, stepwise, narrowest, *rescaling, source, least_span)
     owners = Counter(name for trace in cache.tracer.traces for name in trace.owned)
     for trace in cache.tracer.traces:
         trace.is_closed &= all(owners[name] == 1 for name in trace.owned)
@@ -154,6 +168,7 @@ class _Recorder(StepCache):
         self.tracer = Tracer()
         self.lengths: dict[str, int] = {}
         self.windows: dict[int, set[int | None]] = {}
+        self.masks: dict[Tensor, int] = {}
         self._given, self.reads_all = set[Tensor](), False
 
     def append(self, name: str, new: Tensor) -> Tensor:
@@ -186,7 +201,7 @@ class _Recorder(StepCache):
 def _run(model: nn.Module, found: Survey, past: int | None, tokens: int) -> _Recorder:
     ids = torch.zeros((1, tokens), dtype=torch.int64, device="meta")
     cache = _Recorder(found, ids[0], past)
-    with _without_values(model), _noting_masks() as masks, cache.tracer.watching(model):
+    with _without_values(model), _noting_masks(cache.masks) as masks, cache.tracer.watching(model):
         if (shape := found.form.source) is not None:
             source = torch.empty(1, *shape, device="meta") if shape else ids.new_zeros(1, _SOURCE)
             found.crossed = crossed_with(model, source)
@@ -214,13 +229,18 @@ def _without_values(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _noting_masks() -> Iterator[list[bool]]:
-    """For each mask that the model asks transformers for, whether it is causal."""
+def _noting_masks(windows: dict[Tensor, int]) -> Iterator[list[bool]]:
+    """For each mask that the model asks transformers for, whether it is causal. One that hides all
+    but a window is added to `windows`.
+    """
     kinds: list[bool] = []
 
     def noted(make: Callable[..., Any], **options: Any) -> Any:
         kinds.append(is_causal(options))
-        return make(**options)
+        mask, window = make(**options), options.get("local_size")
+        if kinds[-1] and window and isinstance(mask, Tensor):
+            windows[mask] = window
+        return mask
 
     makers: dict[str, Any] = AttentionMaskInterface._global_mapping
     with patch.dict(makers, {name: partial(noted, make) for name, make in makers.items()}):

@@ -21,13 +21,14 @@ class Trace:
     """All that one call of a layer does, in terms that do not say which layer it is.
 
     It `is_closed` if the only thing that it changes or gives out is its result, beside
-    the parts of the cache that it has `owned`.
+    the parts of the cache that it has `owned`. `operands` are the identities of what it reads.
     """
 
     path: str
     names: dict[int, Hashable]
     steps: list[Hashable] = field(default_factory=list)
     owned: list[str] = field(default_factory=list)
+    operands: set[int] = field(default_factory=set)
     keys: int | None = None
     is_closed: bool = True
 
@@ -105,7 +106,10 @@ class Tracer(TorchFunctionMode):
                     if maker is not None:
                         maker.is_closed = False
                     self._versions.setdefault(key, given._version)
-                return ("shared", key) if trace is None else trace.names.get(key, ("shared", key))
+                if trace is None:
+                    return "shared", key
+                trace.operands.add(key)
+                return trace.names.get(key, ("shared", key))
             case tuple() | list():
                 return tuple(map(self._described, given))
             case dict():

@@ -41,7 +41,8 @@ class Decoder:
     `sampling` it takes a temperature and a seed, and with `truncating` also top-k and top-p. Those
     are the same for all rows, unless it `samples_by_row`. With `scoring` it can give every token's
     logits too. A step has at most `chunk` tokens in a row. `generation` is the model's generation
-    config, as JSON. The rest are those of its `Form`.
+    config, as JSON. With `least_pages`, a step's page table may be that narrow, and a wider one
+    costs time. The rest are those of its `Form`.
     """
 
     context: int
@@ -64,6 +65,7 @@ class Decoder:
     pages: int = 0
     page_size: int = 16
     samples_by_row: bool = False
+    least_pages: int = 0
 
     @property
     def generation_config(self) -> dict[str, Any]:

@@ -12,8 +12,12 @@ import transformers
 import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.dialects.relax.function import entry_function
+from meshloom.driver.options import CompileOptions
 from meshloom.frontends.huggingface import CausalModel, import_decoder, locate
+from meshloom.llm.language_model import LanguageModel
 from meshloom.llm.pretrained import Pretrained
+from meshloom.llm.step_inputs import ending_at
+from meshloom.llm.step_options import StepOptions
 from meshloom.runtime.execute.loop import STEPS_AHEAD
 from meshloom.runtime.weights.checkpoint import Checkpoint
 
@@ -30,8 +34,7 @@ TOKENS = np.random.default_rng(1).integers(3, 90, 60).tolist()
     [
         pytest.param("llama", {"sliding_window": 2}, "fixed", id="a key that the model ignores"),
         pytest.param("gemma2", {"attn_logit_softcapping": 0.02}, "fixed", id="soft cap"),
-        pytest.param("gpt_oss", {}, "fixed", id="sinks, windows and experts"),
-        pytest.param("deepseek_v3", {}, "fixed", id="latent attention"),
+        pytest.param("gpt_oss", {"slots": 2}, "fixed", id="sinks, windows and experts, in pages"),
         pytest.param("diffllama", {}, "fixed", id="a norm over heads"),
         pytest.param("mamba2", {"n_groups": 2}, "fixed, recurrent", id="a scan by heads"),
         pytest.param("olmo_hybrid", {}, "fixed, recurrent", id="the delta rule"),
@@ -85,6 +88,37 @@ def test_a_window_is_a_ring_in_each_slot(tmp_path):
         assert_close(short, theirs, TOKENS[:3])
         ours.reset()
         assert list(ours.generate(TOKENS[:28], 8)) == greedy(theirs, TOKENS[:28], 8)
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "gpt_neo"])
+def test_a_window_is_a_ring_in_the_growing_form_too(tmp_path, model_type):
+    """One has a mask from transformers, and the other has its own. Their other layer sees all."""
+    theirs = saved(tmp_path, model_type)
+    with ml.compile_generator(tmp_path, context=64, sampling=False, target="numpy") as ours:
+        assert ours.decoder.growing
+        states = ours.step.session.executable.states
+        assert sorted(port.layout.shape[2] for port in states) == [32, 32, 64, 64]
+        for start, end in (0, 2), (2, 47), (47, 48), (48, 49):
+            assert_close(ours.prefill(0, TOKENS[start:end]), theirs, TOKENS[:end])
+
+
+def test_a_growing_model_that_ignores_its_window_keeps_all_keys(tmp_path):
+    sweep.build("opt", sliding_window=4).config.save_pretrained(tmp_path)
+    form = CausalModel.read(tmp_path, None).survey.form
+    assert form.growing and form.window is None
+
+
+def test_latent_attention_expands_only_the_pages_in_use(tmp_path, monkeypatch):
+    """So it is compiled once, for the model's whole limit."""
+    monkeypatch.setattr("meshloom.frontends.huggingface.survey._LEAST_LATENT", 16)
+    theirs = saved(tmp_path, "deepseek_v3", max_position_embeddings=1 << 14, eos_token_id=None)
+    options = CompileOptions(mesh=ml.Mesh(tp=2), target="cpu")
+    with LanguageModel(str(tmp_path)).compile(StepOptions(), options) as ours:
+        assert ours.context == 1 << 14
+        steps = (ending_at(ours.decoder, end, 1) for end in (16, 17, 5000, 1 << 14))
+        assert [pages.shape for *_, pages in steps] == [(1, 1), (1, 2), (1, 512), (1, 1024)]
+        assert list(ours.generate(TOKENS[:12], 24)) == greedy(theirs, TOKENS[:12], 24)
+        assert_close(ours.prefill(0, TOKENS), theirs, TOKENS)
 
 
 def test_a_recurrent_state_survives_a_neighbour_that_stops_early(tmp_path, monkeypatch):
