@@ -104,20 +104,20 @@ def import_torch(
         given = _Trace(model, model, given_guards(model), Effects())
         return _imported(given, signature, (args, kwargs), dynamic or {}, rename)
     example, orders = Example(model, args, kwargs, dynamic or {}), dict[str, Sequence[int]]()
-    loops = Loops()
+    loops = Loops(model, training)
 
     if training:
         refuse_hooks(model)
 
-    def export(around: Around) -> ExportedProgram:
+    def export(around: Around, is_checked: bool = False) -> ExportedProgram:
         # A loop that is unrolled has a gradient.
         if training:
             return example.export(orders, with_autograd(around))
-        return loops.export(partial(example.export, orders), around)
+        return loops.export(partial(example.export, orders), around, is_checked)
 
     def traced() -> _Trace:
         with recorded_decisions() as decisions:
-            program = export(partial((effects := Effects()).record, model))
+            program = export(partial((effects := Effects()).record, model), is_checked=True)
         for tensor, write in written_constants(program):
             raise not_a_buffer(Reachable({"": model}).name_of(tensor), place(write))
         return _Trace(model, program, decisions, effects, training)

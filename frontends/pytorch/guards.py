@@ -21,6 +21,7 @@ import torch
 from torch._subclasses.fake_impls import op_implementations_dict
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch.symbols import expression
@@ -73,7 +74,7 @@ def recorded_decisions() -> Iterator[list[sympy.Basic]]:
 
         def record(condition: torch.SymBool) -> object:
             outcome = decide(condition)
-            if _is_asked_by_model():
+            if _is_asked_by_model() and not ShapeEnv._suppress_guards_tls():
                 decisions.append(condition.node.expr if outcome else ~condition.node.expr)
             return outcome
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -32,12 +32,15 @@ class Lost:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A tensor for each step, `stacked` along dimension 0. The list ends with `last`, unless the
-    run is reversed.
-    """
+    """A tensor for each step, `stacked` along dimension 0. That of the last step is `last`."""
 
     stacked: Tensor
     last: Tensor | None
+    is_reversed: bool = False
+
+    @property
+    def items(self) -> Tensor:
+        return self.stacked.flip(0) if self.is_reversed else self.stacked
 
 
 class Collected:
@@ -58,8 +61,10 @@ class Collected:
         self.parts.append(item)
 
     def reverse(self) -> None:
-        flipped = (Run(p.stacked.flip(0), None) if isinstance(p, Run) else p for p in self.parts)
-        self.parts = [*flipped][::-1]
+        self.parts = [
+            replace(part, is_reversed=not part.is_reversed) if isinstance(part, Run) else part
+            for part in self.parts[::-1]
+        ]
 
     def __getitem__(self, index: object) -> Any:
         if index == slice(None, None, -1):
@@ -75,9 +80,10 @@ class Collected:
                 return Collected(kept)
         elif index in (0, -1) and self.parts:
             part = self.parts[-1 if index else 0]
-            item = (part.last if index else None) if isinstance(part, Run) else part
-            if item is not None:
-                return item
+            if not isinstance(part, Run):
+                return part
+            if part.last is not None and part.is_reversed != bool(index):
+                return part.last
         return self.__len__()
 
     def __len__(self, *_: object) -> NoReturn:
@@ -102,7 +108,10 @@ def _joined(function: object, tensors: Collected, dim: int = 0, *, axis: int = 0
         len(tensors)
     dim, pieces = dim or axis, []
     for part in tensors.parts:
-        stacked = part.stacked if isinstance(part, Run) else part.unsqueeze(0)
+        stacked = part.items if isinstance(part, Run) else part.unsqueeze(0)
+        # Export does not keep the grad mode, and nothing else sees these tensors.
+        if stacked.requires_grad and not torch.is_grad_enabled():
+            stacked = stacked.detach()
         if function is torch.stack:
             pieces.append(stacked.movedim(0, dim))
         else:

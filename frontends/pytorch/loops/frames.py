@@ -15,16 +15,8 @@ import torch
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _ENDS_A_HEADER = "STORE", "POP", "RETURN", "YIELD"
+_PASSING = "torch.", "meshloom.frontends.pytorch."
 _LIBRARIES = sys.stdlib_module_names | {"meshloom", "sympy", "torch"}
-
-
-class Inspected(NamedTuple):
-    """The variables of which some code may ask what no stand-in can answer: the identity of the
-    `compared`, and the exact type of the `typed`.
-    """
-
-    compared: frozenset[str]
-    typed: frozenset[str]
 
 
 class For(NamedTuple):
@@ -39,7 +31,7 @@ class For(NamedTuple):
     stored: frozenset[str]
     fresh: frozenset[str]
     appended: frozenset[str]
-    inspected: Inspected
+    inspected: frozenset[str]
     escapes: bool
     """Whether the body assigns a global, or hands control to the caller."""
 
@@ -66,19 +58,21 @@ def _loaded(body: Sequence[dis.Instruction], near: dis.Instruction) -> Iterator[
             yield from (name for name, is_store in _variables(each) if not is_store)
 
 
-def _inspected(body: Sequence[dis.Instruction]) -> Inspected:
-    """By `id`, by `type`, or by an `is` whose other operand is no literal."""
-    found = {"id": set[str](), "type": set[str]()}
+def _inspected(body: Sequence[dis.Instruction]) -> frozenset[str]:
+    """The variables whose type or identity it may ask for: by `id`, by `type`, or by an `is` whose
+    other operand is no literal.
+    """
+    found = set[str]()
     for at, each in enumerate(body):
         if each.opname == "IS_OP" and body[at - 1].opname != "LOAD_CONST":
-            found["id"].update(_loaded(body[: at + 1], each))
-        elif each.opname == "LOAD_GLOBAL" and each.argval in found:
-            found[each.argval].update(_loaded(body[at:], each))
-    return Inspected(frozenset(found["id"]), frozenset(found["type"]))
+            found.update(_loaded(body[: at + 1], each))
+        elif each.opname == "LOAD_GLOBAL" and each.argval in ("id", "type"):
+            found.update(_loaded(body[at:], each))
+    return frozenset(found)
 
 
 @lru_cache(maxsize=1 << 10)
-def inspected_by(code: CodeType) -> Inspected:
+def inspected_by(code: CodeType) -> frozenset[str]:
     return _inspected([e for e in dis.get_instructions(code) if e.opname != "EXTENDED_ARG"])
 
 
@@ -117,6 +111,18 @@ def starting(frame: FrameType) -> For | None:
 
 def is_looping(frame: FrameType) -> bool:
     return any(frame.f_lasti in statement.body for statement in for_statements(frame.f_code))
+
+
+def is_passing(frame: FrameType) -> bool:
+    """Whether it only passes on a call of the model's."""
+    return str(frame.f_globals.get("__name__")).startswith(_PASSING)
+
+
+def models_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and is_passing(frame):
+        frame = frame.f_back
+    return frame
 
 
 def is_models_question() -> bool:

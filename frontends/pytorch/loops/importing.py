@@ -94,8 +94,8 @@ def _recorded(
         others = arguments(given)[2 * carried :]
         return _associative_scan(context, body, operands[:carried], others)
     lasting = carried + len(step.last)
-    if step.site.is_peeled:
-        graph.assumptions.require(length)
+    if step.site.is_peeled or step.site.least:
+        graph.assumptions.require(length - step.site.least)
     if any(carried <= position < lasting for position in context.wanted):
         graph.assumptions.require(length - 1)
     count = graph.assumptions.simplify(maximum(length, 0))

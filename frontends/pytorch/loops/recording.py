@@ -1,7 +1,8 @@
 """Running a loop's body once, for a symbolic step, and finding the state that it carries.
 
 That one step stands for all if it leaves Python's state as it found it, but for tensors that take
-the place of others of their type. By induction, every step then makes the same calls.
+the place of others of their type. By induction, every step then makes the same calls, unless
+it tells a stand-in from the real thing, which `script.py` checks.
 """
 
 from __future__ import annotations
@@ -32,11 +33,13 @@ from meshloom.frontends.pytorch.loops.frames import (
     is_models_question,
     is_sole_reference,
 )
-from meshloom.frontends.pytorch.loops.steps import Site, Step
+from meshloom.frontends.pytorch.loops.script import Rolled
+from meshloom.frontends.pytorch.loops.steps import Step
 from meshloom.frontends.pytorch.loops.tape import Tape
 from meshloom.frontends.pytorch.symbols import expression
 
 _ABSENT = object()
+_OF_AN_INT = frozenset({"__class__", *(set(dir(int)) - set(dir(SymInt)))})
 _NUMBERS = bool, int, float, str, torch.dtype, torch.device
 
 
@@ -69,10 +72,11 @@ class Recording:
     versions. A later write to one of them would differ.
     """
 
-    def __init__(self, frame: FrameType, statement: For, site: Site, index: SymInt) -> None:
-        self.site, self.tape, self.undo = site, Tape(), ExitStack()
+    def __init__(self, frame: FrameType, statement: For, rolled: Rolled, training: bool) -> None:
+        self.site, self.tape, self.undo = rolled.site, Tape(), ExitStack()
         self.guarded: list[tuple[Tensor, int]] = []
-        self._frame, self._statement, self._index = frame, statement, index
+        self._frame, self._statement, self._index = frame, statement, rolled.index
+        self._rolled, self._training = rolled, training
         self._origins: dict[int, Tensor] = {}
         self._following: dict[int, int] = {}
         self._lists: dict[str, tuple[list[Any], Collected]] = {}
@@ -102,9 +106,6 @@ class Recording:
             elif type(value) is list if is_list else name in statement.stored:
                 leaves, tree = pytree.tree_flatten(value, partial(_is_whole, value, is_list))
                 self._entered[name] = [*map(self._named, leaves)], tree
-        for name, (leaves, _) in self._entered.items():
-            if name in statement.inspected.compared and any(isinstance(x, Tensor) for x in leaves):
-                raise ModelError(f'a step compares "{name}" by identity')
         trees = {n: tree.unflatten(leaves) for n, (leaves, tree) in self._entered.items()}
         renamed = trees | {name: collected for name, (_, collected) in self._lists.items()}
         assign(frame, renamed)
@@ -119,25 +120,25 @@ class Recording:
 
     def _watch_function(self, frame: FrameType, event: str, argument: object) -> Any:
         """Follows, line by line, each function of the model's that a step calls, if it inspects."""
-        if not (is_models(frame) and any(inspected := inspected_by(frame.f_code))):
+        if not (is_models(frame) and (inspected := inspected_by(frame.f_code))):
             return None
-        self._note_inspection(frame, inspected.compared, Tensor | Collected)
-        self._note_inspection(frame, inspected.typed, Collected)
+        self._note_inspection(frame, inspected)
         return self._watch_function
 
-    def _note_inspection(self, frame: FrameType, names: Iterable[str], kinds: Any) -> None:
-        """Of a variable that holds one of these kinds, or a number that depends on the step's."""
+    def _note_inspection(self, frame: FrameType, names: Iterable[str]) -> None:
+        """Of a number that depends on the step's. Code that finds an `int` may go on to branch on
+        its value, in any step, and the script is checked for only some.
+        """
         for name in names:
             for leaf in pytree.tree_leaves(frame.f_locals.get(name)):
                 is_symbolic = type(leaf) in (SymInt, torch.SymFloat, torch.SymBool)
-                is_index = is_symbolic and leaf.node.expr.has(expression(self._index))
-                if is_index or issubclass(type(leaf), kinds):
+                if is_symbolic and leaf.node.expr.has(expression(self._index)):
                     self._inspection = f'a step asks for the type or the identity of "{name}"'
 
     def _watch_index(self) -> None:
         """It is an `int` to the model, and a branch on it counts even if the error is caught."""
         shapes, index = self._index.node.shape_env, expression(self._index)
-        refusal, spell = shapes._make_data_dependent_error, SymInt.__repr__
+        refusal, spell, key = shapes._make_data_dependent_error, SymInt.__repr__, SymInt.__hash__
 
         def refuse(*args: Any, **kwargs: Any) -> Any:
             self._has_branched = True
@@ -149,13 +150,21 @@ class Recording:
                 raise ModelError("a step turns its number into text")
             return str(spell(size))  # type: ignore[no-untyped-call]
 
+        def as_key(size: SymInt) -> int:
+            self._has_branched |= is_models_question() and expression(size).has(index)
+            return key(size)
+
         def attribute(size: SymInt, name: str) -> Any:
-            is_asked = name == "__class__" and is_models_question() and expression(size).has(index)
-            return int if is_asked else object.__getattribute__(size, name)
+            if name in _OF_AN_INT and is_models_question() and expression(size).has(index):
+                if name == "__class__":
+                    return int
+                self._has_branched = True
+            return object.__getattribute__(size, name)
 
         self.undo.enter_context(patch.object(shapes, "_make_data_dependent_error", refuse))
         self.undo.enter_context(patch.object(SymInt, "__getattribute__", attribute))
         self.undo.enter_context(patch.object(SymInt, "__repr__", as_text))
+        self.undo.enter_context(patch.object(SymInt, "__hash__", as_key))
 
     def _named(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -171,6 +180,8 @@ class Recording:
             return old
         if _type_of(old) != _type_of(new):
             raise ModelError(f'"{name}" changes its shape or its type from step to step')
+        if any(not key.startswith("_") for key in vars(new).keys() - vars(old).keys()):
+            raise ModelError(f'a step sets an attribute of "{name}"')
         if new is old:
             return self._origins[self.tape.slot(old)]
         self._following[self.tape.slot(old)] = self.tape.slot(new)
@@ -227,11 +238,17 @@ class Recording:
                 raise ModelError("a step writes in place to memory that has another name")
         return written
 
+    def _expect_same_gradients(self, following: dict[int, int]) -> None:
+        """Training detaches only what requires a gradient in the step that it traces."""
+        for old, new in following.items():
+            if old in self.tape.constants and self.tape.values[new].requires_grad:
+                raise ModelError("a step detaches tensors, and its state starts to need a gradient")
+
     def finish(self, is_reversed: bool, run: Callable[[Step, list[Tensor]], list[Tensor]]) -> None:
         """`run` makes the op for a step, from the tensors that its operands start as."""
         if self._has_branched:
             raise ModelError("a step branches on its number or on a tensor")
-        self._note_inspection(self._frame, self._statement.inspected.typed, Collected)
+        self._note_inspection(self._frame, self._statement.inspected)
         if self._inspection:
             raise ModelError(self._inspection)
         found, values = self._outcome(), self.tape.values
@@ -243,6 +260,8 @@ class Recording:
         kept = [*self._following.values(), *last, *stacked]
         written = self._in_place(set(kept))
         following = self._following | {slot: slot for slot in written}
+        if self._training and self.tape.cuts_gradients:
+            self._expect_same_gradients(following)
         step = Step(self.site, self.tape, self._index, following, last, stacked, is_reversed)
         tensors = [n for n in self.tape.operands if isinstance(values[n], Tensor)]
         self.undo.close()
@@ -250,6 +269,12 @@ class Recording:
         kinds = {"carried": following, "last": last, "stacked": stacked}
         names = (_Result(slot, kind) for kind, slots in kinds.items() for slot in slots)
         made = dict(zip(names, run(step, list(operands.values())), strict=True))
+        self._rolled.entering = [(values[slot], x) for slot, x in self._origins.items()]
+        self._rolled.following = [(values[old], values[new]) for old, new in following.items()]
+        self._rolled.results = {
+            kind: [(made[_Result(slot, kind)], values[slot]) for slot in slots]
+            for kind, slots in kinds.items()
+        }
         for slot in written:
             operands[slot].copy_(made[_Result(slot, "carried")])
         owners = Counter(_memory(values[slot]) for slot in (*kept, *tensors))

@@ -24,17 +24,18 @@ class Retrace(BaseException):
 @dataclass
 class Site:
     """A loop in the source, and the plan for it. The first step may be traced by itself, which is
-    called peeling. With a `reason`, all steps are.
+    called peeling. With a `reason`, all steps are. A dynamic length is to be at `least` that.
     """
 
     place: str
     is_peeled: bool = False
     reason: str = ""
     is_dynamic: bool = False
+    least: int = 0
 
     def failed(self, reason: str, may_peel: bool = True) -> Retrace:
         if may_peel and not self.is_peeled:
-            self.is_peeled = True
+            self.is_peeled, self.least = True, 0
         else:
             self.reason = reason
         return Retrace()

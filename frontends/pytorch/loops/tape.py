@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from meshloom.core.errors import ModelError
 
+_DETACHING = Tensor.detach, torch.detach
 _PLAIN = (
     *(NoneType, EllipsisType, bool, int, float, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -37,7 +38,7 @@ class _Call(NamedTuple):
     results: tuple[int, ...]
 
 
-def _tensors(value: object) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
@@ -87,11 +88,15 @@ def _is_basic(entry: object) -> bool:
 
 
 class Tape:
-    """`operands` are the slots of what the calls use and do not make."""
+    """`operands` are the slots of what the calls use and do not make, and `constants` those of
+    them that required no gradient then. It `cuts_gradients` if a call passes none on.
+    """
 
     def __init__(self) -> None:
         self.values: list[Any] = []
         self.operands: list[int] = []
+        self.constants: set[int] = set()
+        self.cuts_gradients = False
         self._calls: list[_Call] = []
         self._slots: dict[object, int] = {}
         self._versions: dict[int, int] = {}
@@ -104,6 +109,7 @@ class Tape:
             if not is_made:
                 self.operands.append(number)
                 self._versions[number] = getattr(value, "_version", 0)
+                self.constants.update([number] * (not getattr(value, "requires_grad", False)))
             if not is_made and isinstance(value, FakeTensor):
                 # Python could branch on a known value, which holds for the first step alone.
                 value.constant = None
@@ -121,7 +127,7 @@ class Tape:
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             if all(map(_is_basic, index)):
                 function, args = _assigned if args[2:] else _viewed, (args[0], index, *args[2:])
-        others, given = [], _tensors((args, kwargs))
+        others, given = [], tensors_in((args, kwargs))
 
         def named(value: Any) -> Any:
             if isinstance(value, Tensor | SymInt):
@@ -133,12 +139,13 @@ class Tape:
             map_aggregate((args, dict(kwargs)), named),
             [x._version for x in given],
         )
-        made = _tensors(result := function(*args, **kwargs))
+        made = tensors_in(result := function(*args, **kwargs))
         if made or versions != [x._version for x in given]:
             for value in (each for each in others if not isinstance(each, _PLAIN)):
                 raise ModelError(f"a step passes a {type(value).__name__} to PyTorch")
             slots = tuple(self.slot(tensor, is_made=True) for tensor in made)
             self._calls.append(_Call(function, arguments, slots))
+            self.cuts_gradients |= function in _DETACHING or not torch.is_grad_enabled()
         return result
 
     def replay(self, operands: Sequence[Any], results: Sequence[int]) -> list[Tensor]:
@@ -149,7 +156,7 @@ class Tape:
             args, kwargs = map_aggregate(
                 arguments, lambda x: values[x.number] if isinstance(x, _Slot) else x
             )
-            for slot, tensor in zip(slots, _tensors(function(*args, **kwargs)), strict=True):
+            for slot, tensor in zip(slots, tensors_in(function(*args, **kwargs)), strict=True):
                 if tensor.dtype is not self.values[slot].dtype:
                     raise ModelError("a step depends on autocast")
                 values[slot] = tensor

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 
 import pytest
 import torch
@@ -359,18 +360,107 @@ def comparing_ids(a):
     return state
 
 
+def asking_an_operator(a):
+    state = start = a[0] * 1
+    for t in range(a.shape[0]):
+        state = a[t] * 9 if operator.is_(state, start) else state + a[t]
+    return state
+
+
+def asking_a_set(a):
+    state = a[0] * 1
+    marks = {mark := a[1] * 1}
+    older = old = a[2] * 1
+    for t in range(a.shape[0]):
+        state = state * (0.1 if older in marks else 0.9) + a[t]
+        older, old = old, mark
+    return state
+
+
+def comparing_afterwards(a):
+    state, outputs = a[0], []
+    for t in range(a.shape[0]):
+        state = state * 0.5 + a[t]
+        outputs.append(state)
+    return torch.stack(outputs) * (2 if state is outputs[-1] else 3)
+
+
+def asking_for_the_type_afterwards(a):
+    outputs = []
+    for t in range(a.shape[0]):
+        outputs.append(a[t] + 1)
+    return torch.stack(outputs) * (2 if type(outputs) is list else 3)
+
+
+def matching_its_step(a):
+    state = a[0]
+    for t in range(a.shape[0]):
+        state = state * 0.9 + a[t] * (operator.is_(t, 5) + 1)
+    return state
+
+
+def looking_up_a_late_step(a):
+    state, gains = a[0], {35: 3.0}
+    for t in range(a.shape[0]):
+        state = state * 0.9 + a[t]
+        with contextlib.suppress(KeyError, TypeError):
+            state = state * gains[t]
+    return state
+
+
+def counting_in_an_attribute(a):
+    state = a[0] * 1
+    for t in range(a.shape[0]):
+        age = getattr(state, "age", 0)
+        state = state * (0.5 if age == 35 else 0.9) + a[t]
+        state.age = age + 1
+    return state
+
+
+def asking_for_strides(a):
+    state = a[:2] * 1
+    for t in range(a.shape[0]):
+        state = (state * (0.5 if state.is_contiguous() else 0.9) + a[t]).T
+    return state
+
+
 OTHER_LOOPS = [
     *(counting, measuring_its_list, taking_a_few, leaving_early, appending_what_it_overwrites),
     *(sharing_its_list, with_a_hidden_counter, remembering_the_step, growing),
     *(counting_in_a_tensor, recognising_its_start, catching_any_error, asking_what_is_left),
     *(naming_its_step, asking_for_the_exact_type, asking_a_helper_for_the_type),
-    *(recognising_its_start_in_a_helper, comparing_ids),
+    *(recognising_its_start_in_a_helper, comparing_ids, asking_an_operator, asking_a_set),
+    *(comparing_afterwards, asking_for_the_type_afterwards, matching_its_step, asking_for_strides),
 ]
 
 
 @pytest.mark.parametrize("function", OTHER_LOOPS)
 def test_a_loop_that_is_no_recurrence_is_unrolled(function):
     checked(function, ("t", 2), lengths=(17,), is_dynamic=False)
+
+
+@pytest.mark.parametrize("function", [looking_up_a_late_step, counting_in_an_attribute])
+def test_a_step_that_differs_late_is_noticed(function):
+    with pytest.raises(ml.Error, match="fixes its length: a step"):
+        checked(function, ("t", 2))
+
+
+def test_a_short_example_does_not_hide_a_later_step():
+    with pytest.raises(ml.Error, match=r"written out, .* at .*test_loops.py:\d+"):
+        checked(asking_a_set, ("t", 2), lengths=(3,))
+
+
+def test_a_length_that_changes_what_follows_the_loop_is_refused():
+    def noticing_one_step(a):
+        before, state = a[0] * 2, a[0] * 1
+        start = state
+        for t in range(a.shape[0]):
+            before, state = state, state + a[t]
+        return state * (2 if before is start else 3)
+
+    checked(noticing_one_step, ("t", 2), lengths=(5, 2))
+    with pytest.raises(ml.Error, match="needs t to be at least 2"):
+        checked(noticing_one_step, ("t", 2), lengths=(5, 1))
 
 
 def test_a_dynamic_loop_that_is_no_recurrence_says_why():
