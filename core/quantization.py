@@ -24,6 +24,9 @@ MIN_BLOCK = 8
 WORD_BITS = 32
 """Values of under a byte are packed into i32 words, the first in the lowest bits."""
 
+DIVISOR = "result_divisor"
+"""Ends the name of a tensor by which a checkpoint divides the result of a module, as AWQ does."""
+
 
 def format_name(given: object) -> str:
     """The name of the format that a user means, if it is one of its usual spellings."""

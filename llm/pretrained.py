@@ -21,6 +21,7 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
+from meshloom.core.quantization import DIVISOR
 from meshloom.driver.cache import cached
 from meshloom.frontends import huggingface
 from meshloom.frontends.failures import reported
@@ -34,7 +35,7 @@ from meshloom.runtime.saved.folder import Chunks, Part
 from meshloom.runtime.weights.checkpoint import Checkpoint, Table, Weights, combine
 from meshloom.runtime.weights.encoded import Encoded
 from meshloom.runtime.weights.loader import check_tensors
-from meshloom.runtime.weights.schemes.decoding import decoded, with_groups
+from meshloom.runtime.weights.schemes.decoding import decoded, untransposed, with_groups
 
 if TYPE_CHECKING:
     from meshloom.frontends.huggingface import CausalModel
@@ -91,7 +92,7 @@ class Pretrained:
     def __init__(self, files: Files) -> None:
         self._folder, stored = files.folder, Checkpoint(files.checkpoint)
         self._contents = stored.contents
-        self._checkpoint = decoded(stored, read_json(files.folder / "config.json"))
+        self._checkpoint = decoded(stored, config := read_json(files.folder / "config.json"))
         self._trusts_code = files.trusts_code
         self._configs, self._untied = self._configs_now(), list[str]()
         self.outline = self._outlined()
@@ -101,6 +102,7 @@ class Pretrained:
             vars(self).pop("model", None)
             self.outline = self._outlined()
         self._check_unused()
+        self._checkpoint = untransposed(self._checkpoint, config, self._transposed)
         self._plain = converted(self._checkpoint, self.outline.conversions)
         check_tensors(self.outline.shapes, self._plain)
         self.weights = with_groups(self._plain if adapter is None else self._adapted(adapter))
@@ -114,7 +116,9 @@ class Pretrained:
     @collector_paused()
     def model(self) -> CausalModel:
         stored = self._checkpoint.names
-        model = huggingface.CausalModel.read(self._folder, stored, self._untied, self._trusts_code)
+        divisors = {n: self._checkpoint[n].shape for n in stored if n.endswith(f".{DIVISOR}")}
+        options = self._untied, self._trusts_code, divisors
+        model = huggingface.CausalModel.read(self._folder, stored, *options)
         # Otherwise the cache would keep this model under another's key.
         if self._configs_now() != self._configs:
             raise ModelError(f"the config in {self._folder} has changed since it was first read")
@@ -136,6 +140,11 @@ class Pretrained:
             math.prod(shape) * (1 if isinstance(self._plain[name], Encoded) else itemsize)
             for name, shape in self.outline.shapes.items()
         )
+
+    @property
+    def _transposed(self) -> list[str]:
+        """By the checkpoint's names."""
+        return [self.outline.names.get(name, name) for name in self.outline.transposed]
 
     def _configs_now(self) -> dict[str, str]:
         return _checksums(self._folder, _CONFIGS, self._trusts_code)
@@ -176,8 +185,7 @@ class Pretrained:
         older = {name: name for name in self._checkpoint.names if name not in outline.names}
         if unknown := sorted(adapter.targets - {*older, *outline.names} - {*outline.unused}):
             raise ModelError(f"the adapter is for another model: this has no {_listed(unknown)}")
-        transposed = [outline.names.get(name, name) for name in outline.transposed]
-        stored = adapter.merged(self._checkpoint, older, transposed)
+        stored = adapter.merged(self._checkpoint, older, self._transposed)
         # An untied weight is a copy of another, from before the adapter changed that.
         own = {*outline.names.values()}
         copies = {

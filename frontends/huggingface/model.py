@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
+from meshloom.core.quantization import DIVISOR
 from meshloom.frontends.failures import reported
 from meshloom.frontends.huggingface.audio import Features
 from meshloom.frontends.huggingface.checkpoint.hub import read_json
@@ -56,10 +57,12 @@ class CausalModel:
         stored: Collection[str] | None,
         untied: Collection[str] = (),
         trusts_code: bool = False,
+        divisors: Mapping[str, tuple[int, ...]] | None = None,
     ) -> CausalModel:
         """`stored` are the names of the checkpoint's tensors. Without one, they are the model's.
 
         The weights in `untied` are shared with no other layer, whatever the config says.
+        `divisors` are the shapes of the checkpoint's tensors that divide a module's result.
         """
         config = read_config(folder, trusts_code)
         parts = config, config.get_text_config()
@@ -73,6 +76,8 @@ class CausalModel:
         ):
             module = builder.from_config(config, dtype=torch.float32, trust_remote_code=trusts_code)
         module.tie_weights()
+        for name, shape in (divisors or {}).items():
+            _add_divisor(module, name.removesuffix(f".{DIVISOR}"), shape)
         found = match(module, stored, untied)
         computed = {n: value for n, value in module.named_buffers() if n not in found.names}
         _to_meta(module.eval(), found.names)
@@ -106,6 +111,16 @@ def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 
+def _add_divisor(model: Any, path: str, shape: tuple[int, ...]) -> None:
+    """A checkpoint of the base model alone lacks its prefix."""
+    modules = dict(model.named_modules())
+    module = modules.get(path, modules.get(f"{model.base_model_prefix}.{path}"))
+    if module is None:
+        raise ModelError(f'the checkpoint scales the result of "{path}", which the model lacks')
+    module.register_parameter(DIVISOR, nn.Parameter(torch.empty(shape, device="meta"), False))
+    module.register_forward_hook(lambda own, _, result: result / getattr(own, DIVISOR))
+
+
 def _to_meta(model: nn.Module, names: Mapping[str, str]) -> None:
     """Two layers share a parameter only if they have the same weight in `names`."""
     model.to("meta")
@@ -122,7 +137,7 @@ def read_config(folder: Path, trusts_code: bool) -> Any:
     if given.get("auto_map") and not (is_known or trusts_code):
         raise ModelError(
             f'transformers has no "{given.get("model_type")}" model, and the code that comes with '
-            "a checkpoint runs only if you ask; read it, and then generate with "
+            "a checkpoint runs only if you ask; read it, and then pass "
             "--trust-remote-code, or trust_remote_code=True"
         )
     with reported(f"cannot read {folder / 'config.json'}"):

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import meshloom as ml
 from meshloom.core.executable import reads
+from meshloom.frontends.huggingface import locate
+from meshloom.llm.pretrained import Pretrained
 
 PROMPT = [40, 69, 76, 76, 79]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
@@ -62,6 +64,42 @@ def test_logits_on_two_workers(tmp_path, model_type, changes, scheme, pattern):
     loaded = [read for weight in executable.weights for read in reads(weight.recipe)]
     values = [read for read in loaded if read.quantized and read.quantized.part == "values"]
     assert sum(np.prod(read.layout.shape) for read in values) == count
+
+
+def test_awq_may_scale_an_activation(tmp_path):
+    """The next layer's columns were multiplied by those scales, before they were rounded."""
+    sizes = SIZES | {"num_hidden_layers": 2}
+    folder, (config, make) = tiny_llama.save(tmp_path, "starcoder2", **sizes), SCHEMES["awq"]
+    scales = iter(given := 0.5 + torch.rand(2, 96, generator=torch.Generator().manual_seed(0)))
+
+    def scaled(random, shape):
+        tensors, weight = make(random, shape)
+        return tensors, weight / next(scales)
+
+    wanted, _ = quantize(folder, config, scaled, r"mlp\.c_proj\.weight")
+    added = {f"model.layers.{n}.mlp.act.scales": each.clone() for n, each in enumerate(given)}
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | added, folder / "model.safetensors")
+    options = {"mesh": ml.Mesh(tp=2), "precision": "f32", "sampling": False, "target": "numpy"}
+    with ml.compile_generator(folder, context=16, **options) as generator:
+        np.testing.assert_allclose(generator.prefill(0, PROMPT), wanted[-1], atol=1e-3)
+        assert generator.report.left_as_floats == {}
+    save_file(tensors | {"model.gone.scales": given[0]}, folder / "model.safetensors")
+    with pytest.raises(ml.Error, match=r'scales the result of "model.gone", which the model lacks'):
+        ml.compile_generator(folder)
+
+
+def test_gptq_stores_a_transposed_layer_like_any_other(tmp_path):
+    folder = tiny_llama.save(tmp_path, "gpt2", **SIZES)
+    (config, make), weights = SCHEMES["gptq"], []
+
+    def transposed(random, shape):
+        tensors, weight = make(random, shape[::-1])
+        weights.append(weight.T.contiguous())
+        return tensors, weights[-1]
+
+    quantize(folder, config, transposed, name := "transformer.h.0.attn.c_proj.weight")
+    assert np.array_equal(Pretrained(locate(str(folder), print)).weights[name].read(), *weights)
 
 
 def test_the_cache_tells_checkpoints_apart_by_their_outliers(tmp_path):

@@ -31,12 +31,13 @@ def _integers(random, shape, bits, group, symmetric, shuffled=False):
 
 
 def gptq(random, shape, bits=4, group=32, symmetric=False, shuffled=False, offset=1):
+    """GPTQModel subtracts the offsets from whole words of zero points."""
     levels, zeros, scales, groups, weight = _integers(
         random, shape, bits, group, symmetric, shuffled
     )
     tensors = {
         "qweight": _words(levels.T, bits, 0),
-        "qzeros": _words((zeros.T - offset) % (1 << bits), bits, 1),
+        "qzeros": _words(zeros.T, bits, 1) - _words(torch.full_like(zeros.T, offset), bits, 1),
         "scales": scales.T.contiguous(),
         "g_idx": groups,
     }
@@ -78,6 +79,13 @@ def fp8(random, shape, block=None, suffix="weight_scale"):
     return {"weight": values, suffix: scales}, values.float() * spread
 
 
+def fp8_divided(random, shape):
+    tensors, _ = fp8(random, shape, (1, shape[1]))
+    powers = tensors.pop("weight_scale").log2().round().exp2()
+    weight = tensors["weight"].float() * powers
+    return tensors | {"weight_scale_inv": 1 / powers[:, 0]}, weight
+
+
 def mxfp4(random, shape):
     """`shape` is `[experts, in, out]`. The weight is what transformers makes of the tensors."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -115,6 +123,9 @@ SCHEMES = {
     "fp8, tensor": _scheme({"quant_method": "fp8"}, fp8),
     "fp8, channel": _scheme(
         _compressed("float-quantized", num_bits=8, type="float"), fp8, block=(1, 1 << 20)
+    ),
+    "fp8, divided": _scheme(
+        {"quant_method": "fp8", "weight_scale_semantics": "inverse"}, fp8_divided
     ),
     "fp8, blocks": _scheme(
         {"quant_method": "fp8", "weight_block_size": [32, 32]},

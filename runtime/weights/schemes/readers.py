@@ -7,6 +7,7 @@ import numpy as np
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
+from meshloom.core.quantization import DIVISOR
 from meshloom.runtime.arrays import Array
 from meshloom.runtime.weights import steps
 from meshloom.runtime.weights.packing import BitFields, Unpacked
@@ -56,20 +57,20 @@ def _gptq_layer(tensors: Tensors, layer: str, group: int, is_one_short: bool) ->
         raise ModelError(f"GPTQ with {bits} bits is not supported")
     inputs = words.shape[0] * 32 // bits if groups is None else len(groups)
     values = steps.transpose([_unpacked(words, BitFields(0, bits, biased=True), inputs)])
-    stored = _unpacked(zero_words, BitFields(1, bits, biased=True), words.shape[1])
-    half = 1 << bits - 1
+    ones = sum(1 << shift for shift in range(0, 32, bits))
 
     def zeros() -> Array:
-        unsigned = stored.read().T.astype(np.int16) + half + is_one_short
-        return np.asarray(unsigned % (2 * half) - half, np.int8)
+        """The first format subtracts its ones from whole words, so a zero borrows from the next."""
+        return (zero_words.read().view(np.uint32) + np.uint32(ones * is_one_short)).view(np.int32)
 
-    middle = sum((half - is_one_short) << shift for shift in range(0, 32, bits))
-    is_symmetric = (zero_words.read().view(np.uint32) == middle).all()
+    is_symmetric = (zeros().view(np.uint32) == ones << bits - 1).all()
+    corrected = steps.Computed(zeros, zero_words.shape, DType.I32)
+    stored = _unpacked(corrected, BitFields(1, bits, biased=True), words.shape[1])
     # A layer may have a group size of its own.
     width = int(np.bincount(groups.clip(0, inputs)).max()) if groups is not None else group
     scales = steps.transpose([scales])
     block = block_of(values, scales, [(1, width)] if width > 0 else [])
-    offsets = None if is_symmetric else steps.Computed(zeros, stored.shape[::-1], DType.I8)
+    offsets = None if is_symmetric else steps.transpose([stored])
     return encoded(INTEGERS[bits], values, scales, block, offsets, groups)
 
 
@@ -102,15 +103,23 @@ def _awq(tensors: Tensors, config: Config) -> None:
     for layer in tensors.stems(".qweight"):
         tensors.add(f"{layer}.weight", _awq_layer, layer, group)
     # Any other scales divide an activation, and the next layer's weight was multiplied by them.
-    for name in (f"{stem}.scales" for stem in tensors.stems(".scales")):
-        if (tensors.take_scales(name).read() != 1).any():
-            refuse(f'AWQ and scaled activations, as in "{name}"')
+    for layer in tensors.stems(".scales"):
+        tensors.entries[f"{layer}.{DIVISOR}"] = tensors.take_scales(f"{layer}.scales", rank=1)
 
 
-def _fp8_weight(tensors: Tensors, name: str, blocks: list[tuple[int, int]]) -> Stored:
-    """Despite its name, an inverse scale also multiplies."""
-    suffix = "_scale_inv" if f"{name}_scale_inv" in tensors.entries else "_scale"
-    values, scales = tensors.take(name, DType.I8), tensors.take_scales(name + suffix)
+def _fp8_weight(
+    tensors: Tensors, name: str, scale: str, blocks: list[tuple[int, int]], divides: bool
+) -> Stored:
+    """Plain bytes hold two values of MXFP4 each."""
+    is_fp8 = tensors.holds_fp8(name)
+    values, given = tensors.take(name, DType.I8), tensors.take_scales(scale)
+
+    def reciprocals() -> Array:
+        return np.asarray(1 / given.read().astype(np.float32))
+
+    scales = steps.Computed(reciprocals, given.shape, DType.F32) if divides else given
+    if not is_fp8:
+        return _fp4(values, scales)
     return encoded("fp8", values, scales, block_of(values, scales, blocks))
 
 
@@ -123,9 +132,17 @@ def _block(sizes: Any) -> tuple[int, int]:
 
 
 def _fp8(tensors: Tensors, config: Config) -> None:
+    """Despite its name, an inverse scale multiplies, unless the config says what it means."""
+    divides = _setting(config, ("weight_scale_semantics",), (None, "inverse"), "fp8") == "inverse"
     blocks = [_block(size)] if (size := config.get("weight_block_size")) else []
-    for name in list(filter(tensors.holds_fp8, tensors.entries)):
-        tensors.add(name, _fp8_weight, name, blocks)
+    blocks += [(1, _MX_BLOCK)] * (config["quant_method"].lower() == "mxfp8")
+    for name, held in list(tensors.entries.items()):
+        layer = name.removesuffix(".weight")
+        known = f"{name}_scale_inv", f"{name}_scale", f"{layer}.scale", f"{layer}.qscale_weight"
+        scale = next((each for each in known if each in tensors.entries), None)
+        is_fp4 = scale and isinstance(held, Stored) and held.dtype is DType.I8
+        if is_fp4 or tensors.holds_fp8(name):
+            tensors.add(name, _fp8_weight, name, scale or known[0], blocks, divides)
 
 
 def _fp4(packed: Stored, scales: Stored) -> Stored:
@@ -197,5 +214,6 @@ READERS: dict[str, Callable[[Tensors, Config], None]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "mxfp4": _mxfp4,
+    "mxfp8": _fp8,
 }
 """By the config's `quant_method`."""

@@ -166,13 +166,6 @@ def test_a_damaged_layer_is_named(change, named, tmp_path):
         weights["up.weight"]
 
 
-def test_awq_is_refused_if_it_scales_an_activation(tmp_path):
-    config = SCHEMES["awq"][0]
-    assert not opened(tmp_path, config, {"mlp.act.scales": torch.ones(80)}).names
-    with pytest.raises(ml.Error, match=r'AWQ and scaled activations, as in "mlp.act.scales"'):
-        opened(tmp_path, config, {"mlp.act.scales": torch.full((80,), 2.0)})
-
-
 def test_8_bit_floats_are_refused_without_their_scheme(tmp_path):
     weights = opened(tmp_path, None, quantized_layers.fp8(torch.Generator(), (8, 8))[0])
     with pytest.raises(ml.Error, match="F8_E4M3"):
