@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,9 @@ def verify(
     devices: Sequence[int] | None = None,
     timeout: float | None = None,
     threads: int | None = None,
+    revision: str | None = None,
+    adapter: str | PathLike[str] | None = None,
+    trust_remote_code: bool = False,
 ) -> Verdict:
     """Compares what `compile` would make of these arguments with the model in its own framework.
 
@@ -67,6 +70,7 @@ def verify(
     seed: for inputs that are not given, and for the weights of IR.
     logits: judge the first result's predictions too, as those of one named "logits" always are.
     max_kl: the mean KL divergence that logits may have. The default follows the precision.
+    revision, adapter, trust_remote_code: for a language model, as in `compile_generator`.
     """
     check_arguments(progress)
     options = CompileOptions(
@@ -81,12 +85,19 @@ def verify(
         session=choose_session(session, devices, timeout, threads),
     )
     verification = Verification(tolerance, seed, max_kl, logits)
+    added = None if adapter is None else fspath(adapter)
+    checkpoint: dict[str, Any] = {"revision": revision, "adapter": added}
+    checkpoint["trust_remote_code"] = trust_remote_code
     if _names_language_model(model):
         others = {"dynamic": dynamic, "weights": weights, "microbatches": microbatches}
         for name, value in (others | {"calls": calls, "reference": reference}).items():
             if value is not None:
                 raise ModelError(f"{name}: a language model given by its name takes none")
-        return verify_language_model(verification, str(model), inputs, options, progress or silent)
+        return verify_language_model(
+            verification, str(model), inputs, options, progress or silent, **checkpoint
+        )
+    for name in (name for name, value in checkpoint.items() if value):
+        raise ModelError(f"{name}: only a language model that is given by its name takes it")
     compilation = GraphCompilation(
         model, options, progress, inputs=inputs, dynamic=dynamic, weights=weights
     )

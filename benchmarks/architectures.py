@@ -201,7 +201,7 @@ def table(outcomes: dict[str, Outcome]) -> str:
     groups: dict[tuple[int, str], list[str]] = {}
     for name, (verdict, message) in sorted(outcomes.items()):
         reason = re.sub(r"^\w+ is not supported[^:]*: ", "", message)
-        reason = reason.rpartition("tensors: ")[2].partition("\n")[0].partition(", for a step")[0]
+        reason = reason.rpartition("tensors: ")[2].partition("\n")[0].partition(", for seq ")[0]
         label = f"{verdict}: {reason}" if verdict != "unbuilt" else "not built small"
         groups.setdefault((VERDICTS.index(verdict), label), []).append(name)
     rows = [f"| {key[1]} | {len(own)} | {', '.join(own)} |" for key, own in sorted(groups.items())]

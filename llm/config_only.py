@@ -11,12 +11,18 @@ from meshloom.llm.residual_stream import narrow_residual_stream
 
 
 def import_config(
-    name: str, context: int | None, options: CompileOptions, progress: Progress
+    name: str,
+    context: int | None,
+    options: CompileOptions,
+    progress: Progress,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> tuple[Imported, CodeOptions]:
     """The step that `generate` would run. The precision defaults to the one in the config."""
     code = options.code()
     progress("importing", 0, 1)
-    model = huggingface.CausalModel.read(huggingface.locate_config(name, progress), None)
+    folder = huggingface.locate_config(name, progress, revision, trust_remote_code)
+    model = huggingface.CausalModel.read(folder, None, trusts_code=trust_remote_code)
     context = context or min(SAVED_CONTEXT, model.max_tokens or SAVED_CONTEXT)
     check_context(context, model.max_tokens)
     dtype = code.precision.dtype or model.precision

@@ -150,9 +150,7 @@ class LanguageModel:
         """
         form, windows = self._outline.form, (window for *_, window in self._outline.sequences)
         pages = -(-cache_tokens // PAGE_SIZE)
-        is_alone = (
-            slots == 1 and (pages - 1) * PAGE_SIZE < context
-        )
+        is_alone = slots == 1 and (pages - 1) * PAGE_SIZE < context
         has_none = all(form.capacity(window, context) < context for window in windows)
         return 0 if has_none or (is_alone and not form.least_pages(context)) else pages
 

@@ -5,6 +5,7 @@ The same text is then decoded from further back, for the logits of more position
 
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,14 +31,15 @@ def verify_language_model(
     options: CompileOptions,
     progress: Progress,
     context: int | None = None,
+    **checkpoint: Any,
 ) -> Verdict:
-    """`prompt` is text, tokens, or how many to draw."""
+    """`prompt` is text, tokens, or how many to draw. `checkpoint` is for `LanguageModel`."""
     if is_saved(Path(name)):
         raise ModelError(
             f"{name} is a saved program, which has no wide weights to compare with; "
             "verify the model that it came from"
         )
-    model = LanguageModel(name, progress)
+    model = LanguageModel(name, progress, **checkpoint)
     tokens = _tokens(model, _TOKENS if prompt is None else prompt, verification.seed)
     compilation = model.compilation(StepOptions(model.context_for(tokens, 0, context)), options)
     decoder = compilation.decoder

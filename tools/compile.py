@@ -7,8 +7,12 @@ from pathlib import Path
 from meshloom.core.errors import CompileError
 from meshloom.llm.step_options import StepOptions
 from meshloom.tools.flags import add_weights_flags, at_least, weights_in
-from meshloom.tools.generate import add_checkpoint_flags
-from meshloom.tools.model_flags import add_model_flags, model_in
+from meshloom.tools.model_flags import (
+    add_checkpoint_flags,
+    add_model_flags,
+    checkpoint_in,
+    model_in,
+)
 from meshloom.tools.terminal import progress_bars
 
 _MODELS = "a Hugging Face name or folder, or an .onnx, .mlir or .pt2 file"
@@ -53,8 +57,7 @@ def run(flags: argparse.Namespace, sharded: bool = False) -> None:
         else:
             from meshloom.llm.language_model import LanguageModel
 
-            source = flags.revision, flags.adapter, flags.trust_remote_code
-            language_model = LanguageModel(flags.model, progress, *source)
+            language_model = LanguageModel(flags.model, progress, **checkpoint_in(flags))
             step = StepOptions(
                 flags.context, flags.slots, flags.sampling, cache_tokens=flags.cache_tokens
             )

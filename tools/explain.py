@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING
 
 from meshloom.core.errors import CompileError
 from meshloom.tools.flags import add_size_flag, at_least, sizes_in
-from meshloom.tools.model_flags import ModelFlags, add_model_flags, model_in
+from meshloom.tools.model_flags import (
+    ModelFlags,
+    add_checkpoint_flags,
+    add_model_flags,
+    checkpoint_in,
+    model_in,
+)
 from meshloom.tools.terminal import progress_bars
 
 if TYPE_CHECKING:
@@ -22,7 +28,7 @@ if TYPE_CHECKING:
 
 _FIXED = (
     "mesh precision weights_dtype group_size calibrate target arch shard stages "
-    "memory_limit context"
+    "memory_limit context revision"
 )
 
 
@@ -40,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="new tokens in the step (default: 1, which is decoding)",
     )
+    add_checkpoint_flags(language, reads_weights=False)
     add_size_flag(parser, "a size for the figures (default: the example's, or else 1)", "sizes")
     add("--json", action="store_true", help="print one object, in which nothing is folded")
     add("--html", type=Path, metavar="FILE", help="write one page, with pictures and the kernels")
@@ -103,6 +110,7 @@ def _compiled(
         return *watch(compilation.imported, compilation.code, progress), False
     from meshloom.llm.config_only import import_config
 
-    return *watch(
-        *import_config(flags.model, flags.context, model.options, progress), progress
-    ), True
+    step = import_config(
+        flags.model, flags.context, model.options, progress, **checkpoint_in(flags)
+    )
+    return *watch(*step, progress), True

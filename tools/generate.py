@@ -7,7 +7,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshloom.core.errors import Error, ExecutionError
 from meshloom.core.mesh import Mesh
@@ -24,21 +24,16 @@ from meshloom.tools.flags import (
     mesh_in,
     options_in,
 )
+from meshloom.tools.model_flags import USUAL_SLOTS, add_language_model, add_slot_flags, open_flagged
 from meshloom.tools.terminal import progress_bars
 from meshloom.tools.text_files import read_messages, read_text
 
-if TYPE_CHECKING:
-    from meshloom.driver.options import Progress
-    from meshloom.llm.language_model import LanguageModel
-    from meshloom.llm.saved_model import SavedModel
-
-_USUAL_SLOTS = 16
 _PENALTIES = "repetition", "presence", "frequency"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_model_flags(parser)
+    add_language_model(parser)
     given = parser.add_mutually_exclusive_group().add_argument
     given(
         "--prompt",
@@ -65,18 +60,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"(default: {NEW_TOKENS}, or as many as fit the context)",
     )
-    add(
-        "--context",
-        type=at_least(2),
-        metavar="N",
-        help="the most tokens of a prompt with its answer (default: the model's limit, if it fits)",
-    )
-    add(
-        "--slots",
-        type=at_least(1),
-        metavar="N",
-        help=f"prompts that run at once (default: all, up to {_USUAL_SLOTS})",
-    )
+    add_slot_flags(parser, f"all prompts, up to {USUAL_SLOTS}")
     add(
         "--temperature",
         type=float,
@@ -126,33 +110,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="add the log-probabilities of the prompt's and the new tokens; it implies --json",
     )
-
-
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a name on the Hugging Face Hub, a local folder, or a saved program",
-    )
-    add_checkpoint_flags(parser)
-
-
-def add_checkpoint_flags(parser: argparse._ActionsContainer) -> None:
-    add = parser.add_argument
-    add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
-    add("--adapter", metavar="NAME", help="a LoRA adapter to merge into a language model")
-    add(
-        "--trust-remote-code",
-        action="store_true",
-        help="run the Python code that comes with the checkpoint; read it first",
-    )
-
-
-def open_flagged(flags: argparse.Namespace, progress: Progress) -> LanguageModel | SavedModel:
-    """The model that the flags of `add_model_flags` name."""
-    from meshloom.llm.saved_model import open_model
-
-    return open_model(flags.model, progress, flags.revision, flags.adapter, flags.trust_remote_code)
 
 
 class _Record:
@@ -206,7 +163,7 @@ def run(flags: argparse.Namespace) -> None:
             assert model.features is not None
             model.features.of(recording)
         prompts = [[] if flags.audio else model.tokenizer.encode(p, chat=flags.chat) for p in given]
-        wanted, usual = flags.max_new_tokens or NEW_TOKENS, min(len(prompts), _USUAL_SLOTS)
+        wanted, usual = flags.max_new_tokens or NEW_TOKENS, min(len(prompts), USUAL_SLOTS)
         slots = flags.slots or (None if isinstance(model, SavedModel) else usual)
         sized = [[0]] if flags.audio else prompts
         context = max(model.context_for(p, wanted, flags.context) for p in sized)

@@ -1,10 +1,10 @@
-"""The flags of the commands that take a language model or a file."""
+"""The flags that name a command's model: a language model, or for some commands also a file."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshloom.core.cpus import CPUS
 from meshloom.core.errors import CompileError
@@ -17,10 +17,63 @@ from meshloom.tools.flags import add_compiler_flags, at_least, distinct, mesh_in
 if TYPE_CHECKING:
     from meshloom.driver.graph_compilation import GraphCompilation
     from meshloom.driver.options import CompileOptions, Progress
+    from meshloom.llm.language_model import LanguageModel
+    from meshloom.llm.saved_model import SavedModel
+
+USUAL_SLOTS = 16
 
 _FOR_CHECKPOINT = "revision", "adapter", "trust_remote_code"
 _FOR_LANGUAGE = "context", "sampling", "slots", "cache_tokens", "tokens", "prompt", *_FOR_CHECKPOINT
 _FOR_FILE = "weights", "steps", "microbatches", "input", "size", "reference", "logits"
+
+
+def add_language_model(parser: argparse.ArgumentParser) -> None:
+    """For a command that takes no file."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a name on the Hugging Face Hub, a local folder, or a saved program",
+    )
+    add_checkpoint_flags(parser)
+
+
+def add_checkpoint_flags(parser: argparse._ActionsContainer, reads_weights: bool = True) -> None:
+    add = parser.add_argument
+    add("--revision", metavar="NAME", help="a branch, tag or commit of a model on the Hub")
+    if reads_weights:
+        add("--adapter", metavar="NAME", help="a LoRA adapter to merge into a language model")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the Python code that comes with the checkpoint; read it first",
+    )
+
+
+def checkpoint_in(flags: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_checkpoint_flags`, as keyword arguments."""
+    return {name: getattr(flags, name) for name in _FOR_CHECKPOINT if name in flags}
+
+
+def open_flagged(flags: argparse.Namespace, progress: Progress) -> LanguageModel | SavedModel:
+    from meshloom.llm.saved_model import open_model
+
+    return open_model(flags.model, progress, **checkpoint_in(flags))
+
+
+def add_slot_flags(parser: argparse.ArgumentParser, default: str) -> None:
+    """For a command that sizes the KV cache by this machine's memory."""
+    parser.add_argument(
+        "--context",
+        type=at_least(2),
+        metavar="N",
+        help="the most tokens of a prompt with its answer (default: the model's limit, if it fits)",
+    )
+    parser.add_argument(
+        "--slots",
+        type=at_least(1),
+        metavar="N",
+        help=f"sequences that run at once (default: {default})",
+    )
 
 
 class ModelFlags(NamedTuple):

@@ -13,13 +13,13 @@ from meshloom.tools.flags import (
     at_least,
     options_in,
 )
-from meshloom.tools.generate import add_model_flags, open_flagged
+from meshloom.tools.model_flags import add_language_model, open_flagged
 from meshloom.tools.terminal import progress_bars
 from meshloom.tools.text_files import read_text
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser)
+    add_language_model(parser)
     add = parser.add_argument
     add("text", metavar="FILE", help="the text, or - for standard input")
     add(

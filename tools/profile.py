@@ -15,6 +15,7 @@ from meshloom.tools.flags import (
     mesh_in,
     options_in,
 )
+from meshloom.tools.model_flags import add_language_model, open_flagged
 from meshloom.tools.terminal import progress_bars
 
 _CONTEXT = 1024
@@ -22,11 +23,7 @@ _CONTEXT = 1024
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="a name on the Hugging Face Hub, a local folder, or a saved program",
-    )
+    add_language_model(parser)
     add(
         "--context",
         type=at_least(2),
@@ -52,12 +49,11 @@ def run(flags: argparse.Namespace) -> None:
     parallel_axis(mesh_in(flags) or Mesh())
     from rich.console import Console
 
-    from meshloom.llm.saved_model import open_model
     from meshloom.llm.step_inputs import ending_at
     from meshloom.llm.step_options import StepOptions
 
     with progress_bars() as progress:
-        model = open_model(flags.model, progress)
+        model = open_flagged(flags, progress)
         context = model.context_for([0], max(_CONTEXT, flags.tokens) - 1, flags.context)
         if flags.tokens > context:
             raise ExecutionError(f"--tokens is {flags.tokens}, but the context holds {context}")

@@ -21,10 +21,9 @@ from meshloom.tools.flags import (
     mesh_in,
     options_in,
 )
-from meshloom.tools.generate import add_model_flags, open_flagged
+from meshloom.tools.model_flags import USUAL_SLOTS, add_language_model, add_slot_flags, open_flagged
 from meshloom.tools.terminal import progress_bars
 
-_USUAL_SLOTS = 16
 _LAST_PORT = 65535
 _LIBRARIES = "llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn"
 
@@ -37,7 +36,7 @@ def _port(text: str) -> int:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_model_flags(parser)
+    add_language_model(parser)
     add("--name", metavar="TEXT", help="what clients call the model (default: MODEL)")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_port, default=8000, help="0 takes a free one (default: %(default)s)")
@@ -55,18 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a host name by which clients reach the server; may be repeated",
     )
-    add(
-        "--context",
-        type=at_least(2),
-        metavar="N",
-        help="the most tokens of a prompt and its answer (default: the model's limit, if it fits)",
-    )
-    add(
-        "--slots",
-        type=at_least(1),
-        metavar="N",
-        help=f"sequences that run at once (default: {_USUAL_SLOTS})",
-    )
+    add_slot_flags(parser, str(USUAL_SLOTS))
     add(
         "--cache-tokens",
         type=at_least(2),
@@ -107,7 +95,7 @@ def run(flags: argparse.Namespace) -> None:
                 raise ExecutionError("the server takes text, and this is a model of speech")
             # A saved program keeps what it has: without a sampler, the host draws the tokens.
             is_new = not isinstance(model, SavedModel)
-            slots = flags.slots or (_USUAL_SLOTS if is_new else None)
+            slots = flags.slots or (USUAL_SLOTS if is_new else None)
             step = StepOptions(flags.context, slots, is_new, is_new, flags.cache_tokens)
             generator = model.compile(step, options_in(flags, flags.shard))
         with generator:

@@ -19,7 +19,12 @@ from meshloom.tools.flags import (
     sizes_in,
     weights_in,
 )
-from meshloom.tools.model_flags import add_model_flags, model_in
+from meshloom.tools.model_flags import (
+    add_checkpoint_flags,
+    add_model_flags,
+    checkpoint_in,
+    model_in,
+)
 from meshloom.tools.terminal import progress_bars
 
 if TYPE_CHECKING:
@@ -57,6 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     prompt = language.add_mutually_exclusive_group().add_argument
     prompt("--prompt", metavar="TEXT", help="the text to run on")
     prompt("--tokens", type=at_least(1), metavar="N", help="or this many seeded ones (default: 16)")
+    add_checkpoint_flags(language)
     add = file.add_argument
     add_weights_flags(file, "its own, or seeded")
     add_input_flag(file, "in place of the file's example, or of a seeded one")
@@ -75,9 +81,15 @@ def run(flags: argparse.Namespace) -> None:
         if model.is_file:
             verdict = _of_file(flags, model.of_file(progress, weights_in(flags)), verification)
         else:
-            prompt = flags.tokens or flags.prompt
+            prompt, checkpoint = flags.tokens or flags.prompt, checkpoint_in(flags)
             verdict = verify_language_model(
-                verification, flags.model, prompt, model.options, progress, flags.context
+                verification,
+                flags.model,
+                prompt,
+                model.options,
+                progress,
+                flags.context,
+                **checkpoint,
             )
     if flags.json:
         print(json.dumps(verdict.as_json()), flush=True)

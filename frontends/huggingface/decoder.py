@@ -132,8 +132,8 @@ def _check_sizes(function: func.FuncOp, model: CausalModel, context: int) -> Non
                 if isinstance(value := substitute(size, sizes), int) and value < 0:
                     raise ModelError(
                         f"{type(model.module).__name__} is not supported with a context of "
-                        f"{context}: its code only works where {size} >= 0, for a step of seq "
-                        "tokens after past earlier ones"
+                        f"{context}: its code branches on a size, and one step serves only "
+                        f"{size} >= 0, for seq tokens after past earlier ones"
                     )
 
 

@@ -226,6 +226,7 @@ def test_all_files_come_from_the_commit_of_the_revision(llama, tmp_path, monkeyp
         (errors.GatedRepoError, "is gated"),
         (errors.RepositoryNotFoundError, "there is no model"),
         (errors.RevisionNotFoundError, 'no branch, tag or commit "v2"'),
+        (errors.LocalEntryNotFoundError("404"), 'commit "v2" of "owner/model" is not in the cache'),
         (OSError(errno.ENOSPC, "No space left on device"), "the disk is too full"),
         (ConnectionResetError("peer closed"), "broke off; run this again"),
     ],

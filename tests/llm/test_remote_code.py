@@ -70,6 +70,17 @@ def test_it_runs_only_when_asked_for(folder, capsys):
         ml.compile_generator(folder, **options)
 
 
+@pytest.mark.parametrize("command", ["verify", "explain", "profile"])
+def test_the_commands_that_inspect_it_ask_too(folder, capsys, command):
+    name_code(folder, model_type="negated")
+    arguments = [command, str(folder), "--target", "numpy", "--context", "8"]
+    arguments += ["--tokens", "2"]
+    assert main(arguments) == 1
+    assert "--trust-remote-code" in capsys.readouterr().err
+    assert not (folder.parent / "ran").exists()
+    assert main([*arguments, "--trust-remote-code"]) == 0
+
+
 def test_the_cache_tells_each_version_of_the_code_from_transformers_own(folder):
     def opened(trusts):
         return Pretrained(locate(str(folder), print, trust_remote_code=trusts))

@@ -73,13 +73,19 @@ def locate(
     return Files(base.folder, _checkpoint(base), weights, worded.folder, trust_remote_code)
 
 
-def locate_config(model: str, progress: _Progress) -> Path:
-    """A folder with the model's config. Nothing else is downloaded, or has to be there."""
+def locate_config(
+    model: str, progress: _Progress, revision: str | None = None, trusts_code: bool = False
+) -> Path:
+    """A folder with the model's config, and its code if that is trusted. Nothing else is
+    downloaded, or has to be there.
+    """
     path = Path(model).expanduser()
     if path.name == "config.json" and path.is_file():
-        return path.parent
-    source = _Source(model, progress, files=["config.json"])
+        model = str(path.parent)
+    source = _Source(model, progress, revision, files=["config.json"])
     source.expect_config()
+    if trusts_code:
+        source.fetch_code()
     return source.folder
 
 
@@ -196,9 +202,12 @@ class _Source:
             if (partial := getattr(error, "snapshot_path", None)) is not None:
                 self._failure = error.__cause__ or error
                 return Path(partial)
+            absent = f'the model "{name}" is not a folder or in the cache'
+            if revision is not None:
+                absent = f'the branch, tag or commit "{revision}" of "{name}" is not in the cache'
             problem = (
-                f'the model "{name}" is not a folder or in the cache, and the Hugging Face Hub '
-                f"did not provide it\n  {summary(error.__cause__ or error)}"
+                f"{absent}, and the Hugging Face Hub did not provide it\n"
+                f"  {summary(error.__cause__ or error)}"
             )
         except Exception as error:
             problem = f'the download of "{name}" broke off; run this again: {summary(error)}'
