@@ -10,11 +10,9 @@ from xdsl.dialects.builtin import ModuleOp
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
 from meshloom.core.targets import TargetName
-from meshloom.driver.arguments import check_arguments
 from meshloom.driver.graph_compilation import GraphCompilation
 from meshloom.driver.importing import Dynamic, distribute, import_model
 from meshloom.driver.options import CompileOptions, Progress, Shard
-from meshloom.driver.session_choice import choose_session
 from meshloom.inspection.program import Program, compile_and_start
 from meshloom.runtime.session.options import SessionChoice
 from meshloom.runtime.session.session import Session
@@ -84,18 +82,7 @@ def compile(
     threads: how many run the native code of all workers on this host. The default is
         OMP_NUM_THREADS, or else the cores that the process may use.
     """
-    check_arguments(session=session)
-    options = CompileOptions(
-        mesh=mesh,
-        shard=shard,
-        memory_limit=memory_limit,
-        stages=stages,
-        microbatches=microbatches,
-        precision=precision,
-        target=target,
-        tune=tune,
-        session=choose_session(session, devices, timeout, threads),
-    )
+    options = CompileOptions.from_keywords(locals())
     compilation = GraphCompilation(
         model, options, progress, inputs=inputs, dynamic=dynamic, weights=weights
     )

@@ -9,7 +9,6 @@ from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
 from meshloom.core.targets import TargetName
 from meshloom.driver.options import CompileOptions, Progress, silent
-from meshloom.driver.session_choice import choose_session
 from meshloom.llm.generator import Generator
 from meshloom.llm.language_model import LanguageModel
 from meshloom.llm.saved_model import open_model
@@ -59,16 +58,7 @@ def compile_generator(
             f"expected a model's name or folder, not a {type(model).__name__}; "
             "write a model and its tokenizer to a folder with save_pretrained"
         )
-    options = CompileOptions(
-        mesh=mesh,
-        shard=shard,
-        memory_limit=memory_limit,
-        stages=stages,
-        precision=precision,
-        target=target,
-        tune=tune,
-        session=choose_session(session, None, None, threads),
-    )
+    options = CompileOptions.from_keywords(locals())
     added = None if adapter is None else fspath(adapter)
     opened = open_model(fspath(model), progress or silent, revision, added, trust_remote_code)
     sampling = isinstance(opened, LanguageModel) if sampling is None else sampling

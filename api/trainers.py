@@ -16,8 +16,7 @@ from meshloom.dialects.stages import MAX_MICROBATCHES
 from meshloom.driver.arguments import check_arguments
 from meshloom.driver.importing import Dynamic
 from meshloom.driver.options import CompileOptions, Progress, Shard
-from meshloom.driver.session_choice import choose_session
-from meshloom.runtime.session.options import SessionChoice
+from meshloom.runtime.session.options import SessionChoice, is_count
 from meshloom.runtime.session.session import Session
 from meshloom.training.compilation import TrainingCompilation
 from meshloom.training.forward import import_forward
@@ -65,24 +64,17 @@ def compile_training(
 
     The rest are as in `compile`.
     """
-    check_arguments(progress, session=session, dynamic=dynamic)
-    options = CompileOptions(
-        mesh=mesh,
-        shard=shard,
-        memory_limit=memory_limit,
-        stages=stages,
-        precision=precision,
-        target=target,
-        tune=tune,
-        session=choose_session(session, devices, timeout, threads),
-    )
+    # The options' microbatches are those of a pipeline.
+    options = CompileOptions.from_keywords(locals() | {"microbatches": None})
+    check_arguments(dynamic=dynamic)
     refuse_stages(options)
-    if not (max_grad_norm is None or (_is(max_grad_norm, Real) and 0 < max_grad_norm <= math.inf)):
+    is_number = isinstance(max_grad_norm, Real) and not isinstance(max_grad_norm, bool)
+    if not (max_grad_norm is None or (is_number and max_grad_norm > 0)):
         raise CompileError(f"max_grad_norm: expected a positive number, not {max_grad_norm!r}")
     count = 1 if microbatches is None else microbatches
-    if not (_is(count, Integral) and 0 < count <= MAX_MICROBATCHES):
+    if not (is_count(count) and 0 < count <= MAX_MICROBATCHES):
         raise CompileError(f"microbatches: expected 1 to {MAX_MICROBATCHES}, not {count!r}")
-    if not (seed is None or _is(seed, Integral)):
+    if not (seed is None or (isinstance(seed, Integral) and not isinstance(seed, bool))):
         raise CompileError(f"seed: expected an integer, not {seed!r}")
     forward = import_forward(model, inputs, dynamic, optimizer, options.code().precision, weights)
     clipping = None if max_grad_norm in (None, math.inf) else float(max_grad_norm or 0)
@@ -94,7 +86,3 @@ def compile_training(
     )
     compilation = TrainingCompilation(forward.imported, setup, forward.values, options, progress)
     return compilation.start(position, (), optimizer, model)
-
-
-def _is(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)

@@ -12,12 +12,10 @@ from meshloom.core.errors import ModelError
 from meshloom.core.mesh import Mesh
 from meshloom.core.precision import Precision
 from meshloom.core.targets import TargetName
-from meshloom.driver.arguments import check_arguments
 from meshloom.driver.graph_compilation import GraphCompilation
 from meshloom.driver.importing import Dynamic, import_model
 from meshloom.driver.options import CompileOptions, Progress, Shard, silent
 from meshloom.driver.reference.calls import flat_calls
-from meshloom.driver.session_choice import choose_session
 from meshloom.frontends.formats import is_model_file
 from meshloom.inspection.verify.verdict import Verdict
 from meshloom.inspection.verify.verification import Verification
@@ -72,18 +70,7 @@ def verify(
     max_kl: the mean KL divergence that logits may have. The default follows the precision.
     revision, adapter, trust_remote_code: for a language model, as in `compile_generator`.
     """
-    check_arguments(progress)
-    options = CompileOptions(
-        mesh=mesh,
-        shard=shard,
-        memory_limit=memory_limit,
-        stages=stages,
-        microbatches=microbatches,
-        precision=precision,
-        target=target,
-        tune=tune,
-        session=choose_session(session, devices, timeout, threads),
-    )
+    options = CompileOptions.from_keywords(locals())
     verification = Verification(tolerance, seed, max_kl, logits)
     added = None if adapter is None else fspath(adapter)
     checkpoint: dict[str, Any] = {"revision": revision, "adapter": added}

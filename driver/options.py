@@ -1,8 +1,8 @@
 """The options of a compilation, as one value. Making and checking it imports no compiler."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypeAlias
 
 from meshloom.core.errors import CompileError
 from meshloom.core.mesh import Mesh
@@ -10,7 +10,7 @@ from meshloom.core.precision import OWN, Precision
 from meshloom.core.targets import Target, TargetName, target_of_arch
 from meshloom.driver.arguments import check_arguments
 from meshloom.driver.pass_manager.context import PassContext
-from meshloom.driver.session_choice import options_of
+from meshloom.driver.session_choice import choose_session, options_of
 from meshloom.driver.tuned import Picks, recall
 from meshloom.runtime.session.options import SessionChoice, SessionOptions
 from meshloom.runtime.session.session import Session
@@ -64,6 +64,14 @@ class CompileOptions:
         check_arguments(**{name: v for name, v in vars(self).items() if name != "precision"})
         if isinstance(session := self.session, Session):
             vars(self).update(mesh=self.mesh or session.mesh, target=self.target or session.target)
+
+    @staticmethod
+    def from_keywords(given: Mapping[str, Any]) -> "CompileOptions":
+        """From the arguments of a public function, by the names that they have in `compile`."""
+        own = {each.name: given.get(each.name, each.default) for each in fields(CompileOptions)}
+        check_arguments(given["progress"], session=own["session"])
+        workers = map(given.get, ("devices", "timeout", "threads"))
+        return CompileOptions(**own | {"session": choose_session(own["session"], *workers)})
 
     @property
     def session_options(self) -> SessionOptions:
