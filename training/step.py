@@ -187,8 +187,6 @@ class _Optimizer:
                         updates.GRADIENT: gradients[name],
                     }
                     spec = spec_of(self._arguments[name])
-                    for label, kernel in updates.updates(group.method, spec, table, number):
-                        operands = [values[buffer.name].ssa for buffer in kernel.inputs]
-                        values[kernel.inputs[0].name] = graph.add(
-                            kernels.call(label, kernel, operands)
-                        )
+                    kernel = updates.update(group.method, spec, table, number)
+                    operands = [values[buffer.name].ssa for buffer in kernel.inputs]
+                    graph.add(kernels.call("update_parameter", kernel, operands))

@@ -1,9 +1,9 @@
-"""The optimisers' kernels. Each overwrites one tensor, unless the step is skipped."""
+"""The optimisers' kernel: one pass over a parameter, its gradient and its moments."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, reduce
 from operator import add
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from meshloom.core.dtypes import DType
 from meshloom.dialects.syntax import Spec
@@ -23,13 +23,6 @@ PARAMETER, GRADIENT, COEFFICIENTS, FACTOR, APPLIES = (
 
 _Read: TypeAlias = Callable[[str], Term]
 """Gives the element of a tensor, or a coefficient, by its name."""
-
-
-class Update(NamedTuple):
-    """The kernel's first input is the one that it overwrites."""
-
-    name: str
-    kernel: Kernel
 
 
 def _new_values(method: Method, read: _Read) -> Iterator[tuple[str, Term]]:
@@ -56,8 +49,8 @@ def _new_values(method: Method, read: _Read) -> Iterator[tuple[str, Term]]:
 
 
 @cache
-def updates(method: Method, spec: Spec, coefficients: Spec, group: int) -> list[Update]:
-    """For one parameter of the group with this number."""
+def update(method: Method, spec: Spec, coefficients: Spec, group: int) -> Kernel:
+    """For one parameter of the group with this number. A step that is skipped changes nothing."""
     buffers = {name: Buffer(name, *spec) for name in (PARAMETER, GRADIENT, *method.moments)}
     table = Buffer(COEFFICIENTS, *coefficients)
     factor, applies = Buffer(FACTOR, (), table.dtype), Buffer(APPLIES, (), DType.BOOL)
@@ -69,14 +62,9 @@ def updates(method: Method, spec: Spec, coefficients: Spec, group: int) -> list[
         found = factor[()] if name == FACTOR else table[group, Coefficients._fields.index(name)]
         return cast(found, spec.dtype)
 
-    found = []
-    for name, value in _new_values(method, read):
-        target = buffers[name]
-        block = Block(axes, target[i], select(applies[()], value, target[i]))
-        k = KernelBuilder(list(dict.fromkeys((target, *buffers_used((block,))))))
-        k.add(block)
-        found.append(Update(f"update_{name}", k.finish(target)))
-    return found
+    new = {buffers[name]: value for name, value in _new_values(method, read)}
+    blocks = tuple(Block(axes, x[i], select(applies[()], value, x[i])) for x, value in new.items())
+    return Kernel(tuple(dict.fromkeys((*new, *buffers_used(blocks)))), tuple(new), blocks)
 
 
 @cache

@@ -17,6 +17,7 @@ LEVELS = {
     "choose-layouts": 2,
     "compact-buffers": 2,
     "merge-collectives": 3,
+    "join-updates": 3,
     "join-launches": 3,
     "chain-launches": 3,
 }

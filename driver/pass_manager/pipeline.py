@@ -24,6 +24,7 @@ from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
 from meshloom.passes.fusion.group_matmuls import GroupMatmuls
 from meshloom.passes.fusion.join_launches import JoinLaunches
+from meshloom.passes.fusion.joint_updates import JoinUpdates
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.precision.to_mixed_precision import ConvertMarked
 from meshloom.passes.schedule.chain_launches import ChainLaunches
@@ -56,7 +57,7 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
     passes += [LegalizeOps(), LowerGlobalViewToLocalView(), CheckArithmetic(), MergeCollectives()]
     passes.append(GroupMatmuls())
     passes += [FuseKernels.of(target), LiftWeightTransforms()]
-    passes += [ConnectStages(), MergeCollectives()]
+    passes += [ConnectStages(), MergeCollectives(), JoinUpdates()]
     return _with_added([*passes, *[JoinLaunches()] * (target.generator == "triton")])
 
 

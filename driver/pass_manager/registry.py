@@ -27,6 +27,7 @@ from meshloom.passes.check_indices import CheckIndices
 from meshloom.passes.fusion.fuse_kernels import FuseKernels
 from meshloom.passes.fusion.group_matmuls import GroupMatmuls
 from meshloom.passes.fusion.join_launches import JoinLaunches
+from meshloom.passes.fusion.joint_updates import JoinUpdates
 from meshloom.passes.planning.plan_sharding import PlanSharding
 from meshloom.passes.precision.to_mixed_precision import ToMixedPrecision
 from meshloom.passes.schedule.chain_launches import ChainLaunches
@@ -80,6 +81,7 @@ PASSES: dict[str, type[ModulePass]] = {
         FuseKernels,
         LiftWeightTransforms,
         ConnectStages,
+        JoinUpdates,
         JoinLaunches,
         ChooseLayouts,
         PackWeights,

@@ -32,14 +32,17 @@ def composed(
     name, wired = Namer(), dict[SSAValue, Buffer]()
     body, scratch = list[Statement](), list[Buffer]()
     for call, kernel in zip(calls, parts, strict=True):
-        ends = dict(zip(kernel.parameters, (*call.inputs, *call.outputs), strict=True))
+        fresh = [
+            v for b, v in zip(kernel.outputs, call.outputs, strict=True) if b not in kernel.inputs
+        ]
+        ends = dict(zip(kernel.parameters, (*call.inputs, *fresh), strict=True))
         for buffer, value in ends.items():
             if value not in wired:
                 wired[value] = replace(buffer, name=name(buffer.name))
         own = {b: replace(b, name=name(b.name)) for b in kernel.buffers if b not in ends}
         body += kernel.with_buffers(own | {b: wired[value] for b, value in ends.items()}).body
         scratch += [own[buffer] for buffer in kernel.scratch]
-        scratch += [wired[value] for value in call.outputs if value not in outputs]
+        scratch += [wired[value] for value in fresh if value not in outputs]
     given, made = (tuple(wired[value] for value in values) for values in (inputs, outputs))
     return Kernel(given, made, tuple(body), tuple(scratch)), wired
 

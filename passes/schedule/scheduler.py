@@ -6,6 +6,7 @@ from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.nests import nests
 from meshloom.passes.analysis.structure import matmuls
 from meshloom.passes.fusion.extra_results import in_one_pass
+from meshloom.passes.fusion.joint_updates import as_one_nest
 from meshloom.passes.fusion.multi_output import MultiOutput, multi_output
 from meshloom.passes.fusion.stencils import chain, recomputed
 from meshloom.passes.schedule.attention_launches import launch_attention
@@ -40,6 +41,8 @@ def schedule(kernel: Kernel, target: Target, choose: Choose) -> Kernel:
     kernel = kernel if generator == "numpy" else recomputed(kernel)
     if generator == "numpy" and (stages := chain(kernel)):
         launch_chain(out, stages)
+    elif kernel.blocks[1:] and (joint := as_one_nest(kernel)):
+        launch(joint)
     elif kernel.is_flat:
         found = nests(kernel)
         out.workspace += dict.fromkeys(n.buffer for n in found if n.buffer not in kernel.parameters)

@@ -154,3 +154,23 @@ def test_changes_that_the_step_cannot_follow_are_refused():
         with pytest.raises(ml.Error, match="2 parameter groups"):
             trainer.step(*batch)
         assert trainer.steps == 0
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+def test_a_parameter_is_one_launch_and_eight_tiny_ones_share_theirs(target):
+    class Sum(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.each = torch.nn.ParameterList(torch.randn(5) for _ in range(9))
+
+        def forward(self, x):
+            return (torch.stack(list(self.each)) * x).square().sum()
+
+    model, data = Sum(), [(torch.randn(9, 5),) for _ in range(2)]
+    report = follow(
+        model,
+        data,
+        lambda m: torch.optim.Adam(m.parameters(), 0.1, weight_decay=0.5),
+        target=target,
+    )
+    assert sum("update_parameter" in each.name for each in report.kernels) == 2
