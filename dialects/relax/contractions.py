@@ -7,6 +7,7 @@ from typing import NamedTuple
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Shape, Size, ceildiv, format_shape
 from meshloom.dialects.relax.operator import ALWAYS, expect, operator
+from meshloom.dialects.relax.random import is_kept
 from meshloom.dialects.relax.rules import (
     broadcast_index,
     broadcast_shapes,
@@ -183,6 +184,51 @@ def attention(
     With `softcap`, a score `s` is first limited to `softcap * tanh(s / softcap)`. `sinks` has a
     further score for each head, which takes its share of the softmax and has no value.
     """
+    return _attention(k, query, key, value, mask, sinks, scale, causal, softcap)
+
+
+@operator(ALWAYS, exempt=(3, 4))
+def dropout_attention(
+    k: KernelBuilder,
+    query: Buffer,
+    key: Buffer,
+    value: Buffer,
+    seed: Buffer,
+    mask: Buffer | None = None,
+    *,
+    scale: float,
+    dropout: float,
+    causal: bool = False,
+) -> Buffer:
+    """`attention`, with dropout on its weights. The mask follows from `seed`, a key of `threefry`,
+    and from each weight's position, so it is never held.
+    """
+    kept = dropout_factor(seed, (*query.shape[:-1], *key.shape[-2:-1]), dropout, query.dtype.wide)
+    return _attention(k, query, key, value, mask, None, scale, causal, 0.0, kept)
+
+
+def dropout_factor(
+    seed: Buffer, shape: Shape, dropout: float, dtype: DType
+) -> Callable[[Shape], Term]:
+    """By which dropout multiplies each element."""
+    expect(seed.spec == ((), DType.I64), "the seed is one i64")
+    expect(0 <= dropout <= 1, f"its probability must be between 0 and 1, not {dropout}")
+    gain, zero = const(1 / (1 - dropout) if dropout < 1 else 0, dtype), const(0, dtype)
+    return lambda i: select(is_kept(seed[()], shape, i, dropout), gain, zero)
+
+
+def _attention(
+    k: KernelBuilder,
+    query: Buffer,
+    key: Buffer,
+    value: Buffer,
+    mask: Buffer | None,
+    sinks: Buffer | None,
+    scale: float,
+    causal: bool,
+    softcap: float,
+    kept: Callable[[Shape], Term] | None = None,
+) -> Buffer:
     dtype, rank = expect_float(query, key, value), len(query.shape)
     wide, mismatch = dtype.wide, _mismatch(query, key, value)
     expect(rank >= 3 and len(key.shape) == rank and key.shape[:-1] == value.shape[:-1], mismatch)
@@ -228,13 +274,12 @@ def attention(
 
     total = k.reduce("sum", rows, (keys,), lambda i, r: weight(i, r[0]), "total")
     shape = (*rows, value.shape[-1])
-    mixed = _contract(
-        k,
-        shape,
-        keys,
-        lambda i, j: (cast(weight(i[:-1], j), dtype), value[(*head(i), j, i[-1])]),
-        "mixed",
-    )
+
+    def factors(i: Shape, j: Size) -> tuple[Term, Term]:
+        share = weight(i[:-1], j) * kept((*i[:-1], j)) if kept else weight(i[:-1], j)
+        return cast(share, dtype), value[(*head(i), j, i[-1])]
+
+    mixed = _contract(k, shape, keys, factors, "mixed")
 
     def divisor(row: Shape) -> Term:
         # The greatest score has weight 1, so the total is zero only if the whole row is hidden.

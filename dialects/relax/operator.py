@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeGuard, TypeVar, get_args, get_origin, get_type_hints
 
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
@@ -166,10 +166,14 @@ def build(name: str, *inputs: SSAValue, **options: Any) -> TensorOp:
     return OPS[name](inputs, Options.of(written), TensorType(kernel.outputs[0].spec))
 
 
+def is_named(op: object, name: str) -> TypeGuard[TensorOp]:
+    """Whether it is a `relax.<name>`."""
+    return isinstance(op, TensorOp) and op.OPERATOR.name == name
+
+
 def producer(value: SSAValue, name: str) -> TensorOp | None:
     """The op that gives `value`, if it is a `relax.<name>` whose operands can still be read."""
-    op = value.owner
-    if isinstance(op, TensorOp) and op.OPERATOR.name == name:
+    if is_named(op := value.owner, name):
         return None if any(map(is_overwritten, op.inputs)) else op
     return None
 

@@ -182,6 +182,26 @@ def detach(k: KernelBuilder, x: Buffer, stand_in: Buffer | None = None) -> Buffe
 
 
 @operator(NEVER)
+def cotangent(k: KernelBuilder, y: Buffer, *, number: int) -> Buffer:
+    """Stands for a gradient that is like `y`: the one that reaches the `own_backward` of this op.
+
+    `differentiate` puts that gradient in its place. The `number` keeps two of them apart.
+    """
+    return k.compute(y.shape, lambda _: const(0, y.dtype))
+
+
+@operator(NEVER)
+def own_backward(k: KernelBuilder, seed: Buffer, *pairs: Buffer) -> Buffer:
+    """A stand-in for `detach`, whose gradient becomes the `seed`, a result of `cotangent`.
+
+    Each of the `pairs` is a value and then its gradient, which is computed from such seeds.
+    """
+    sources, gradients = ([each.spec for each in pairs[start::2]] for start in (0, 1))
+    expect(sources == gradients, "each value must be followed by a gradient of its type")
+    return k.compute(seed.shape, lambda _: const(0, seed.dtype))
+
+
+@operator(NEVER)
 def constant(k: KernelBuilder, *, shape: Shape, dtype: DType, values: tuple[float, ...]) -> Buffer:
     """One value for every element, or up to 16 in row-major order. `inf` and `nan` are values."""
     expect(len(values) <= MAX_INLINE_ELEMENTS, f"over {MAX_INLINE_ELEMENTS} values need a weight")

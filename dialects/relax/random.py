@@ -1,11 +1,13 @@
 """Random bits as a pure function of a counter, so that they are the same on any mesh and target."""
 
+import math
+
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Shape
 from meshloom.dialects.relax.operator import NEVER, expect, operator
 from meshloom.dialects.relax.rules import broadcast_index, broadcast_shapes, common_dtype
 from meshloom.dialects.tir.builder import KernelBuilder
-from meshloom.dialects.tir.terms import Buffer, Term, apply
+from meshloom.dialects.tir.terms import Buffer, Term, apply, index_value
 
 WORD = 1 << 32
 
@@ -59,6 +61,18 @@ def _rotated(word: Term, places: int) -> Term:
     return apply("or", _low(shifted), _high(shifted))
 
 
+def _threefry(counter: Term, key: Term) -> tuple[Term, Term]:
+    a, b, first, second = (half(value) for value in (counter, key) for half in (_high, _low))
+    keys = first, second, apply("xor", apply("xor", first, second), _KEY_PARITY)
+    a, b = a + first, _low(b + second)
+    for group in range(1, 6):
+        for places in _ROTATIONS[1 - group % 2]:
+            a = _low(a + b)
+            b = apply("xor", _rotated(b, places), a)
+        a, b = a + keys[group % 3], _low(b + keys[(group + 1) % 3] + group)
+    return _low(a), b
+
+
 @operator(NEVER)
 def threefry(k: KernelBuilder, counter: Buffer, key: Buffer, *, word: int = 0) -> Buffer:
     """One of the two 32-bit words of Threefry2x32-20 (Salmon et al., 2011), in `[0, 2**32)`.
@@ -69,15 +83,17 @@ def threefry(k: KernelBuilder, counter: Buffer, key: Buffer, *, word: int = 0) -
     expect(0 <= word < 2, f"there is no word {word}; there are 0 and 1")
 
     def element(i: Shape) -> Term:
-        given = (x[broadcast_index(x.shape, i)] for x in (counter, key))
-        a, b, first, second = (half(value) for value in given for half in (_high, _low))
-        keys = first, second, apply("xor", apply("xor", first, second), _KEY_PARITY)
-        a, b = a + first, _low(b + second)
-        for group in range(1, 6):
-            for places in _ROTATIONS[1 - group % 2]:
-                a = _low(a + b)
-                b = apply("xor", _rotated(b, places), a)
-            a, b = a + keys[group % 3], _low(b + keys[(group + 1) % 3] + group)
-        return (_low(a), b)[word]
+        return _threefry(*(x[broadcast_index(x.shape, i)] for x in (counter, key)))[word]
 
     return k.compute(broadcast_shapes(counter.shape, key.shape), element)
+
+
+def is_kept(seed: Term, shape: Shape, index: Shape, dropout: float) -> Term:
+    """Whether dropout keeps this element: whether the uniform draw at its position, which has 23
+    bits, is at least the probability.
+    """
+    # Counted in 64 bits: the whole tensor may be larger than any worker's offsets reach.
+    counter = index_value(0)
+    for length, entry in zip(shape, index, strict=True):
+        counter = counter * index_value(length) + index_value(entry)
+    return apply("le", math.ceil(dropout * 2**23) << 9, apply("xor", *_threefry(counter, seed)))

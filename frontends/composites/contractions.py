@@ -1,9 +1,7 @@
 """Matmuls, convolution and attention."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Shape, Size
 from meshloom.frontends.graph import Value
 
@@ -77,11 +75,12 @@ def attention(
     mask: Value | None,
     scale: float,
     causal: bool = False,
-    drop: Callable[[Value], Value] | None = None,
+    seed: Value | None = None,
+    dropout: float = 0.0,
 ) -> Value:
     """On `[..., heads, tokens, width]`. Key and value may have fewer heads; the rest broadcasts.
 
-    `drop` applies dropout to the weights, which then have to be a tensor of their own.
+    With a `seed`, the weights get `dropout`.
     """
     key = key.fit((*key.shape[:-1], query.shape[-1]))
     value = value.fit((*value.shape[:-2], key.shape[-2], value.shape[-1]))
@@ -95,30 +94,14 @@ def attention(
             x = graph.emit("repeat", x, axis=x.rank - 3, times=count // x.shape[-3])
         return x.broadcast((*batch, count, *x.shape[-2:]))
 
-    shared = counts[1] if counts[1] == counts[2] and drop is None else heads
+    shared = counts[1] if counts[1] == counts[2] else heads
     operands = [with_heads(query, heads), with_heads(key, shared), with_heads(value, shared)]
-    if mask is not None:
-        operands.append(mask.aligned((*operands[0].shape[:-1], key.shape[-2])))
-    if drop is None:
-        result = graph.emit("attention", *operands, scale=float(scale), causal=causal)
+    masks = [] if mask is None else [mask.aligned((*operands[0].shape[:-1], key.shape[-2]))]
+    options = {"scale": float(scale), "causal": causal}
+    if seed is None:
+        result = graph.emit("attention", *operands, *masks, **options)
     else:
-        weights = _attention_weights(operands[0], operands[1], operands[3:], scale, causal)
-        result = matmul(drop(weights).cast(value.dtype), operands[2])
+        result = graph.emit(
+            "dropout_attention", *operands, seed, *masks, dropout=dropout, **options
+        )
     return result.reshape(result.shape[-max(x.rank for x in given) :])
-
-
-def _attention_weights(
-    query: Value, key: Value, masks: Sequence[Value], scale: float, causal: bool
-) -> Value:
-    """A row with no score left gives zero."""
-    graph, last = query.graph, query.rank - 1
-    scores = matmul(query, key.transpose((*range(last - 1), last, last - 1))).wide * scale
-    for mask in masks:
-        scores = scores.where(mask, -math.inf) if mask.dtype is DType.BOOL else scores + mask
-    if causal:
-        rows, columns = (graph.positions(scores.shape, axis) for axis in (last - 1, last))
-        scores = scores.where(columns <= rows, -math.inf)
-    if not masks:
-        return graph.emit("softmax", scores, axis=last)
-    is_open = graph.emit("max", scores, axes=(last,), keepdims=True).apply("not_equal", -math.inf)
-    return graph.emit("softmax", scores.where(is_open, 0), axis=last).where(is_open, 0)

@@ -10,6 +10,7 @@ from functools import partial, reduce
 from operator import add
 
 from meshloom.core.sizes import Shape, Size
+from meshloom.dialects.relax.contractions import dropout_factor
 from meshloom.dialects.relax.rules import broadcast_index, resized
 from meshloom.dialects.tir.terms import Buffer, Term, apply, cast, const, is_less, select, widen
 from meshloom.passes.analysis.streaming import expected
@@ -129,8 +130,10 @@ def attention(
     value: Buffer,
     mask: Buffer | None = None,
     sinks: Buffer | None = None,
+    kept: _Element | None = None,
     **options: float,
 ) -> Sequence[Buffer | None]:
+    """`kept` gives the factor by which dropout has multiplied each weight."""
     scores = _Scores(
         k, query, key, mask, options["scale"], bool(options["causal"]), options["softcap"]
     )
@@ -141,8 +144,13 @@ def attention(
     )
     weight = scores.held(lambda i: scores.where_visible(i, softmax(i[:-1], scores.score(i))), "p")
 
+    kept = kept and scores.held(kept, "kept")
+
+    def dropped(i: Shape, term: Term) -> Term:
+        return term * kept(i) if kept else term
+
     def of_score(i: Shape) -> Term:
-        return weight(i) * (of_weights[i] - mean[i[:-1]])
+        return weight(i) * (dropped(i, of_weights[i]) - mean[i[:-1]])
 
     def narrowed(term: Term) -> Term:
         return widen(cast(term, query.dtype))
@@ -178,7 +186,7 @@ def attention(
     found: list[Buffer | None] = [
         k.rounded(k.reduce("sum", query.shape, (keys,), of_query, "d_query"), query),
         over_queries(key, of_product, query),
-        over_queries(value, lambda i: narrowed(weight(i)), g),
+        over_queries(value, lambda i: narrowed(dropped(i, weight(i))), g),
     ]
     if mask and mask.dtype.is_float:
         found.append(k.rounded(_summed_to(k, mask.shape, scores.shape, of_score), mask))
@@ -192,6 +200,24 @@ def attention(
         sums = _summed_to(k, (heads, 1), y.shape[:-1], of_sink)
         found.append(k.gradient(sinks, lambda i: sums[(*i, 0)]))
     return found
+
+
+def dropout_attention(
+    k: GradientBuilder,
+    y: Buffer,
+    g: Buffer,
+    query: Buffer,
+    key: Buffer,
+    value: Buffer,
+    seed: Buffer,
+    mask: Buffer | None = None,
+    *,
+    dropout: float,
+    **options: float,
+) -> Sequence[Buffer | None]:
+    kept = dropout_factor(seed, (*query.shape[:-1], key.shape[-2]), dropout, query.dtype.wide)
+    found = attention(k, y, g, query, key, value, mask, None, kept, softcap=0.0, **options)
+    return [*found[:3], None, *found[3:]]
 
 
 def _summed_to(k: GradientBuilder, own: Shape, shape: Shape, element: _Element) -> Buffer:

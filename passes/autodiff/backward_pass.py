@@ -19,14 +19,16 @@ from meshloom.core.sizes import Size
 from meshloom.dialects.dist import AnnotateOp
 from meshloom.dialects.relax.function import updated_by
 from meshloom.dialects.relax.marks import BACKWARD, OWN_CLASS, PARTIAL_SUMS, PRECISION, keep_mark
-from meshloom.dialects.relax.operator import NEVER, Operator, TensorOp, build
+from meshloom.dialects.relax.operator import NEVER, Operator, TensorOp, build, is_named
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.options import Options
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, kernel_name
 from meshloom.dialects.tir.kernel import Kernel
 from meshloom.passes.autodiff.flat_kernels import defines_each_buffer, flat_backward
+from meshloom.passes.autodiff.likelihood import Likelihood, likelihood_backward
 from meshloom.passes.autodiff.loops import looping_backward
+from meshloom.passes.autodiff.own_backward import OwnBackward
 from meshloom.passes.autodiff.rules import RULES
 from meshloom.passes.autodiff.steps import Backward, GradientBuilder
 
@@ -73,13 +75,19 @@ class _Slice(NamedTuple):
 class BackwardPass:
     """`varying` are the values that depend on one whose gradient is wanted."""
 
-    def __init__(self, kernels: Kernels, end: Operation, varying: set[SSAValue]) -> None:
+    def __init__(
+        self, kernels: Kernels, forward: Sequence[Operation], end: Operation, varying: set[SSAValue]
+    ) -> None:
         self.ops: list[Operation] = []
         self._kernels, self._end, self._varying = kernels, end, varying
         self._source: Operation = end
         self._sums: dict[SSAValue, SSAValue] = {}
         self._slices: dict[SSAValue, list[_Slice]] = defaultdict(list)
         self._copies: dict[SSAValue, SSAValue] = {}
+        self._own = OwnBackward(forward)
+        found = (each for each in map(Likelihood.match, forward) if each)
+        self._losses = {each.logs: each for each in found if varying.isdisjoint(each.weights)}
+        self._held = {op for each in self._losses.values() for op in each.readers}
 
     def _insert(self, op: Operation) -> Sequence[SSAValue]:
         op.location = self._source.location
@@ -121,8 +129,12 @@ class BackwardPass:
 
     def visit(self, op: Operation) -> None:
         """Passes the cotangents of the op's results on to its operands."""
+        if is_named(op, "cotangent"):
+            self._through_own_backward(op)
+        if isinstance(op, TensorOp) and op in self._losses:
+            self._through_likelihood(self._losses[op])
         cotangents = list(map(self.cotangent, op.results))
-        if not any(cotangents) or self._varying.isdisjoint(op.operands):
+        if op in self._held or not any(cotangents) or self._varying.isdisjoint(op.operands):
             return
         self._source, g = op, cotangents[0]
         if isinstance(op, AnnotateOp) and g:
@@ -139,6 +151,8 @@ class BackwardPass:
             case "detach" | "assign", _:
                 for source in op.inputs[1:]:
                     self.add(source, g)
+            case "own_backward", _:
+                self._own.reach(op, g)
             case "reshape", _:
                 self.add(x, self._emit("reshape", g, shape=spec_of(x).shape))
             case "cast", _:
@@ -151,6 +165,34 @@ class BackwardPass:
             case _:
                 return False
         return True
+
+    def _through_likelihood(self, loss: Likelihood) -> None:
+        given = [self.cotangent(op.result) for op in loss.readers]
+        if not any(given):
+            return
+        logs = self._source = loss.logs
+        pairs = zip(given, loss.readers, strict=True)
+        inputs = [*loss.pick.inputs, *(g or self.filled(op.result, 0.0) for g, op in pairs)]
+        for weights in loss.weights:
+            axes = tuple(range(len(spec_of(weights).shape)))
+            inputs += [weights, self._emit("sum", weights, axes=axes)]
+        kernel = likelihood_backward(loss.axis, *map(spec_of, inputs))
+        call = self._kernels.call("log_softmax_backward", kernel, inputs)
+        _inherit_precision(logs, call, is_direct=True)
+        self.add(logs.inputs[0], *self._insert(call))
+
+    def _through_own_backward(self, last: TensorOp) -> None:
+        """All results of one call have been visited by the time that its last `cotangent` is."""
+        pairs = [(x, gradient) for x, gradient in self._own.take() if x in self._varying]
+        values: dict[SSAValue, SSAValue] = {}
+        for op in self._own.ops(last, [gradient for _, gradient in pairs]):
+            self._source, result = op, op.results[0]
+            if is_named(op, "cotangent"):
+                values[result] = self._own.cotangents.get(result) or self.filled(result, 0.0)
+            else:
+                self._insert(op.clone(values))
+        for x, gradient in pairs:
+            self.add(x, values.get(gradient, gradient))
 
     def _through_kernel(self, op: Operation, cotangents: Sequence[SSAValue | None]) -> None:
         if not isinstance(op, TensorOp | CallTIROp):

@@ -4,19 +4,21 @@ A token's cotangent does not depend on the loss's value. So the forward and the 
 chunk of tokens can run before the next one starts, with nothing computed twice.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from meshloom.core.sizes import Expr, Size, evaluate, leaves, power_of_two, product
+from meshloom.core.sizes import Expr, Shape, Size, evaluate, leaves, power_of_two, product
 from meshloom.dialects.relax.function import is_overwritten, updated_by
 from meshloom.dialects.relax.operator import TensorOp, build, producer
 from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.relax.types import spec_of
 from meshloom.passes.analysis.streaming import expected
+from meshloom.passes.autodiff.likelihood import Likelihood
 
 _LARGE = 1 << 24
 """The logits from which chunks are worth their launches."""
@@ -24,19 +26,20 @@ _LARGE = 1 << 24
 _LEAST_TOKENS, _MOST_CHUNKS = 256, 8
 _POINTWISE = ("cast", "add", "multiply", "divide", "tanh")
 
+_Step: TypeAlias = Callable[..., list[SSAValue]]
+
 
 def _is_last(op: TensorOp) -> bool:
     return op.options["axis"] in (-1, len(spec_of(op.result).shape) - 1)
 
 
-def _head(pick: TensorOp, protected: Collection[SSAValue]) -> list[TensorOp] | None:
-    """The ops from a `linear` to the `log_softmax` that `pick` reads, if they work on each token
-    alone, and nothing else reads them.
+def _head(loss: Likelihood, protected: Collection[SSAValue]) -> list[TensorOp] | None:
+    """The ops from a `linear` to the `log_softmax`, if they work on each token alone, and nothing
+    but the loss reads them.
     """
-    logs = producer(pick.inputs[0], "log_softmax")
-    if not (logs and _is_last(logs) and _is_last(pick)):
+    if not _is_last(loss.logs):
         return None
-    chain, classes = [logs], spec_of(logs.result).shape[-1:]
+    chain, classes = [loss.logs], spec_of(loss.logs.result).shape[-1:]
     while chain[0].OPERATOR.name != "linear":
         op = chain[0].inputs[0].owner
         if not isinstance(op, TensorOp) or spec_of(op.result).shape[-1:] != classes:
@@ -47,8 +50,10 @@ def _head(pick: TensorOp, protected: Collection[SSAValue]) -> list[TensorOp] | N
         if not (is_view or is_pointwise or name == "linear"):
             return None
         chain.insert(0, op)
-    is_private = all(op.result.has_one_use() and op.result not in protected for op in chain)
-    is_steady = not any(is_overwritten(each) for op in (*chain, pick) for each in op.inputs)
+    replaced = (*chain, *loss.readers, *filter(None, [loss.weighting]))
+    is_private = all(op.result.has_one_use() for op in chain[:-1])
+    is_private = is_private and not any(op.result in protected for op in replaced)
+    is_steady = not any(is_overwritten(each) for op in chain for each in op.inputs)
     return chain if is_private and is_steady else None
 
 
@@ -61,42 +66,87 @@ def _chunk_count(tokens: Size, chain: Sequence[TensorOp], usual: Mapping[Expr, i
     return min(power_of_two(count // max(_LEAST_TOKENS, width // 2)), _MOST_CHUNKS)
 
 
-def _rewrite(pick: TensorOp, chain: Sequence[TensorOp], count: int) -> list[Operation]:
-    """Cuts the positions of a sequence, and so leaves the batch and the classes to the mesh."""
-    made: list[Operation] = []
+class _Chunks:
+    """Writes the head and the readers of its logarithms again, in front of the op `before`.
 
-    def emit(name: str, *operands: SSAValue, like: TensorOp = pick, **options: Any) -> SSAValue:
+    A step takes hidden states and their labels, and gives a value for each of `loss.readers`. All
+    have the same dimensions but for the last.
+    """
+
+    def __init__(self, loss: Likelihood, chain: Sequence[TensorOp], before: Operation) -> None:
+        self.made: list[Operation] = []
+        self._loss, self._chain, self._before = loss, chain, before
+
+    def _emit(
+        self, name: str, *operands: SSAValue, like: TensorOp | None = None, **options: Any
+    ) -> SSAValue:
         op = build(name, *operands, **options)
-        op.location = like.location
-        op.attributes |= like.attributes if name == like.OPERATOR.name else {}
-        Rewriter.insert_op(op, InsertPoint.before(pick))
-        made.append(op)
+        op.location = (like or self._loss.pick).location
+        op.attributes |= like.attributes if like else {}
+        Rewriter.insert_op(op, InsertPoint.before(self._before))
+        self.made.append(op)
         return op.result
 
-    hidden = chain[0].inputs[0]
-    width = spec_of(hidden).shape[-1:]
-    for op in (op for op in chain if op.OPERATOR.name == "slice"):
-        source = emit("reshape", hidden, shape=spec_of(op.inputs[0]).shape[:-1] + width)
-        hidden = emit("slice", source, **op.options | {"shape": op.options["shape"][:-1] + width})
-    shape = spec_of(hidden).shape
-    axis, picked = len(shape) - 2, list[SSAValue]()
-    labels = emit("reshape", pick.inputs[1], shape=shape[:-1] + spec_of(pick.result).shape[-1:])
+    def _with_tokens(self, value: SSAValue, tokens: Shape) -> SSAValue:
+        return self._emit("reshape", value, shape=tokens + spec_of(value).shape[-1:])
 
-    def part(whole: SSAValue, start: Size, end: Size) -> SSAValue:
-        own = resized(spec_of(whole).shape, axis, end - start)
-        return emit("slice", whole, shape=own, axis=axis, start=start)
+    def _whole(self, hidden: SSAValue, labels: SSAValue) -> list[SSAValue]:
+        value, loss = hidden, self._loss
+        for op in (op for op in self._chain if op.OPERATOR.name not in ("reshape", "slice")):
+            options = op.options | ({"axis": -1} if op is loss.logs else {})
+            value = self._emit(op.OPERATOR.name, value, *op.inputs[1:], like=op, **options)
+        found = [self._emit("take_along", value, labels, like=loss.pick, axis=-1)]
+        if loss.weighting:
+            value = self._emit("multiply", value, *loss.weights, like=loss.weighting)
+        if loss.spread:
+            sums = self._emit("sum", value, like=loss.spread, axes=(-1,))
+            found.append(self._emit("reshape", sums, shape=spec_of(labels).shape))
+        return found
 
-    for span in pairwise([*(shape[axis] // count * n for n in range(count)), shape[axis]]):
-        value = part(hidden, *span)
-        for op in (op for op in chain if op.OPERATOR.name not in ("reshape", "slice")):
-            options = op.options | ({"axis": -1} if op is chain[-1] else {})
-            value = emit(op.OPERATOR.name, value, *op.inputs[1:], like=op, **options)
-        picked.append(emit("take_along", value, part(labels, *span), axis=-1))
-    whole = emit("concat", *picked, axis=axis)
-    pick.result.replace_all_uses_with(emit("reshape", whole, shape=spec_of(pick.result).shape))
-    for op in (pick, *reversed(chain)):
-        Rewriter.erase_op(op)
-    return made
+    def _joined(
+        self, given: Sequence[SSAValue], ends: Sequence[Size], steps: Sequence[_Step]
+    ) -> list[SSAValue]:
+        """Each step on its run of the last dimension of tokens."""
+        axis = len(spec_of(given[0]).shape) - 2
+
+        def part(whole: SSAValue, start: Size, end: Size) -> SSAValue:
+            own = resized(spec_of(whole).shape, axis, end - start)
+            return self._emit("slice", whole, shape=own, axis=axis, start=start)
+
+        runs = zip(steps, pairwise([0, *ends]), strict=True)
+        parts = [step(*(part(each, *run) for each in given)) for step, run in runs]
+        return [self._emit("concat", *each, axis=axis) for each in zip(*parts, strict=True)]
+
+    def _by_position(self, count: int, *given: SSAValue) -> list[SSAValue]:
+        """Cuts the positions of a sequence, and so leaves the batch and the classes to the mesh."""
+        length = spec_of(given[0]).shape[-2]
+        ends = [*(length // count * n for n in range(1, count)), length]
+        return self._joined(given, ends, [self._whole] * count)
+
+    def _by_turns(self, count: int, *given: SSAValue) -> list[SSAValue]:
+        """Rows take turns, so that each worker of a sharded batch has its share of every chunk."""
+        rows = spec_of(given[0]).shape[0]
+        if rows % count == 0:
+            folded = (self._with_tokens(each, (rows // count, count)) for each in given)
+            return [self._with_tokens(x, (rows,)) for x in self._by_position(count, *folded)]
+        steps = partial(self._by_turns, count), self._whole
+        return self._joined(given, [rows // count * count, rows], steps)
+
+    def results(self, count: int) -> list[SSAValue]:
+        hidden = self._chain[0].inputs[0]
+        width = spec_of(hidden).shape[-1:]
+        if (view := producer(hidden, "reshape")) and spec_of(view.inputs[0]).shape[-1:] == width:
+            hidden = max(hidden, view.inputs[0], key=lambda each: len(spec_of(each).shape))
+        for op in (op for op in self._chain if op.OPERATOR.name == "slice"):
+            source = self._with_tokens(hidden, spec_of(op.inputs[0]).shape[:-1])
+            options = op.options | {"shape": op.options["shape"][:-1] + width}
+            hidden = self._emit("slice", source, **options)
+        tokens, step = spec_of(hidden).shape[:-1], self._by_position
+        if len(tokens) < 2 or expected(tokens[-1]) < count:
+            tokens, step = (product(tokens),), self._by_turns
+        given = (self._with_tokens(each, tokens) for each in (hidden, self._loss.pick.inputs[1]))
+        pairs = zip(step(count, *given), self._loss.readers, strict=True)
+        return [self._emit("reshape", new, shape=spec_of(old.result).shape) for new, old in pairs]
 
 
 def cut_logits(
@@ -104,15 +154,35 @@ def cut_logits(
 ) -> set[Operation]:
     """Gives the ops of the chunks. The `protected` values stay, and `usual` are typical sizes."""
     made: set[Operation] = set()
-    for pick in ops:
-        is_pick = isinstance(pick, TensorOp) and pick.OPERATOR.name == "take_along"
-        if not (isinstance(pick, TensorOp) and is_pick) or pick.result in protected:
+    for loss in list(filter(None, map(Likelihood.match, ops))):
+        tokens = product(spec_of(loss.pick.result).shape)
+        if (
+            not (chain := _head(loss, protected))
+            or (count := _chunk_count(tokens, chain, usual)) < 2
+        ):
             continue
-        if (chain := _head(pick, protected)) and len(spec_of(chain[0].result).shape) > 2:
-            tokens = product(spec_of(pick.result).shape[:-1])
-            if (count := _chunk_count(tokens, chain, usual)) > 1:
-                made.update(_rewrite(pick, chain, count))
+        old = [*chain, *filter(None, [loss.weighting]), *loss.readers]
+        last = max(loss.readers, key=ops.index)
+        chunks = _Chunks(loss, chain, last)
+        for reader, new in zip(loss.readers, chunks.results(count), strict=True):
+            reader.result.replace_all_uses_with(new)
+        _move_readers(min(loss.readers, key=ops.index), chunks.made, last)
+        for op in reversed(old):
+            Rewriter.erase_op(op)
+        made.update(chunks.made)
     return made
+
+
+def _move_readers(first: Operation, made: Sequence[Operation], last: Operation) -> None:
+    """The ops that lie between the two, and now depend on those that were made, follow them."""
+    moving: set[object] = set(made)
+    op = first.next_op if first is not last else None
+    while op and op is not made[0]:
+        following = op.next_op
+        if op.parent and not moving.isdisjoint(value.owner for value in op.operands):
+            moving.add(op)
+            Rewriter.insert_op(op.parent.detach_op(op), InsertPoint.before(last))
+        op = following
 
 
 def interleave(chunks: set[Operation], forward: Sequence[Operation], end: Operation) -> None:

@@ -21,7 +21,7 @@ from meshloom.dialects.relax.function import (
     return_op,
     update_signature,
 )
-from meshloom.dialects.relax.operator import TensorOp, build
+from meshloom.dialects.relax.operator import TensorOp, build, is_named
 from meshloom.dialects.relax.ops import KernelCallOp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import editing_kernels, kernel_name, rewrite_graphs
@@ -36,7 +36,7 @@ Seeds: TypeAlias = Mapping[SSAValue, SSAValue | None] | Sequence[tuple[SSAValue,
 
 
 def _is_detach(op: Operation) -> bool:
-    return isinstance(op, TensorOp) and op.OPERATOR.name == "detach"
+    return is_named(op, "detach")
 
 
 def _varying(ops: Sequence[Operation], wrt: Sequence[SSAValue]) -> set[SSAValue]:
@@ -75,7 +75,7 @@ def differentiate(module: ModuleOp, seeds: Seeds, wrt: Sequence[SSAValue]) -> li
     chunks = cut_logits(list(block.ops), given, usual_sizes_of(module)) if pairs else set()
     *ops, end = block.ops
     with editing_kernels(module) as kernels:
-        backward = BackwardPass(kernels, end, _varying(ops, wrt))
+        backward = BackwardPass(kernels, ops, end, _varying(ops, wrt))
         for loss, seed in pairs:
             backward.add(loss, seed or backward.filled(loss, 1.0))
         for op in reversed(ops):

@@ -17,7 +17,7 @@ from meshloom.dialects.relax.rules import broadcast_index, dimension, reindexed,
 from meshloom.dialects.tir.builder import axes_over
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import Buffer, Load, Term, apply, cast, const, widen
-from meshloom.passes.autodiff.attention import attention
+from meshloom.passes.autodiff.attention import attention, dropout_attention
 from meshloom.passes.autodiff.chain_rule import except_where, only_where, scaled
 from meshloom.passes.autodiff.steps import GradientBuilder, combining_store
 
@@ -199,6 +199,7 @@ RULES: dict[str, Callable[..., Gradients]] = {
     "layer_norm": partial(_norm, is_centred=True),
     "convolution": _convolution,
     "attention": attention,
+    "dropout_attention": dropout_attention,
     "cumsum": _cumsum,
     "scatter": partial(_scatter, combiner=None),
     **{f"scatter_{each}": partial(_scatter, combiner=each) for each in ("sum", "min", "max")},

@@ -23,6 +23,9 @@ from meshloom.passes.stages.naming import lineage, path_of
 
 Computation = TensorOp | KernelCallOp
 
+_FOR_GRADIENTS = ("detach", "cotangent", "own_backward")
+"""They compute nothing, and as calls of kernels they would lose their meaning."""
+
 
 def is_convertible(dtype: DType, wanted: DType | None) -> bool:
     return dtype in (DType.F16, DType.BF16, DType.F32) and dtype is not wanted
@@ -124,9 +127,8 @@ def classify(
     keys = _keys_by_name(overrides, {n: n for n in sorted(known)} | {**(aliases or {})}, operators)
     registered = {name.removeprefix("relax."): rule for name, rule in Precision.registered.items()}
     for op, names in named.items():
-        if marked_rule(op):
+        if marked_rule(op) or (own := kernel_name(op)) in _FOR_GRADIENTS:
             continue
-        own = kernel_name(op)
         choices = [(own, registered[own])] if own in registered else []
         choices += [(k, overrides[k]) for n in (f"relax.{own}", *names) for k in keys.get(n, ())]
         rules = (_decided(key, choice, op) for key, choice in reversed(choices))

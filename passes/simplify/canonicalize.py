@@ -152,10 +152,11 @@ def _only_prefixes(positions: SSAValue, axis: int) -> bool:
     return all(reads_prefix(use.operation) for use in positions.uses)
 
 
+@dataclass
 class GroupQueryHeads(Simplification):
     """Attention reads a key head for a run of query heads itself, so it needs no copies."""
 
-    operator = "attention"
+    operator: str
 
     def rewritten(self, op: TensorOp) -> list[TensorOp] | None:
         query, key, value, *mask = op.inputs
@@ -168,7 +169,7 @@ class GroupQueryHeads(Simplification):
             return None
         if keys.options["times"] != values.options["times"]:
             return None
-        return [build("attention", query, *keys.inputs, *values.inputs, *mask, **op.options)]
+        return [build(self.operator, query, *keys.inputs, *values.inputs, *mask, **op.options)]
 
 
 def _on_heads(value: SSAValue, repeat: TensorOp) -> bool:
@@ -195,6 +196,6 @@ class Canonicalize(ModulePass):
             MatmulOfTransposeToLinear(),
             BroadcastThenMergeToRepeat(),
             PrefixOfSortToTopK(),
-            GroupQueryHeads(),
+            *map(GroupQueryHeads, ("attention", "dropout_attention")),
             repeat=True,
         )

@@ -24,6 +24,15 @@ def test_every_operator_has_a_reference():
 
 
 @on_every_target
+def test_attention_with_dropout(target):
+    g = Graph()
+    operands = g.input("q", 2, 4, 5, 8), g.input("k", 2, 2, 7, 8), g.input("v", 2, 2, 7, 6)
+    seed = g.input("seed", dtype=DType.I64, values=2**40 + 5)
+    mixed = g.op("dropout_attention", *operands, seed, scale=0.3, dropout=0.25, causal=True)
+    check(g, mixed, target=target)
+
+
+@on_every_target
 def test_pools(target):
     g = Graph()
     x, windows = g.input("x", 2, 5, 7), {"window": (2, 3), "strides": (2, 2), "padding": (0, 1)}

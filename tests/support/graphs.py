@@ -93,6 +93,14 @@ def threefry(counter, key, word=0):
     return (x0, x1)[word].astype(np.int64)
 
 
+def dropout_attention(query, key, value, seed, mask=None, *, dropout, **options):
+    each_key = np.broadcast_to(np.eye(key.shape[-2]), (*key.shape[:-1], key.shape[-2]))
+    weights = attention(query, key, each_key, mask, **options)
+    counter = np.arange(weights.size).reshape(weights.shape)
+    kept = (threefry(counter, seed, 0) ^ threefry(counter, seed, 1)) / 2**32 >= dropout
+    return weights * kept / (1 - dropout) @ value.repeat(query.shape[-3] // key.shape[-3], -3)
+
+
 def argsort(x, axis, descending=False):
     """Stable in both directions, with NaN the greatest."""
     if not descending:
@@ -247,8 +255,11 @@ REFERENCE = {
     "linear": lambda x, weight: x @ weight.T,
     "routed_matmul": lambda x, weight, chosen: (x[:, :, None] @ weight[chosen])[:, :, 0],
     "attention": attention,
+    "dropout_attention": dropout_attention,
     "update": update,
     "detach": lambda x, stand_in=None: x,
+    "cotangent": lambda y, number: np.zeros_like(y),
+    "own_backward": lambda seed, *pairs: np.zeros_like(seed),
     "assign": lambda state, values: values,
     "reshape": lambda x, shape: np.reshape(x, shape),
     "transpose": lambda x, order: x.transpose(order),

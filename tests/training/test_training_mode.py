@@ -110,11 +110,6 @@ def test_a_custom_op_gets_its_gradient_from_its_kernel_unless_it_has_a_formula()
         ml.compile_training(model, batch, optimizer=adamw(model), target="numpy")
 
 
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.view_as(x))
-    backward = staticmethod(lambda ctx, gradient: -gradient)
-
-
 def clamping(x, layer):
     with torch.no_grad():
         x.clamp_(-0.1, 0.1)
@@ -124,7 +119,6 @@ def clamping(x, layer):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, _: Reversed.apply(x), "Reversed, whose own backward would never run"),
         (lambda x, _: (x.register_hook(abs), x)[1], "hook on a gradient"),
         (lambda x, _: (x.grad_fn.register_hook(print), x)[1], "hook on a gradient"),
         (lambda x, _: x.grad_fn.next_functions[0][0].register_prehook(print), "hook on a gradient"),

@@ -5,6 +5,7 @@ from meshloom.frontends.pytorch.aten import (  # noqa: F401
     arithmetic,
     contractions,
     creation,
+    gradients,
     indexing,
     logic,
     losses,

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Size
 from meshloom.frontends.composites import contractions
 from meshloom.frontends.composites.einsum import einsum
 from meshloom.frontends.graph import Value
-from meshloom.frontends.pytorch.aten.random import dropped
+from meshloom.frontends.pytorch.aten.random import dropout_key
 from meshloom.frontends.pytorch.table import Call, rule
 
 
@@ -125,5 +124,5 @@ def attention(
         scale = 1 / math.sqrt(width or 1)
     if not isinstance(scale, int | float):
         raise ModelError("its scale depends on a dynamic size")
-    drop = partial(dropped, call, p=dropout_p) if dropout_p else None
-    return contractions.attention(query, key, value, attn_mask, scale, is_causal, drop)
+    seed = dropout_key(call, dropout_p) if dropout_p else None
+    return contractions.attention(query, key, value, attn_mask, scale, is_causal, seed, dropout_p)

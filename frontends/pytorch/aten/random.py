@@ -21,30 +21,30 @@ _SATURATION = 1.7580993408473766
 _TYPE_AND_SHAPE = ["x", "size", "dtype"]
 
 
-def _draw(call: Call, kind: str, shape: Shape) -> Value:
+def _draw(call: Call, kind: str, shape: Shape, key: Value | None = None) -> Value:
     """Each element follows from a key and its position in the whole tensor, on any mesh."""
     if call.keys is None:
         raise ModelError("it has no key; draw from meshloom.random instead")
     options = {"shape": shape, "kind": kind, "generator": "threefry"}
-    (drawn,) = call.graph.call(_RANDOM, [next(call.keys)], options)
+    (drawn,) = call.graph.call(_RANDOM, [key or next(call.keys)], options)
     return drawn
 
 
-def _kept(call: Call, shape: Shape, p: float) -> Value:
+def dropout_key(call: Call, p: float) -> Value:
     if call.keys is None:
         raise ModelError("dropout is random in training mode; call model.eval()")
     if not 0 <= p <= 1:
         raise ModelError(f"its probability must be between 0 and 1, not {p}")
-    return _draw(call, "uniform", shape) >= p
+    return next(call.keys)
+
+
+def _kept(call: Call, shape: Shape, p: float) -> Value:
+    return _draw(call, "uniform", shape, dropout_key(call, p)) >= p
 
 
 def _scaled(x: Value, kept: Value, p: float) -> Value:
     """A product, as in PyTorch, so that a NaN shows even where it is dropped."""
     return x.wide * (x.wide.like(kept) * (1 / (1 - p) if p < 1 else 0))
-
-
-def dropped(call: Call, x: Value, p: float) -> Value:
-    return _scaled(x, _kept(call, x.shape, p), p) if p else x
 
 
 def _dropout(name: str, by_channel: bool, is_alpha: bool) -> None:

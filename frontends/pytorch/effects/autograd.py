@@ -7,16 +7,15 @@ written out. What would change a gradient in any other way is refused.
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import CheckpointFunction
 
 from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.effects.functions import traced_functions
 from meshloom.frontends.pytorch.effects.watching import Around, written_by
 from meshloom.frontends.pytorch.source import place_here
 
@@ -32,8 +31,7 @@ _BELOW = Tensor.lt, Tensor.__lt__, torch.lt
 
 def with_autograd(around: Around) -> Around:
     def run(call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        own: Any = patch.object(torch.autograd.Function, "apply", classmethod(_apply))
-        with _Autograd(), own, torch.enable_grad():
+        with _Autograd(), traced_functions(), torch.enable_grad():
             return around(call, args, kwargs)
 
     return run
@@ -92,29 +90,6 @@ def _refuse_unseen(function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
 
 def _needs_gradient(*values: Any) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad for x in pytree.tree_leaves(values))
-
-
-_APPLY: Any = inspect.getattr_static(torch.autograd.Function, "apply").__func__
-
-
-def _has_own_backward(function: Any) -> bool:
-    """`torch.library` makes a function for each custom op, even for one without a formula."""
-    if function.backward.__module__ == torch._library.autograd.__name__:
-        op = inspect.getclosurevars(function.backward).nonlocals.get("info")
-        return op is None or op._backward_fn is not None
-    return bool(function.__module__ != CheckpointFunction.__module__)
-
-
-def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
-    """The compiler decides by itself what to recompute, so a checkpointed call is a plain one."""
-    if function is CheckpointFunction:
-        return args[0](*args[2:])
-    if torch.is_grad_enabled() and _needs_gradient(args, kwargs) and _has_own_backward(function):
-        raise ModelError(
-            f"the model calls {function.__name__}, whose own backward would never run"
-            f"{place_here()}\n  write it in tensor ops, with detach() where no gradient should flow"
-        )
-    return _APPLY(function, *args, **kwargs)
 
 
 class _Autograd(TorchFunctionMode):

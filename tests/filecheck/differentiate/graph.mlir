@@ -81,3 +81,35 @@ func.func @overwritten(%x: !t, %s: !t {relax.state = "s"}) -> !t {
   %new = relax.assign %s, %x : !t
   func.return %y : !t
 }
+
+// -----
+
+// The model's own backward pass gets the real cotangent: gradient reversal.
+// CHECK-LABEL: func.func @own_backward
+// CHECK-NOT:   relax.cotangent
+// CHECK:       %[[G:.*]] = relax.call_tir @sin_backward
+// CHECK-NEXT:  %[[D:.*]] = relax.negative %[[G]]
+// CHECK-NEXT:  func.return %z, %[[D]]
+!t = !relax.tensor<[4], f32>
+func.func @own_backward(%x: !t) -> !t {
+  %g = relax.cotangent %x {number = 0} : !t
+  %dx = relax.negative %g : !t
+  %own = relax.own_backward %g, %x, %dx : !t
+  %y = relax.detach %x, %own : !t
+  %z = relax.sin %y : !t
+  func.return %z : !t
+}
+
+// -----
+
+// A cross-entropy's gradient is one kernel, with no cotangent of the logarithms before it.
+// CHECK-LABEL: func.func @likelihood
+// CHECK:       %[[ONES:.*]] = relax.constant {values = [1.0]}
+// CHECK-NEXT:  %[[D:.*]] = relax.call_tir @log_softmax_backward(%logs, %labels, %[[ONES]])
+// CHECK-NEXT:  func.return %picked, %[[D]]
+!t = !relax.tensor<[4, 9], f32>
+func.func @likelihood(%x: !t, %labels: !relax.tensor<[4, 1], i64>) -> !relax.tensor<[4, 1], f32> {
+  %logs = relax.log_softmax %x {axis = 1} : !t
+  %picked = relax.take_along %logs, %labels {axis = 1} : !relax.tensor<[4, 1], f32>
+  func.return %picked : !relax.tensor<[4, 1], f32>
+}

@@ -8,6 +8,8 @@ from gradients import check_gradients, compile_gradients, leaf
 from targets import on_triton
 from torch.nn import functional as F
 
+import meshloom as ml
+
 INF = math.inf
 
 
@@ -89,6 +91,8 @@ def test_matmuls_and_norms():
         yield from (F.layer_norm(x, [3, 5], square), F.group_norm(x.mT, 5, gain, bias))
         yield F.batch_norm(x.mT, None, None, gain, bias, training=True)
         yield F.cross_entropy(x[0], torch.tensor([4, -100, 0]), label_smoothing=0.1)
+        classes = torch.tensor([[2, 0, 1, 1, -100]] * 2)
+        yield F.cross_entropy(x, classes, torch.arange(3.0).double(), label_smoothing=0.2)
 
     inputs = leaf(2, 3, 5), leaf(4, 5), leaf(3, 5), leaf(5), leaf(5)
     check_gradients(lambda *x: list(layers(*x)), *inputs)
@@ -139,6 +143,49 @@ def test_long_attention_holds_no_scores():
     tokens = 1030
     report = each_on_its_own(attention_cases(tokens), *attention_inputs(tokens, 1))
     assert report.arena_bytes[0] < tokens * tokens * 8
+
+
+def dropping(q, k, v, bias):
+    return F.scaled_dot_product_attention(q, k, v, bias, 0.3, enable_gqa=True)
+
+
+def dropping_causally(q, k, v, bias):
+    return F.scaled_dot_product_attention(q, k, v, None, 0.3, True, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "tokens", "options"),
+    [
+        (dropping, 7, {"mesh": ml.Mesh(a=2, b=3), "shard": {"x.0": "S[1], S[2]"}}),
+        (dropping_causally, 1030, {}),
+    ],
+    ids=["short", "long"],
+)
+def test_attention_with_dropout(function, tokens, options):
+    report = check_dropout(function, attention_inputs(tokens, 1), **options)
+    assert report.arena_bytes[0] < max(tokens * tokens, 1 << 16)
+
+
+@on_triton
+@pytest.mark.slow_on_mock
+def test_attention_with_dropout_on_triton(target):
+    inputs = [x.detach().float().requires_grad_() for x in attention_inputs(5, 1)]
+    check_dropout(dropping_causally, inputs, target=target, dynamic={"x.0": {2: "queries"}})
+
+
+def check_dropout(function, inputs, **options):
+    """The reference is written out, with the mask that the step's first key gives."""
+    q, k, v, bias = inputs
+    if function is dropping_causally:
+        bias = torch.full((q.shape[2],) * 2, -INF).triu(1)
+    scores = q @ k.repeat_interleave(2, 1).mT / math.sqrt(q.shape[-1]) + bias
+    kept = ml.random.uniform(torch.tensor(0), scores.shape) >= 0.3
+    y = (scores.softmax(-1) * kept / 0.7) @ v.repeat_interleave(2, 1)
+    program, arguments, names = compile_gradients(function, inputs, **options)
+    wanted = torch.autograd.grad(y, inputs[: len(names)], arguments[-1])
+    with program:
+        torch.testing.assert_close(program(*arguments), wanted)
+    return program.report
 
 
 def test_dynamic_sizes():

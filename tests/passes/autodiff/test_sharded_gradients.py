@@ -79,20 +79,37 @@ def test_tensor_parallelism_all_reduces_twice_in_each_direction():
     ] * 3
 
 
-@pytest.mark.parametrize("dynamic", [None, {"ids": {1: "tokens"}}], ids=["fixed", "dynamic"])
-def test_chunks_of_logits(monkeypatch, dynamic):
+@pytest.fixture
+def small_chunks(monkeypatch):
     monkeypatch.setattr(cross_entropy, "_LARGE", 1)
     monkeypatch.setattr(cross_entropy, "_LEAST_TOKENS", 1)
     monkeypatch.setattr(cross_entropy, "_MOST_CHUNKS", 2)
+
+
+@pytest.mark.parametrize("dynamic", [None, {"ids": {1: "tokens"}}], ids=["fixed", "dynamic"])
+def test_chunks_of_logits(small_chunks, dynamic):
     options = {"mesh": ml.Mesh(dp=2, tp=2), "shard": {"ids": "S[0], R", "table.weight": "R, S[0]"}}
     check_gradients(Model(nn.Tanh()), torch.randint(50, (3, 12)), dynamic=dynamic, **options)
 
 
-def test_the_logits_are_never_held_at_once():
-    def loss(hidden, weight, labels):
-        return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1), labels.flatten())
+@pytest.mark.parametrize("dynamic", [None, {"x.0": {0: "rows"}, "x.2": {0: "rows"}}])
+def test_chunks_of_a_sharded_batch_of_rows_send_no_rows(small_chunks, dynamic):
+    def loss(hidden, weight, labels, shares):
+        return F.cross_entropy(F.linear(hidden, weight), labels, shares, label_smoothing=0.1)
 
-    tokens, classes = (2, 1024), 8192
+    inputs = leaf(13, 4), leaf(6, 4), torch.randint(6, (13,)), torch.rand(6).double()
+    options = {"mesh": ml.Mesh(dp=3), "shard": dict.fromkeys(("x.0", "x.2", "output.0"), "S[0]")}
+    report = check_gradients(loss, *inputs, dynamic=dynamic, target="numpy", **options)
+    assert set(kinds(report)) == {"all_reduce"}
+
+
+@pytest.mark.parametrize(("tokens", "smoothing"), [((2, 1024), 0.0), ((2048,), 0.1)])
+def test_the_logits_are_never_held_at_once(tokens, smoothing):
+    def loss(hidden, weight, labels):
+        logits = F.linear(hidden, weight).flatten(0, -2)
+        return F.cross_entropy(logits, labels.flatten(), label_smoothing=smoothing)
+
+    classes = 8192
     floats = (leaf(*shape, dtype=torch.float32) for shape in ((*tokens, 16), (classes, 16)))
     report = check_gradients(loss, *floats, torch.randint(classes, tokens), tolerance=1e-4)
     assert report.arena_bytes[0] < 2048 * classes * 4 / 2
