@@ -20,9 +20,10 @@ from torch import Tensor, fx
 from meshloom.compiler import compile
 from meshloom.core.errors import Error, ModelError
 from meshloom.dialects.relax.function import entry_function, parameters
-from meshloom.driver.gradients import backward_model, forward_model
+from meshloom.dialects.relax.types import spec_of
+from meshloom.driver.gradients import forward_model, split_passes
 from meshloom.driver.options import Shard
-from meshloom.driver.torch_options import TorchOptions, close_sessions, without_outputs
+from meshloom.driver.torch_options import TorchOptions, close_sessions, for_results, with_inputs
 from meshloom.frontends.imported import KEY, Imported
 from meshloom.frontends.pytorch.dynamo.captured import Captured
 from meshloom.frontends.pytorch.dynamo.names import Caller
@@ -44,7 +45,7 @@ _LOADED: weakref.WeakKeyDictionary[_Loaded, None] = weakref.WeakKeyDictionary()
 
 def programs() -> list[Program]:
     """Those that `torch.compile` has loaded, oldest first."""
-    return [each.program for each in _LOADED if not each.program.session.is_closed]
+    return [each.program for each in _LOADED if not each.is_closed]
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,12 @@ class _Tensors:
 class _Loaded:
     """A program, and a mark of each weight that its workers hold.
 
-    Its last results are the new values, or else the gradients, of the arguments at `targets`.
+    After the graph's results, it gives the new values of the arguments at `targets`, and then what
+    it saves for its `backward` program. That one gives only the gradients of its `targets`.
     """
 
     targets: Sequence[int] = ()
+    backward: Callable[[Sequence[Tensor], Mapping[str, Tensor]], _Loaded] | None = None
     takes_key = is_random = False
 
     def __init__(
@@ -79,6 +82,10 @@ class _Loaded:
         self._held = dict(self._marks(weights))
         self._requires = bool(program.session.executable.requires)
         _LOADED[self] = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self.program.session.is_closed
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:
         """Tracing may have assumed more of the sizes than Dynamo checks."""
@@ -116,28 +123,40 @@ def _identities(weights: Mapping[str, Tensor]) -> dict[str, _Identity]:
     return {name: _Identity(tensor) for name, tensor in weights.items()}
 
 
+class _Backward(NamedTuple):
+    """The results that have a cotangent, and the arguments that want a gradient, by position."""
+
+    seeded: tuple[int, ...]
+    wanted: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class _Instance:
     """One module's use of a graph: its names for the tensors, by position, and its programs.
 
     `shard` and `modules` come from the caller, who is no longer on the stack in a backward pass.
+    A call saves activations for a backward pass like the last one, so inference saves none.
     """
 
     names: Mapping[int, Sequence[str]]
-    programs: dict[Hashable, _Loaded] = field(default_factory=dict)
+    programs: dict[tuple[Hashable, _Backward | None], _Loaded] = field(default_factory=dict)
     is_dynamic: bool = True
     shard: Shard | None = None
     modules: Sequence[str] = ()
+    last_backward: _Backward | None = None
 
     def weights(self, args: Sequence[Any], positions: Sequence[int]) -> dict[str, Tensor]:
         return {self.names[n][0]: args[n] for n in positions}
 
 
-class _Backward(NamedTuple):
-    """The cotangents of some results, and the arguments that want a gradient, by position."""
+class _Call(NamedTuple):
+    """A forward pass. If it has saved activations, `loaded` ran it, and they are for `backward`."""
 
-    cotangents: Mapping[int, Tensor]
-    wanted: Sequence[int]
+    instance: _Instance
+    key: Tensor
+    backward: _Backward | None
+    loaded: _Loaded | None
+    is_dynamic: bool
 
 
 class _Graph:
@@ -158,43 +177,66 @@ class _Graph:
     def _forward(
         self, args: Sequence[Any]
     ) -> tuple[Sequence[Tensor], Gradients | None, Sequence[Any]]:
-        """The backward pass keeps no activations: it runs the forward pass again, from its key."""
         captured, count = self._captured, len(self._captured.results.computed)
         if not count:
             return [], None, ()
         with self._lock:
             instance = self._instance(args)
-            loaded, inputs = self._program(instance, args, None)
-            key = torch.randint(2**62, (), device="cpu") if loaded.is_random else _NO_KEY
-            inputs += [key] * loaded.takes_key
-            results = loaded.run(instance.weights(args, captured.weights), inputs)
-        changing = {*captured.results.written, *loaded.targets}
+            call, targets, results = self._run(instance, args, None, instance.last_backward)
+        changing = {*captured.results.written, *targets}
         kept = [
             x.clone() if n in changing or (isinstance(x, Tensor) and x.is_inference()) else x
             for n, x in enumerate(args if captured.results.has_gradient else ())
         ]
-        for n, value in zip(loaded.targets, results[count:], strict=True):
+        for n, value in zip(targets, results[count:], strict=False):
             args[n].copy_(value)
-        return results[:count], partial(self._backward, instance, key), kept
+        saved = results[count + len(targets) :]
+        return results[:count], partial(self._backward, call, len(args)), [*kept, *saved]
+
+    def _run(
+        self,
+        instance: _Instance,
+        args: Sequence[Any],
+        key: Tensor | None,
+        backward: _Backward | None,
+    ) -> tuple[_Call, Sequence[int], Sequence[Tensor]]:
+        """The forward pass, with its program's `targets` and results. It may draw the key."""
+        loaded, is_dynamic = self._program(instance, args, backward)
+        if key is None:
+            key = torch.randint(2**62, (), device="cpu") if loaded.is_random else _NO_KEY
+        inputs = [*self._captured.inputs(args, is_dynamic), *[key] * loaded.takes_key]
+        results = loaded.run(instance.weights(args, self._captured.weights), inputs)
+        call = _Call(instance, key, backward, loaded if backward else None, is_dynamic)
+        return call, loaded.targets, results
 
     def _backward(
         self,
-        instance: _Instance,
-        key: Tensor,
-        args: Sequence[Any],
+        call: _Call,
+        count: int,
+        kept: Sequence[Any],
         cotangents: Mapping[int, Tensor],
         wanted: Sequence[int],
     ) -> dict[int, Tensor]:
+        """If the call has saved nothing for these cotangents, it runs again first, from its key."""
+        captured, instance, args, saved = self._captured, call.instance, kept[:count], kept[count:]
+        backward = _Backward(tuple(cotangents), tuple(wanted))
         with self._lock:
-            loaded, inputs = self._program(instance, args, _Backward(cotangents, wanted))
-            inputs += [key, *cotangents.values()]
-            gradients = loaded.run(instance.weights(args, self._captured.weights), inputs)
-        return dict(zip(loaded.targets, gradients, strict=True))
+            if call.backward != backward or not call.loaded or call.loaded.is_closed:
+                call, targets, results = self._run(instance, args, call.key, backward)
+                saved = results[len(captured.results.computed) + len(targets) :]
+                instance.programs = {k: each for k, each in instance.programs.items() if k[1]}
+            instance.last_backward = backward
+            inputs = captured.inputs(args, call.is_dynamic)
+            inputs += [call.key, *cotangents.values(), *saved]
+            weights = instance.weights(args, captured.weights)
+            assert call.loaded and call.loaded.backward
+            loaded = call.loaded.backward(inputs, weights)
+            return dict(zip(loaded.targets, loaded.run(weights, inputs), strict=True))
 
     def _program(
         self, instance: _Instance, args: Sequence[Any], backward: _Backward | None
-    ) -> tuple[_Loaded, list[Tensor]]:
-        """With the inputs that it takes from the arguments."""
+    ) -> tuple[_Loaded, bool]:
+        """For the forward pass, and whether it takes sizes that vary."""
         captured, load = self._captured, partial(self._loaded, instance, args, backward)
         if captured.is_dynamic and instance.is_dynamic and captured.can_vary(args):
             inputs = captured.inputs(args, is_dynamic=True)
@@ -204,12 +246,9 @@ class _Graph:
                 loaded = load(is_dynamic=False)
                 instance.is_dynamic = False
                 warnings.warn(f"a graph is compiled for each size: {error}", stacklevel=2)
-            seeds = backward.cotangents.values() if backward else ()
-            if instance.is_dynamic and loaded.takes(
-                [*inputs, *[_NO_KEY] * loaded.takes_key, *seeds]
-            ):
-                return loaded, inputs
-        return load(is_dynamic=False), captured.inputs(args, is_dynamic=False)
+            if instance.is_dynamic and loaded.takes([*inputs, *[_NO_KEY] * loaded.takes_key]):
+                return loaded, True
+        return load(is_dynamic=False), False
 
     def _instance(self, args: Sequence[Any]) -> _Instance:
         """A wrong guess, as when an identity is used again, only has the weights sent again."""
@@ -234,11 +273,11 @@ class _Graph:
     def _loaded(
         self, instance: _Instance, args: Sequence[Any], backward: _Backward | None, is_dynamic: bool
     ) -> _Loaded:
-        key = self._captured.compiled_in(args, is_dynamic), backward and tuple(map(tuple, backward))
+        key = self._captured.compiled_in(args, is_dynamic), backward
         kept = instance.programs
         # A dict keeps its order, so inserting again makes the first entry the least recent.
         loaded = kept.pop(key, None)
-        if loaded is None or loaded.program.session.is_closed:
+        if loaded is None or loaded.is_closed:
             if len(kept) >= KEPT_PROGRAMS:
                 del kept[next(iter(kept))]
             with torch.inference_mode(False), torch.no_grad():
@@ -246,58 +285,100 @@ class _Graph:
         kept[key] = loaded
         return loaded
 
-    def _imported(
-        self, instance: _Instance, args: Sequence[Any], backward: _Backward | None, is_dynamic: bool
-    ) -> tuple[Imported, list[int]]:
-        """With the positions of the arguments that its last results update, or are gradients of."""
-        captured = self._captured
-        load = partial(captured.imported, args, instance.names, is_dynamic)
-        try:
-            if backward is None:
-                return load(training=False)[0], []
-        except ModelError:
-            # It may have dropout, or a norm that tracks its statistics.
-            if not captured.results.has_gradient:
-                raise
-        imported, names = load(training=True)
-        inputs = [*(each.detach() for each in captured.inputs(args, is_dynamic)), _NO_KEY]
-        if backward is None:
-            model, targets = forward_model(imported, inputs), imported.written
-        else:
-            wrt = [names[n] for n in backward.wanted if n in names]
-            model, targets = backward_model(imported, inputs, backward.cotangents, wrt)
-        positions = {name: n for n, name in names.items()}
-        return model, [positions[name] for name in targets]
-
     def _compile(
         self, instance: _Instance, args: Sequence[Any], backward: _Backward | None, is_dynamic: bool
     ) -> _Loaded:
-        options, caller = self._options(), Caller.here()
-        is_whole = caller.is_first and not self._captured.ends_in_break
-        imported, targets = self._imported(instance, args, backward, is_dynamic)
-        own = {each.name: each.value for each in parameters(entry_function(imported.module))}
+        captured, options = self._captured, self._options()
+        load = partial(captured.imported, args, instance.names, is_dynamic)
+        weights = instance.weights(args, captured.weights)
+        try:
+            imported, names = load(training=backward is not None)
+        except ModelError:
+            # It may have dropout, or a norm that tracks its statistics.
+            if backward or not captured.results.has_gradient:
+                raise
+            imported, names = load(training=True)
+        own = {each.name for each in parameters(entry_function(imported.module))}
+        inputs = [*(each.detach() for each in captured.inputs(args, is_dynamic)), _NO_KEY]
+        positions = {name: n for n, name in names.items()}
         if backward is None:
+            caller = Caller.here()
+            is_whole = caller.is_first and not captured.ends_in_break
             instance.shard = options.shard_for({*own, *imported.aliases}, caller, is_whole)
             elsewhere = [name for tied in caller.tensors.values() for name in tied]
             instance.modules = [*(path for path, _ in caller.modules), *elsewhere]
-        workers = options.workers()
-        with warnings.catch_warnings():
-            if backward or (options.shard and caller.is_compiled and not is_whole):
-                warnings.filterwarnings("ignore", "nothing is sharded")
-            program = compile(
-                replace(imported, modules=instance.modules),
-                mesh=options.mesh,
-                shard=without_outputs(instance.shard) if backward else instance.shard,
-                precision=options.precision,
-                target=options.target,
-                session=workers,
-                tune=options.tune,
+            is_part = bool(options.shard and caller.is_compiled and not is_whole)
+            model = forward_model(imported, inputs) if KEY in own else imported
+            loaded = _load(options, instance.modules, model, instance.shard, weights, is_part)
+        else:
+            wrt = [names[n] for n in backward.wanted if n in names]
+            passes = split_passes(imported, inputs, backward.seeded, wrt)
+            count = len(captured.results.computed) + len(imported.written)
+            shard = for_results(instance.shard, count)
+            loaded = _load(options, instance.modules, passes.forward, shard, weights)
+            placements = loaded.program.report.placements
+            saved = {name: placements[f"output.{n}"] for n, name in enumerate(passes.saved, count)}
+            shard = with_inputs(for_results(shard, 0), saved)
+            loaded.backward = _LaterBackward(
+                partial(_load, options, instance.modules, shard=shard),
+                passes.backward,
+                [positions[name] for name in passes.gradients],
             )
-        weights = instance.weights(args, self._captured.weights)
-        loaded = _Loaded(program, workers, weights, options.frozen)
-        loaded.targets, loaded.takes_key = targets, KEY in own
-        loaded.is_random = KEY in own and bool(own[KEY].uses)
+        loaded.targets = [positions[name] for name in imported.written]
         return loaded
+
+
+@dataclass
+class _LaterBackward:
+    """Compiles a backward program at its first call, which has examples of its inputs."""
+
+    load: Callable[..., _Loaded]
+    model: Callable[[Sequence[Tensor]], Imported]
+    targets: Sequence[int]
+    loaded: _Loaded | None = None
+
+    def __call__(self, inputs: Sequence[Tensor], weights: Mapping[str, Tensor]) -> _Loaded:
+        if self.loaded is None or self.loaded.is_closed:
+            examples = [torch.empty((), dtype=x.dtype).expand(x.shape) for x in inputs]
+            self.loaded = self.load(model=self.model(examples), weights=weights)
+            self.loaded.targets = self.targets
+        return self.loaded
+
+
+def _load(
+    options: TorchOptions,
+    modules: Sequence[str],
+    model: Imported,
+    shard: Shard | None,
+    weights: Mapping[str, Tensor],
+    is_part: bool = True,
+) -> _Loaded:
+    """That only a part of the model has nothing to shard is no cause for a warning."""
+    own = {each.name: each.value for each in parameters(entry_function(model.module))}
+    added = (name for name in own if name == KEY or name.startswith("cotangent."))
+    scalars = {name: "R" for name in added if not spec_of(own[name]).shape}
+    current = {name: weights.get(name, x) for name, x in model.weights.items()}
+    workers = options.workers()
+    with warnings.catch_warnings():
+        if is_part:
+            warnings.filterwarnings("ignore", "nothing is sharded")
+        program = compile(
+            replace(
+                model,
+                modules=modules,
+                weights=current,
+            ),
+            mesh=options.mesh,
+            shard=with_inputs(shard, scalars),
+            precision=options.precision,
+            target=options.target,
+            session=workers,
+            tune=options.tune,
+        )
+    loaded = _Loaded(program, workers, weights, options.frozen)
+    loaded.takes_key = KEY in own
+    loaded.is_random = KEY in own and bool(own[KEY].uses)
+    return loaded
 
 
 def _forget(graph: weakref.ref[_Graph], key: Hashable) -> None:

@@ -69,6 +69,7 @@ _RESULT_ATTRIBUTES: _Attributes = {
     BOUND: SizesAttr,
     GLOBAL: DistTensorType,
     CHECK: UnitAttr,
+    AUTO: UnitAttr,
     FAULTS: ArrayAttr,
 }
 _ARGUMENT_ATTRIBUTES: _Attributes = {

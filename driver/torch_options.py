@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 from meshloom.core.errors import CompileError, ShardingError, suggestion
 from meshloom.core.mesh import Mesh
+from meshloom.core.placement import Partial, R, format_placement, parse_placement
 from meshloom.core.precision import Precision
 from meshloom.core.targets import TargetName
 from meshloom.driver.options import Shard
@@ -94,11 +95,28 @@ def _is_output(key: object) -> bool:
     return str(key).partition(".")[0] == "output"
 
 
-def without_outputs(shard: Shard | None) -> Shard | None:
-    """For the backward pass, whose results are others."""
+def for_results(shard: Shard | None, count: int) -> Shard | None:
+    """For a program of which only the first results, if any, are the graph's own."""
     if not isinstance(shard, Mapping):
         return shard
-    return {key: placement for key, placement in shard.items() if not _is_output(key)}
+    kept = {key: placement for key, placement in shard.items() if not _is_output(key)}
+    for name in (f"output.{n}" for n in range(count)):
+        if keys := [key for key in (name, "output", "output.*") if key in shard]:
+            kept[name] = shard[keys[0]]
+    return kept
+
+
+def with_inputs(shard: Shard | None, placements: Mapping[str, str]) -> Shard | None:
+    """With these for inputs that the user does not know of. A partial sum arrives completed."""
+    if not (shard and placements):
+        return shard
+    given = shard if isinstance(shard, Mapping) else {"*": shard}
+
+    def completed(text: str) -> str:
+        entries = parse_placement(text)
+        return format_placement(tuple(R if isinstance(each, Partial) else each for each in entries))
+
+    return {**given, **{name: completed(text) for name, text in placements.items()}}
 
 
 def close_sessions() -> None:

@@ -7,14 +7,16 @@ from functools import partial
 import families
 import pytest
 import torch
+from own_backward import Mixed
 from torch import nn
 from torch._dynamo import graph_break
+from torch.utils.checkpoint import checkpoint
 
 import meshloom as ml
 from meshloom.runtime.arrays import to_numpy, to_torch
 from meshloom.runtime.execute.worker import Worker
 from meshloom.runtime.weights import watching
-from meshloom.torch_backend import backend, programs
+from meshloom.torch_backend import _Loaded, backend, programs
 
 TP = ml.Mesh(tp=2)
 close = torch.testing.assert_close
@@ -191,10 +193,11 @@ def test_an_ordinary_training_loop():
 
 def test_the_backward_pass_has_the_dropout_mask_of_its_own_call():
     run, x = compiled(nn.Sequential(nn.Dropout())), torch.ones(200, requires_grad=True)
-    results = [run(x), run(x)]
-    assert not torch.equal(*results) and 60 < results[0].count_nonzero() < 140
-    for y in results:
-        close(torch.autograd.grad(y.sum(), x)[0], y)
+    for _ in range(2):
+        results = [run(x), run(x)]
+        assert not torch.equal(*results) and 60 < results[0].count_nonzero() < 140
+        for y in results:
+            close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def test_gradients_pass_through_views_and_writes():
@@ -212,19 +215,44 @@ def test_gradients_pass_through_views_and_writes():
     close(gradients(compiled(function), x), gradients(function, x))
 
 
-def test_a_backward_that_the_model_writes_itself_is_never_ignored():
-    class Reversed(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            return x * 1
+def test_a_backward_that_the_model_writes_itself_gives_the_gradient():
+    model, x = Mixed(), torch.randn(5, 10, requires_grad=True)
 
-        @staticmethod
-        def backward(context, gradient):
-            return -gradient
+    def gradients(model):
+        y = checkpoint(torch.sin, model(x), use_reentrant=False)
+        return torch.autograd.grad(y.sum(), [x, *model.parameters()], allow_unused=True)
 
-    y = compiled(lambda x: Reversed.apply(x).sin())(torch.ones(4, requires_grad=True))
-    with pytest.raises(ml.Error, match="own backward"):
-        y.sum().backward()
+    close(gradients(compiled(model)), gradients(model))
+
+
+def test_a_step_is_one_forward_and_one_backward_and_activations_stay_sharded(monkeypatch):
+    model = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4), nn.Tanh())
+    run = compiled(model, mesh=TP, shard={"0.weight": "S[0]", "output": "R"})
+    run(torch.randn(3, 4)).sum().backward()
+    forward, backward = programs()
+    assert [each.kind for each in forward.report.collectives] == ["all_reduce"]
+    assert backward.report.placements["saved.0"] == "S[1]"
+    assert not any("tanh" in each.name.split(".") for each in backward.report.kernels)
+    runs, run_program = [], _Loaded.run
+    monkeypatch.setattr(_Loaded, "run", lambda *x: runs.append(x[0].program) or run_program(*x))
+    inputs = torch.randn(2, 3, 4)
+    ours, theirs = ([each(x) for x in inputs] for each in (run, model))
+    for position in 1, 0, 0:
+        losses = (each[position].square().sum() for each in (ours, theirs))
+        close(*(torch.autograd.grad(y, [*model.parameters()], retain_graph=True) for y in losses))
+    assert runs == [forward] * 2 + [backward] * 3
+
+
+def test_other_results_may_get_the_cotangents_in_each_backward_pass():
+    theirs = copy.deepcopy(ours := Trained())
+    ours.block.breaks, x = False, torch.randn(5, 4)
+    for model in compiled(ours), theirs:
+        model(x)[0].backward()
+        loss, y = model(x * 2)
+        y.square().sum().backward(retain_graph=True)
+        loss.backward()
+    close(*([p.grad for p in each.parameters()] for each in (ours, theirs)))
+    close(ours.state_dict(), theirs.state_dict())
 
 
 def views_and_writes(x, log):

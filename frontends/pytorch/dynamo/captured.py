@@ -61,12 +61,6 @@ class Captured:
         self._requiring = {n for n in (*self.weights, *self.tensors) if examples[n].requires_grad}
         self.grad_mode = bool(modes[-1]) if modes else None
 
-    @property
-    def _has_own_backward(self) -> bool:
-        graphs = (each.graph for each in self._module.modules() if isinstance(each, fx.GraphModule))
-        targets = (getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes)
-        return "autograd_function_apply" in targets
-
     @cached_property
     def is_dynamic(self) -> bool:
         shapes = (example_of(self._nodes[position]).shape for position in self.tensors)
@@ -110,11 +104,6 @@ class Captured:
         """The graph, whose results are those of `self.results.computed`, and its name for each
         tensor. `training` is that of `import_torch`.
         """
-        if training and self._has_own_backward:
-            raise ModelError(
-                "the model calls a torch.autograd.Function, whose own backward would never run\n"
-                "  call it in a function that has the decorator torch.compiler.disable"
-            )
         counts = [n for n in self.counts if is_dynamic and self._symbol(n)]
         module, ports = self._rewritten(args, names, counts, training), [*self.tensors, *counts]
         labels: dict[str, str] = {}

@@ -22,12 +22,14 @@ SET_GRAD_MODE = torch._C._set_grad_enabled
 Gradients: TypeAlias = Callable[
     [Sequence[Any], Mapping[int, Tensor], Sequence[int]], Mapping[int, Tensor]
 ]
-"""From the arguments, the cotangents of some results, and the positions of some arguments, to the
+"""From what was kept, the cotangents of some results, and the positions of some arguments, to the
 gradients of those that have one.
 """
 
 Forward: TypeAlias = Callable[[], tuple[Sequence[Tensor], Gradients | None, Sequence[Any]]]
-"""Gives the values of `Results.computed`, the backward pass, and the arguments to keep for it."""
+"""Gives the values of `Results.computed`, the backward pass, and what to keep for it: the
+arguments, and then any activations.
+"""
 
 _SYMBOLIC: dict[type, Callable[[Any], Any]] = {
     torch.SymInt: int,

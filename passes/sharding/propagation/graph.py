@@ -14,7 +14,7 @@ from meshloom.core.layout import Layout, place
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Cut, Entry, Placement, R, Segment, Shard
 from meshloom.dialects.ccl import CollectiveOp
-from meshloom.dialects.dist import AnnotateOp, DistTensorType
+from meshloom.dialects.dist import AUTO, AnnotateOp, DistTensorType
 from meshloom.dialects.local_call import stated_types
 from meshloom.dialects.recipes import QUANTIZED
 from meshloom.dialects.relax.function import (
@@ -170,7 +170,7 @@ class ShardingGraph:
         ports = zip(function.function_type.outputs, result_attributes(function), strict=True)
         for value, (kind, attributes) in zip(returned.operands, ports, strict=True):
             is_placed = isinstance(value.owner, AnnotateOp) or isinstance(kind, DistTensorType)
-            if not is_placed and CHECK not in attributes:
+            if not is_placed and attributes.keys().isdisjoint((CHECK, AUTO)):
                 nodes.append(Node(returned, (value,), (), given=((R,) * len(mesh.axes),)))
         return ShardingGraph(mesh, tuple(arguments), named, tuple(nodes))
 

@@ -149,8 +149,8 @@ def _is_placed(function: func.FuncOp) -> bool:
 class PropagateSharding(ModulePass):
     """Gives every tensor a `!dist.tensor` type, and puts a `dist.reshard` where placements differ.
 
-    Annotations are binding. Results are replicated unless they are annotated. An op that cannot
-    run on its operands as they are gets them through the cheapest reshard.
+    Annotations are binding. Results are replicated unless they are annotated or `dist.auto`. An op
+    that cannot run on its operands as they are gets them through the cheapest reshard.
     """
 
     name = "propagate-sharding"
