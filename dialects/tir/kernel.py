@@ -111,6 +111,7 @@ class Grid:
     programs: int = 0
     band: int = 0
     prefetch: int = 0
+    early_results: bool = False
     reversed: bool = False
     streaming: bool = False
     load_boxes: bool = False

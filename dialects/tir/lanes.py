@@ -1,7 +1,9 @@
 """How an index changes across the lanes of a vector. The vectoriser and the printer both ask."""
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from meshloom.core.bounds import Ranges, simplify
@@ -20,7 +22,7 @@ from meshloom.core.sizes import (
     total,
     var,
 )
-from meshloom.dialects.tir.terms import Load, Term
+from meshloom.dialects.tir.terms import Load, Term, sizes_in
 
 LANE = var("lane.number")
 
@@ -70,6 +72,26 @@ def strided(size: Size, lanes: int) -> Strided | None:
 
     parts = linear_in(map_atoms(size, replace), LANE) if LANE in leaves(size) else (0, size)
     return None if parts is None or LANE in leaves(*parts) else Strided(parts[1], parts[0])
+
+
+@lru_cache(maxsize=1 << 14)
+def lane_steps(size: Size, lanes: int) -> tuple[Size, tuple[int, ...]] | None:
+    """The first lane's value and each lane's distance from it, if those are constants."""
+    if (found := strided(size, lanes)) is not None:
+        start, each = found.start, [found.stride * lane for lane in range(lanes)]
+    else:
+        start = substitute(size, {LANE: 0})
+        each = [substitute(size, {LANE: lane}) - start for lane in range(lanes)]
+    steps = tuple(step for step in each if isinstance(step, int))
+    return (start, steps) if len(steps) == lanes else None
+
+
+def repeats(access: Load, at: Mapping[Expr, Size], lanes: int) -> tuple[int, ...] | None:
+    """Which of a few neighbours each lane reads, if lanes share them as those of `x[i // 2]` do."""
+    *outer, last = [substitute(entry, at) for entry in sizes_in(access.index)] or [0]
+    if access.operands or LANE in leaves(*outer) or not (found := lane_steps(last, lanes)):
+        return None
+    return found[1] if {high - low for low, high in pairwise(found[1])} == {0, 1} else None
 
 
 @lru_cache(maxsize=1 << 14)

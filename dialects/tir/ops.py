@@ -100,7 +100,7 @@ class SubscriptAttr(Data[tuple["Size | None", ...]]):
 
 
 _COUNTS = ("warps", "stages", "programs", "band", "prefetch")
-_FLAGS = ("reversed", "streaming", "load_boxes", "store_boxes", "joined")
+_FLAGS = ("early_results", "reversed", "streaming", "load_boxes", "store_boxes", "joined")
 
 
 def parse_grid(parser: AttrParser) -> Grid:

@@ -52,10 +52,11 @@ class BlockWriter:
         outer: Ranges,
         ahead: Mapping[Buffer, int],
         upcoming: Sequence[Load] = (),
+        epilogue: Sequence[Load] = (),
     ) -> None:
         self.block, self.b, self.indices, self._outer = block, indices.b, indices, outer
         self._memory = Memory(indices, pointers, spare, outer + block.axes)
-        self._ahead, self._upcoming = ahead, upcoming
+        self._ahead, self._upcoming, self._epilogue = ahead, upcoming, epilogue
         self._vector = next((name for name, _ in block.vectorize), None)
         self._lanes = next((lanes for _, lanes in block.vectorize), 1)
         self._unroll = dict(block.unroll)
@@ -140,9 +141,10 @@ class BlockWriter:
     def _compute(self, tile: RegisterTile, _: list[Value]) -> list[Value]:
         block, known = self.block, self._values(tile)
         if block.reduce:
+            self._prefetch(tile, known, dict.fromkeys(self._epilogue, 0))
             values = self._reduced(tile)
         else:
-            self._prefetch(tile, known)
+            self._prefetch(tile, known, self._streamed())
             values = [known.value(block.value, point) for point in tile.points]
         if block.accumulate:
             before = (known.value(block.target, point) for point in tile.points)
@@ -176,7 +178,7 @@ class BlockWriter:
 
         def step(inner: RegisterTile, sums: list[Value]) -> list[Value]:
             known = self._values(inner)
-            self._prefetch(inner, known)
+            self._prefetch(inner, known, self._streamed())
             for n, point in enumerate(inner.points):
                 old = sums[slot := n % len(sums)]
                 sums[slot] = b.splat(self._taken_in(old, known, point), lanes)
@@ -202,11 +204,15 @@ class BlockWriter:
             value = self._combined(*halves)
         return self._combined(self.b.extract(value, 0), self.b.extract(value, 1))
 
-    def _prefetch(self, tile: RegisterTile, known: TileValues) -> None:
-        """Once for each cache line that the tile would read."""
+    def _streamed(self) -> dict[Load, int]:
+        """What the innermost loop prefetches, and how many bytes ahead."""
         streamed = (read for read in self.block.reads if self.block.reduce and not read.operands)
         wanted = {read: ahead for read in streamed if (ahead := self._ahead.get(read.buffer))}
-        for read, ahead in (wanted | dict.fromkeys(self._upcoming, 0)).items():
+        return wanted | dict.fromkeys(self._upcoming, 0)
+
+    def _prefetch(self, tile: RegisterTile, known: TileValues, wanted: Mapping[Load, int]) -> None:
+        """Once for each cache line that the tile would read."""
+        for read, ahead in wanted.items():
             offset, size, lines = flat_offset(read, self._memory.ranges), read.dtype.itemsize, {}
             for point in tile.points:
                 found, data = strided(point[offset], point.lanes), known.data(read, point)

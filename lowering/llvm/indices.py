@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.sizes import Atom, Expr, Leaf, Size, of, substitute, terms, var
-from meshloom.dialects.tir.lanes import LANE, strided
+from meshloom.dialects.tir.lanes import LANE, lane_steps, strided
 from meshloom.lowering.llvm.builder import Builder, Value, constant, integers
 from meshloom.lowering.llvm.scalars import floor_divide
 
@@ -59,6 +59,8 @@ class Indices:
     def vector(self, size: Size, lanes: int) -> Value:
         """Its value in each lane, or a scalar if they all agree."""
         if (found := strided(size, lanes)) is None:
+            if pattern := lane_steps(size, lanes):
+                return self.b.binary("add", integers(pattern[1], "i64"), self.scalar(pattern[0]))
             each = (substitute(size, {LANE: lane}) for lane in range(lanes))
             return self.b.vector_of(list(map(self.scalar, each)))
         if found.stride == 0:
@@ -70,18 +72,18 @@ class Indices:
         """`size < limit`, in each lane. A limit that is a value is a scalar."""
         if not isinstance(limit, Value):
             size, limit = size - limit, constant(0, "i64")
-        b, found = self.b, strided(size, lanes)
-        if not found or not isinstance(found.stride, int) or not 0 < abs(found.stride) < _FAR:
+        b, (start, steps) = self.b, lane_steps(size, lanes) or (0, ())
+        if not 0 < max(map(abs, steps), default=0) < _FAR * (lanes - 1):
             return b.compare("slt", self.vector(size, lanes), limit)
         if limit.number != 0:
             limit = self._clamped(limit, 1 << 62)
         # With the constant among the steps, the vectors of a tile share one broadcast.
-        near = dict(terms(found.start)).get((), 0)
+        near = dict(terms(start)).get((), 0)
         near *= abs(near) < _FAR
-        room = b.binary("sub", limit, self.scalar(found.start - near))
+        room = b.binary("sub", limit, self.scalar(start - near))
         room = self._clamped(room, _FAR * (lanes + 1))
-        steps = integers([near + found.stride * lane for lane in range(lanes)], "i32")
-        return b.compare("slt", steps, b.convert("trunc", room, "i32"))
+        places = integers([near + step for step in steps], "i32")
+        return b.compare("slt", places, b.convert("trunc", room, "i32"))
 
     def _clamped(self, value: Value, bound: int) -> Value:
         return self.b.intrinsic("smax", self.b.intrinsic("smin", value, bound), -bound)

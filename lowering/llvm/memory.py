@@ -12,7 +12,7 @@ from functools import lru_cache, partial, reduce
 
 from meshloom.core.bounds import Ranges, is_nonnegative
 from meshloom.core.sizes import Atom, Call, Expr, Size, atoms, minimum, of, product, substitute
-from meshloom.dialects.tir.lanes import LANE, MOST_SHUFFLED_STRIDE, flat_offset, strided
+from meshloom.dialects.tir.lanes import LANE, MOST_SHUFFLED_STRIDE, flat_offset, repeats, strided
 from meshloom.dialects.tir.terms import Buffer, Load, Term
 from meshloom.lowering.llvm.builder import Builder, Value, constant, type_text
 from meshloom.lowering.llvm.indices import Indices
@@ -73,6 +73,8 @@ class Memory:
                 return turned(self._read(pointer, element, lanes, mask and turned(mask)))
             if stride > 1:
                 return self._every(stride, pointer, element, lanes, mask)
+        if lanes > 1 and (steps := repeats(access, point.at, lanes)):
+            return self._repeated(access, point, steps)
         each = ((point.lane(n), [b.extract(v, n) for v in data]) for n in range(lanes))
         return b.vector_of([self._load(access, *lane) for lane in each])
 
@@ -178,6 +180,19 @@ class Memory:
             picks = [lanes + at - start if at in window else n for n, at in enumerate(places)]
             result = b.shuffle(result, part, picks)
         return result
+
+    def _repeated(self, access: Load, point: Point, steps: Sequence[int]) -> Value:
+        """Each element is read once, under the mask of the first lane that takes it."""
+        inside, mask = self._guards(access, point, (), varies=True)
+        start = point.lane(0)[flat_offset(access, self.ranges)]
+        pointer = self._pointer(access, start, (), inside, inside and self._zeros())
+        takers = [steps.index(step) for step in range(steps[-1] + 1)]
+        if mask:
+            # LLVM takes a mask of fewer lanes apart, one by one.
+            takers += [point.lanes] * (point.lanes - len(takers))
+            mask = self.b.shuffle(mask, constant(0, "i1", point.lanes), takers)
+        elements = self._read(pointer, memory_type(access.dtype), len(takers), mask)
+        return self.b.shuffle(elements, None, steps)
 
     def _reversed(self, is_reversed: bool, value: Value) -> Value:
         return self.b.shuffle(value, None, range(value.lanes)[::-1]) if is_reversed else value

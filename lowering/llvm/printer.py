@@ -86,9 +86,8 @@ class _Launch:
             assert self.loop.grid
             ahead = dict.fromkeys(self.kernel.inputs, self.loop.grid.prefetch)
             places = self.indices, self.pointers, self._memory
-            BlockWriter(
-                statement, *places, ranges, ahead, self._upcoming(statement, ranges)
-            ).write()
+            later = self._upcoming(statement, ranges), self._epilogue(statement)
+            BlockWriter(statement, *places, ranges, ahead, *later).write()
         else:
             element = memory_type(statement.source.dtype)
             value = b.emit(
@@ -108,6 +107,16 @@ class _Launch:
         moving = (read for read in block.reads if read.buffer in given and trip in read.leaves)
         later = (substitute_term(read, {trip: trip + 1}) for read in moving)
         return [read for read in later if isinstance(read, Load)]
+
+    def _epilogue(self, block: Block) -> list[Load]:
+        """What the program's last block reads and writes of the arguments, at a sum's points."""
+        assert self.loop.grid
+        last, given = self.loop.body[-1], self.kernel.parameters
+        if not (self.loop.grid.early_results and block.reduce and isinstance(last, Block)):
+            return []
+        own, known = dict(block.spatial).keys(), dict(last.spatial).keys()
+        accesses = (last.target, *last.reads) if own == known else ()
+        return [a for a in accesses if a.buffer in given and not a.operands and own <= a.leaves]
 
     def _loops(self, loop: Loop, position: int, ranges: Ranges) -> None:
         if position == len(loop.axes):

@@ -24,10 +24,11 @@ from meshloom.dialects.tir.terms import (
     apply,
     cast,
     const,
+    loads,
     reductions,
     substitute_term,
 )
-from meshloom.passes.analysis.masks import MaskBound, visible_range
+from meshloom.passes.analysis.masks import MaskBound, visible_range, visible_where
 from meshloom.passes.analysis.structure import Matmul, used_by
 
 MAX_HEAD_WIDTH = 256
@@ -112,6 +113,14 @@ class Attention:
             return None
         bound = visible_range(self.score, -math.inf if self.is_softmax else 0, self.keys.var)
         return bound if bound.first or bound.reach else None
+
+    def loaded_mask(self) -> Term | None:
+        """Where an accumulator may change, if that takes a look at each key's entry in a tensor."""
+        if self.plain or not self.sums:
+            return None
+        mask = visible_where(self.score, -math.inf if self.is_softmax else 0)
+        is_loaded = mask and any(self.keys.var in read.leaves for read in loads(mask))
+        return mask if is_loaded else None
 
 
 def is_closed(term: Term, nest: Block) -> bool:

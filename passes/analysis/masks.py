@@ -11,6 +11,7 @@ from meshloom.dialects.tir.terms import (
     Apply,
     Const,
     Index,
+    Reduce,
     Term,
     apply,
     cast,
@@ -19,10 +20,13 @@ from meshloom.dialects.tir.terms import (
     is_less,
     select,
     transform,
+    walk,
 )
 
 _NEAR, _FAR = 1 << 32, 1 << 40
 """A bound is clamped to the second, so that arithmetic on it cannot wrap around."""
+
+_MASK_TERMS = 16
 
 
 class MaskBound(NamedTuple):
@@ -73,6 +77,36 @@ def visible_range(value: Term, hidden: float, axis: Expr) -> MaskBound:
         case Apply(_, "mul" | "div", (operand, Const(_, factor))) if 0 < factor < math.inf:
             return within(operand)
     return MaskBound()
+
+
+def visible_where(value: Term, hidden: float) -> Term | None:
+    """A mask that is cheap to evaluate, outside which the value is `hidden`."""
+    match value:
+        case Apply(_, "select", (condition, then, Const(_, other))) if other == hidden:
+            return _of_both("and", _if_mask(condition), visible_where(then, hidden))
+        case Apply(_, "select", (condition, Const(_, other), otherwise)) if other == hidden:
+            own = _if_mask(apply("xor", condition, 1))
+            return _of_both("and", own, visible_where(otherwise, hidden))
+        case Apply(dtype, "cast", (operand,)) if dtype.is_float and operand.dtype.is_float:
+            return visible_where(operand, hidden)
+        case Apply(_, "add", args) if hidden == -math.inf:
+            return _of_both("and", *(visible_where(each, hidden) for each in args))
+        case Apply(_, "mul" | "div", (operand, Const(_, factor))) if 0 < factor < math.inf:
+            return visible_where(operand, hidden)
+    return None
+
+
+def is_mask(condition: Term) -> bool:
+    """Whether it is short, and made of flags and positions. What compares floats, or draws random
+    bits, seldom fails for a whole tile.
+    """
+    parts = list(walk(condition))
+    is_plain = not any(part.dtype.is_float or isinstance(part, Reduce) for part in parts)
+    return is_plain and len(parts) <= _MASK_TERMS
+
+
+def _if_mask(condition: Term) -> Term | None:
+    return condition if is_mask(condition) else None
 
 
 def _where(condition: Term, holds: bool, axis: Expr) -> MaskBound:

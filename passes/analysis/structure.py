@@ -6,6 +6,7 @@ A nest is a block whose value may contain `Reduce` terms.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshloom.core.bounds import Ranges, upper_bound
@@ -23,6 +24,7 @@ from meshloom.dialects.tir.terms import (
     unwidened,
     walk,
 )
+from meshloom.passes.analysis.masks import is_mask
 
 
 def used_by(term: Term, axes: Ranges) -> Ranges:
@@ -81,16 +83,24 @@ def is_16_bit_matmul(match: Matmul) -> bool:
 
 def row_mask(nest: Block, columns: Ranges) -> Term | None:
     """A condition that ignores the columns, and without which no matmul's result is used."""
+    return next((mask for mask in _result_masks(nest) if not used_by(mask, columns)), None)
+
+
+def result_mask(nest: Block, columns: Ranges) -> Term | None:
+    """The same, or else a mask such as a causal one, which depends on the columns too."""
+    return row_mask(nest, columns) or next(filter(is_mask, _result_masks(nest)), None)
+
+
+def _result_masks(nest: Block) -> Iterator[Term]:
     others = set(reductions(nest.value)) - {match.term for match in matmuls(nest)}
     for term in walk(nest.value):
         if not (isinstance(term, Apply) and term.op == "select"):
             continue
         condition = term.args[0]
-        if reductions(condition) or used_by(condition, columns) or not condition.leaves:
+        if reductions(condition) or not condition.leaves:
             continue
         for holds in (True, False):
             rest = replace_terms(nest.value, {condition: const(not holds, DType.BOOL)})
             # A mask inside a matmul leaves another reduction, which still has to be computed.
             if others.issuperset(reductions(rest)):
-                return condition if holds else apply("xor", condition, 1)
-    return None
+                yield condition if holds else apply("xor", condition, 1)

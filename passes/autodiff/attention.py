@@ -41,7 +41,11 @@ class _Scores:
         self.shape = (*query.shape[:-1], key.shape[-2])
         self.group = query.shape[-3] // key.shape[-3]
         self.is_long = min(map(expected, self.shape[-2:])) >= _LONG
-        self._raw = self.products(query, key, "scores")
+        raw = self.products(query, key, "scores")
+        self._raw = raw
+        if not self.is_long and (causal or (mask and not mask.dtype.is_float)):
+            # With the mask beside it, the matmul may skip what that hides.
+            self._raw = k.compute(self.shape, lambda i: self.where_visible(i, raw[i]), "visible")
 
     def shared(self, i: Shape, column: Size) -> Shape:
         """The element of a key or a value."""
@@ -76,6 +80,11 @@ class _Scores:
             result += cast(self._mask[broadcast_index(self._mask.shape, i)], result.dtype)
         return result
 
+    def weight(self, i: Shape, softmax: Callable[[Shape, Term], Term]) -> Term:
+        """Written as in the sum of the row, it shares that sum's exponentials."""
+        score = self.score(i) if self.is_long else self.where_visible(i, self.score(i), -math.inf)
+        return self.where_visible(i, softmax(i[:-1], score))
+
     def pulled_back(self, i: Shape, cotangent: Term) -> Term:
         """From a score to the product of its query and key."""
         if self._softcap:
@@ -102,6 +111,10 @@ class _Scores:
         def divisor(row: Shape) -> Term:
             return apply("max", total[row], 0.5)
 
+        if not (self.is_long or sinks):
+            return lambda row, score: (
+                apply("exp", score - shift(row)) * apply("div", 1, divisor(row))
+            )
         if self.is_long and not (sinks or (self._mask and self._mask.dtype.is_float)):
             # One pass over the keys gives their log-sum-exp.
             k.private |= {top, total}
@@ -142,7 +155,7 @@ def attention(
     mean = k.reduce(
         "sum", y.shape[:-1], y.shape[-1:], lambda i, r: widen(g[i + r]) * widen(y[i + r]), "mean"
     )
-    weight = scores.held(lambda i: scores.where_visible(i, softmax(i[:-1], scores.score(i))), "p")
+    weight = scores.held(partial(scores.weight, softmax=softmax), "p")
 
     kept = kept and scores.held(kept, "kept")
 

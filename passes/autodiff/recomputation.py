@@ -4,7 +4,7 @@ Such a value is pointwise work on what the backward pass holds anyway, as a norm
 input. The copies of its ops fuse into their reader, and the forward pass need not keep it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -38,8 +38,12 @@ def _is_pointwise(kernel: Kernel) -> bool:
     return not (others or block.reduce or kernel.is_in_place) and is_direct and is_short
 
 
-def _recipe(value: SSAValue, kept: set[SSAValue], readers: int) -> list[TensorOp] | None:
-    """The ops that give the value from those that are kept, in order."""
+def _recipe(
+    value: SSAValue, kept: set[SSAValue], shared: set[SSAValue], readers: int
+) -> tuple[list[TensorOp], set[SSAValue]]:
+    """The ops that give the value, in order, and what must be kept for them. With no ops, that is
+    the value itself. Several ops of the forward pass read each `shared` value.
+    """
     ops, large = dict[TensorOp, None](), set[SSAValue]()
 
     def reach(each: SSAValue, depth: int) -> bool:
@@ -52,13 +56,18 @@ def _recipe(value: SSAValue, kept: set[SSAValue], readers: int) -> list[TensorOp
             large.add(each)
             return True
         if not (isinstance(op, TensorOp) and _is_pointwise(op.kernel)):
-            return False
+            # What is stored for several readers in any case may be kept in the value's place.
+            is_stored = each in shared and spec_of(each) == spec_of(value)
+            large.update([each] * is_stored)
+            return is_stored and each is not value
         found = op in ops or all(reach(operand, depth + 1) for operand in op.inputs)
         ops.setdefault(op)
         return found and len(ops) <= _MOST_OPS
 
     # Each further operand is one more pass over memory for each reader. Not storing it saves one.
-    return list(ops) if reach(value, 0) and (len(large) - 1) * readers <= 1 else None
+    if reach(value, 0) and (len(large) - 1) * readers <= 1 and len(large - kept & shared) <= 1:
+        return list(ops), large
+    return [], {value}
 
 
 def recompute_pointwise(forward: Sequence[Operation], backward: Sequence[Operation]) -> None:
@@ -68,16 +77,21 @@ def recompute_pointwise(forward: Sequence[Operation], backward: Sequence[Operati
         for value in op.operands:
             readers[value][op] = None
     activations, kept = set[SSAValue](), set[SSAValue]()
+    uses = Counter(value for op in forward for value in set(op.operands))
+    shared = {value for value, count in uses.items() if count > 1}
     numbers = {op: IntegerAttr(n, 64) for n, op in enumerate(backward)}
     for op in forward:
         inputs = (x for x in op.operands if isinstance(x, BlockArgument) and role_of(x) == "input")
         if any(inputs) or not activations.isdisjoint(op.operands):
             activations.update(op.results)
         for value in (each for each in op.results if each in readers):
-            recipe = _recipe(value, kept, len(readers[value])) if value in activations else None
-            kept.update(() if recipe else [value])
-            for reader in readers[value] if recipe else ():
-                _repeat(recipe or (), reader, numbers[reader])
+            recipe, needed = _recipe(value, kept, shared, len(readers[value]))
+            if not (recipe and value in activations):
+                kept.add(value)
+                continue
+            kept |= needed
+            for reader in readers[value]:
+                _repeat(recipe, reader, numbers[reader])
 
 
 def _repeat(recipe: Sequence[TensorOp], reader: Operation, number: IntegerAttr) -> None:

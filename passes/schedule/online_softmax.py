@@ -1,6 +1,7 @@
 """Attention in one pass over the keys, rescaling its sums whenever the greatest score rises."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial, reduce
 from operator import sub
@@ -32,7 +33,7 @@ from meshloom.passes.analysis.structure import used_by
 from meshloom.passes.schedule.cpu.sums import reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.tiler import Tiler, fits_one_tile
-from meshloom.passes.schedule.tiling import Tiling
+from meshloom.passes.schedule.tiling import Tiling, widest
 
 
 def _prepare(tiler: Tiler, match: Attention, tiling: Tiling) -> None:
@@ -131,11 +132,16 @@ def _accumulate(tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | Non
         accumulator("mixed" if s.value else "total", s.term, const(0, dtype)) for s in match.sums
     ]
     plain = [accumulator(t.combiner, t, identity(t.combiner, t.dtype)) for t, _ in match.plain]
-    prepared = tiler.computed
+    prepared, row = tiler.computed, next(iter(widest(match.queries)), None)
+    # On a GPU, a branch in the loop would keep the next tile's loads from starting early.
+    mask = match.loaded_mask() if tiling.staging else None
     for run in _runs(tiler, match, tiling):
         keys, at = Axis(key, run.length), partial(run.at, key=key)
         tiler.computed = dict(prepared)
-        with tiler.loop((keys,), tiles, turn=turn):
+        with (
+            tiler.loop((keys,), tiles, turn=turn),
+            tiler.only_where(at(mask), row) if mask else nullcontext(),
+        ):
             values = [each.value and at(each.value) for each in match.sums]
             for read in loads(*filter(None, values)) if tiling.early_values else ():
                 if key in read.leaves:

@@ -117,19 +117,33 @@ class Tiler:
 
     @contextmanager
     def only_where(self, condition: Term, row: Axis | None) -> Iterator[None]:
-        """Ends the tile of rows after the last for which the condition holds. Without any, the
-        work inside is skipped.
+        """Cuts the tile of rows down to the run of those for which the condition holds somewhere
+        in the other tiles. Without any, the work inside is skipped.
         """
-        saved, rows = (self.body, dict(self._within)), row and self._within.get(row.var)
-        count = index_value(_derived(rows.var, "lane") + 1 if rows else 1)
-        reach = select(condition, count, index_value(0))
-        live = self.bind("live", "max", reach, self._spans[rows.var].extent if rows else 1)
+        saved = self.body, dict(self._within), dict(self._at)
+        rows, varying = (
+            row and self._within.get(row.var),
+            substitute_term(condition, self._at).leaves,
+        )
+        if across := tuple(a for a in self._within.values() if a != rows and a.var in varying):
+            own = (self._spans[rows.var],) if rows and rows.var in varying else ()
+            found = self.new_scratch("any", tuple(axis.extent for axis in own), condition.dtype)
+            self.emit(element := found[tuple(axis.var for axis in own)], condition, "max", across)
+            condition = element
+        lane, most = self._spans[rows.var] if rows else (0, 1)
+        live = self.bind(
+            "live", "max", select(condition, index_value(lane + 1), index_value(0)), most
+        )
         if rows:
-            self._within[rows.var] = Axis(rows.var, minimum(rows.extent, live))
+            first = select(condition, index_value(lane), index_value(most))
+            dead = self.bind("dead", "min", first, most) if across else 0
+            self._at[rows.var] = self._at.get(rows.var, rows.var) + dead
+            self._at[self._spans[rows.var].var] = rows.var + dead
+            self._within[rows.var] = Axis(rows.var, minimum(rows.extent, live) - dead)
         self.body = []
         yield
         inner = Loop((Axis(var("live.any"), minimum(live, 1)),), tuple(self.body))
-        self.body, self._within = saved
+        self.body, self._within, self._at = saved
         self.body.append(inner)
 
     def open_axes(self, term: Term, last: Expr | None = None) -> Ranges:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, is_within, typical
 from meshloom.core.cpus import Cpu
-from meshloom.core.sizes import Call, atoms, product
+from meshloom.core.sizes import Call, atoms, has_variables, product
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Apply,
@@ -39,6 +39,7 @@ USUAL_ROWS = 264
 """The rows of one program, which share each panel that is staged."""
 
 _SHORT_SIDE = 128
+_MOST_TAPS = 16
 
 _COPY, _GATHER, _MASKED_GATHER = 16, 64, 160
 """What staging or transposing one element costs, in multiplications of one lane."""
@@ -71,8 +72,11 @@ class Sides(NamedTuple):
 
 
 def depth_axes(term: Reduce) -> Ranges:
-    """The first axis goes innermost, since a convolution has more channels than taps."""
-    return (*term.axes[1:], term.axes[0])
+    """The first axis goes innermost, since a convolution has more channels than taps. Its weight's
+    gradient sums over images instead, whose long rows stay as they lie.
+    """
+    is_window = has_at_most(term.axes[-1:], _MOST_TAPS)
+    return (*term.axes[1:], term.axes[0]) if is_window else term.axes
 
 
 def merged_sides(nest: Block, rows: Ranges, columns: Ranges, lanes: int) -> Sides:
@@ -120,6 +124,19 @@ def is_packed(term: Term, cpu: Cpu) -> bool:
     return any(isinstance(a, Call) and (a.function, a.right) == ("mod", cpu.panel) for a in lanes)
 
 
+def is_packed_ahead(right: Term, sides: Sides, depth: Ranges, cpu: Cpu) -> bool:
+    """Whether many rows share its panels, and those take no more elements than it reads."""
+    if is_packed(right, cpu) or is_windowed(right, sides.columns, depth):
+        return False
+    if is_panel(right, depth[-1], cpu) and is_contiguous(right, sides.columns[-1], cpu.lanes):
+        return False
+    axes, reads = used_by(right, sides.nest.spatial + depth), loads(right)
+    is_whole = any(used_by(read, axes) == axes for read in reads)
+    is_regular = not any(has_variables(axis.extent) for axis in axes)
+    is_tall = typical(product(axis.extent for axis in sides.rows)) > USUAL_ROWS
+    return is_tall and is_whole and is_regular and not any(read.operands for read in reads)
+
+
 def relative_cost(sides: Sides, cpu: Cpu) -> float:
     """The time of one multiplication, where that of a perfect matmul is 1."""
     (term, left, right), *_ = sides.operands()
@@ -129,13 +146,14 @@ def relative_cost(sides: Sides, cpu: Cpu) -> float:
     cost = -(columns // -cpu.panel) * cpu.panel / columns * max(cpu.rows / rows, 1)
     if not is_read_in_place(left, sides.nest.spatial + depth, depth[-1]):
         cost += _COPY / columns
+    sharing = rows if is_packed_ahead(right, sides, depth, cpu) else min(rows, USUAL_ROWS)
     if is_windowed(right, sides.columns, depth):
-        cost += _MASKED_GATHER / min(rows, USUAL_ROWS)
+        cost += _MASKED_GATHER / sharing
     elif not is_contiguous(right, column, cpu.lanes):
         is_transposed = is_contiguous(right, depth[-1], cpu.lanes)
-        cost += (_COPY if is_transposed else _GATHER) / min(rows, USUAL_ROWS)
+        cost += (_COPY if is_transposed else _GATHER) / sharing
     elif not is_panel(right, depth[-1], cpu):
-        cost += _COPY / min(rows, USUAL_ROWS)
+        cost += _COPY / sharing
     if is_packed(left, cpu) and not is_packed(right, cpu):
         return math.inf
     if strides([sides.nest.target], column, cpu.lanes) != {1}:

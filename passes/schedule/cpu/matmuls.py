@@ -4,16 +4,14 @@ Vector lanes run across the columns, and every element sums its depth in one fix
 bits of a row do not depend on the other rows, on the tiles or on the threads.
 """
 
-import math
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 from meshloom.core.bounds import Axis, Ranges, is_nonnegative, typical, upper_bound
 from meshloom.core.cpus import Cpu
-from meshloom.core.dtypes import DType
-from meshloom.core.sizes import Call, Size, atoms, ceildiv, leaves, minimum, product
-from meshloom.dialects.tir.kernel import Block, Grid
+from meshloom.core.sizes import Call, Size, atoms, ceildiv, leaves, minimum, product, var
+from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Buffer,
     Load,
@@ -22,6 +20,7 @@ from meshloom.dialects.tir.terms import (
     loads,
     reductions,
     replace_terms,
+    substitute_term,
     unwidened,
 )
 from meshloom.passes.analysis.cost import bytes_moved, flops
@@ -30,13 +29,12 @@ from meshloom.passes.analysis.structure import (
     has_at_most,
     matmuls,
     most_points,
-    row_mask,
+    result_mask,
+    used_by,
 )
 from meshloom.passes.schedule.cpu.accesses import (
-    even_tile,
     is_contiguous,
     is_windowed,
-    strides,
 )
 from meshloom.passes.schedule.cpu.integer_dots import (
     Rounded,
@@ -49,35 +47,30 @@ from meshloom.passes.schedule.cpu.matmul_sides import (
     Sides,
     depth_axes,
     is_packed,
+    is_packed_ahead,
     is_panel,
     is_read_in_place,
     merged_sides,
     relative_cost,
 )
+from meshloom.passes.schedule.cpu.matmul_tiles import (
+    DEPTH,
+    FEW_ROWS,
+    depth_chunks,
+    has_few_rows,
+    tilings,
+)
 from meshloom.passes.schedule.cpu.rows import launch_rows, reduce_all
-from meshloom.passes.schedule.cpu.staging import launch_with_padding, staged, without_repeats
+from meshloom.passes.schedule.cpu.staging import (
+    after_reductions,
+    in_panels,
+    launch_with_padding,
+    staged,
+    without_repeats,
+)
 from meshloom.passes.schedule.cpu.sums import depth_tiles, reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.tiler import Tiler
-from meshloom.passes.schedule.tiling import Tiling
-
-_DEPTH = 256
-"""A panel of this depth stays in the first cache while all the rows of a tile pass it."""
-
-_FEW_ROWS = 24
-"""Up to here the weights stream from memory past the rows, and are widened where they are used."""
-
-_STREAM_AHEAD = 1024
-_SOME_ROWS = 128
-"""Up to here a panel is used so briefly that the next one is worth prefetching."""
-
-_GEMV_PANELS = (2, 4, 1)
-_INTEGER_TILES = ((132, 2), (72, 2), (48, 4))
-_GEMM_TILES = ((USUAL_ROWS, 2), (132, 8), (132, 4), (264, 4), (528, 1))
-"""The rows and the panels of one program. The default is first, or second for a large matmul."""
-
-_MANY_PROGRAMS = 24
-"""With fewer programs than these, some threads would wait for the last."""
 
 
 def launch_matmuls(out: Launches, nest: Block) -> None:
@@ -100,30 +93,51 @@ def launch_matmuls(out: Launches, nest: Block) -> None:
     rows, columns = pairs[options.index(best)]
     ready = _after_staging(out, Sides(nest, rows, columns))
     sides = merged_sides(ready.nest, rows, columns, cpu.lanes)._replace(rounded=ready.rounded)
+    if (chunks := depth_chunks(sides, cpu)) > 1:
+        _launch_in_chunks(out, sides, chunks)
+        return
     count = sides.rows[-1].extent if sides.rows else 1
     if (most := upper_bound(count)) is not None:
-        _launch(out, sides, most, ())
+        _launch(out, _after_packing(out, sides), most, ())
         return
     for limit, conditions in _few_rows(count, cpu):
         few = capped(sides.nest, sides.rows[-1:], limit)
         row = next(axis for axis in few.spatial if axis.var == sides.rows[-1].var)
         _launch(out, sides._replace(nest=few, rows=(*sides.rows[:-1], row)), limit, conditions)
-    _launch(out, sides, None, ((_FEW_ROWS + 1, count),))
+    with out.only_if(((FEW_ROWS + 1, count),)):
+        sides = _after_packing(out, sides)
+    _launch(out, sides, None, ((FEW_ROWS + 1, count),))
+
+
+def _launch_in_chunks(out: Launches, sides: Sides, count: int) -> None:
+    """Split-K: the chunks of the depth are a batch of matmuls, which another launch adds up."""
+    ((term, *_),), chunk = sides.operands(), Axis(var("chunk.number"), count)
+    (name, extent), *others = term.axes
+    body = substitute_term(term.body, {name: chunk.var * (extent // count) + name})
+    part = Reduce(term.dtype, "sum", (Axis(name, extent // count), *others), body)
+    sided = (*sides.rows, *sides.columns)
+    axes = (chunk, *(axis for axis in sides.nest.spatial if axis not in sided), *sided)
+    saved = out.new_workspace("chunks", term, axes)
+    parts = _after_packing(out, sides._replace(nest=Block(axes, saved, part)))
+    _launch(out, parts, upper_bound(sides.rows[-1].extent), ())
+    each = substitute_term(saved, {chunk.var: name})
+    total = Reduce(term.dtype, "sum", (Axis(name, count),), each)
+    launch_rows(out, replace(sides.nest, value=replace_terms(sides.nest.value, {term: total})))
 
 
 def _few_rows(count: Size, cpu: Cpu) -> list[tuple[int, Conditions]]:
     """The most rows of each GEMV, and when it runs. A batch of sequences mostly has a few rows, so
     it also gets a shorter register tile, for the counts at which that takes no more passes.
     """
-    one, few = ((1, count), (count, 1)), ((2, count), (count, _FEW_ROWS))
+    one, few = ((1, count), (count, 1)), ((2, count), (count, FEW_ROWS))
     if len(leaves(count)) < 2:
-        return [(1, one), (_FEW_ROWS, few)]
+        return [(1, one), (FEW_ROWS, few)]
     short = 2 * cpu.rows // 3
     more, usual = ceildiv(count, short), ceildiv(count, cpu.rows)
     return [
         (1, one),
         (2 * short, ((2, count), (count, 2 * short), (more, usual))),
-        (_FEW_ROWS, (*few, (usual + 1, more))),
+        (FEW_ROWS, (*few, (usual + 1, more))),
     ]
 
 
@@ -155,42 +169,24 @@ def _after_staging(out: Launches, sides: Sides) -> Sides:
     return sides._replace(nest=ready, rounded=rounded)
 
 
-def _is_few(most_rows: int | None) -> bool:
-    return most_rows is not None and most_rows <= _FEW_ROWS
-
-
-def _gemm_tiles(sides: Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
-    """Fewer rows stay in the second cache for more panels, but panels are then widened oftener."""
-    usual, (rows, panels), *others = _GEMM_TILES
-    length, width = (typical(side[-1].extent) for side in (sides.rows, sides.columns))
-    is_large = -(length // -rows) * -(width // -(panels * cpu.panel)) >= _MANY_PROGRAMS
-    reads = (read for *_, right in sides.operands() for read in loads(right))
-    is_wide = all(read.dtype is DType.F32 for read in reads)
-    # A store that transposes would touch too many cache lines at once.
-    is_straight = strides([sides.nest.target], sides.columns[-1], cpu.lanes) == {1}
-    return ((rows, panels), usual, *others) if is_large and is_wide and is_straight else _GEMM_TILES
-
-
-def _tilings(sides: Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
-    is_few = _is_few(most_rows)
-    padded = ceildiv(sides.columns[-1].extent, cpu.panel) * cpu.panel
-    ahead = _DEPTH * cpu.panel * 4 if (most_rows or math.inf) <= _SOME_ROWS else 0
-    ahead, found = _STREAM_AHEAD if is_few else ahead, []
-    for rows, panels in (
-        [(_FEW_ROWS, n) for n in _GEMV_PANELS]
-        if is_few
-        else (_INTEGER_TILES if sides.rounded else _gemm_tiles(sides, cpu))
-    ):
-        tiles = {sides.columns[-1].var: even_tile(padded, panels * cpu.panel, cpu.panel)}
-        tiles[sides.columns[-1].var] = max(tiles[sides.columns[-1].var], cpu.panel)
-        tiles |= {axis.var: even_tile(axis.extent, rows, cpu.rows) for axis in sides.rows[-1:]}
-        found.append(Tiling(tiles, Grid(prefetch=ahead)))
-    return found
+def _after_packing(out: Launches, sides: Sides) -> Sides:
+    """What several programs of a GEMM would each compute gets a launch of its own: the panels that
+    tiles of rows share, and the reductions of a row that tiles of columns share.
+    """
+    nest, held = sides.nest, dict[Term, Term]()
+    for term, _, right in sides.operands():
+        if right not in held and is_packed_ahead(right, sides, depth_axes(term), out.target.cpu):
+            held[right] = in_panels(out, right, nest.spatial, depth_axes(term), sides.columns[-1])
+    value = replace_terms(nest.value, held)
+    if not has_at_most(sides.rows, FEW_ROWS):
+        of_rows = [term for term in reductions(value) if not used_by(term, sides.columns)]
+        value = after_reductions(out, value, nest.spatial, of_rows)
+    return sides._replace(nest=replace(nest, value=value))
 
 
 def _launch(out: Launches, sides: Sides, most_rows: int | None, conditions: Conditions) -> None:
     cpu, tiler, nest, column = out.target.cpu, out.tiler, sides.nest, sides.columns[-1]
-    tiling = out.choose(_tilings(sides, cpu, most_rows), conditions)
+    tiling = out.choose(tilings(sides, cpu, most_rows), conditions)
     cost = bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)
     tiled = (*sides.rows[-1:], column)
     axes = (*(axis for axis in nest.spatial if axis not in tiled), *tiled)
@@ -198,13 +194,13 @@ def _launch(out: Launches, sides: Sides, most_rows: int | None, conditions: Cond
     with tiler.loop(axes, tiling.tiles, replace(tiling.grid, conditions=conditions, cost=cost)):
         width = cpu.lanes if has_at_most((column,), cpu.lanes) else cpu.panel
         padded: Size = ceildiv(column.extent, width) * width
-        mask, row = row_mask(nest, sides.columns), next(reversed(sides.rows), None)
+        mask, row = result_mask(nest, sides.columns), next(reversed(sides.rows), None)
         with (
             tiler.extended(column.var, padded),
             tiler.only_where(mask, row) if mask else nullcontext(),
         ):
             for operands in sides.operands():
-                _sum(tiler, sides, *operands, cpu, _is_few(most_rows))
+                _sum(tiler, sides, *operands, cpu, has_few_rows(most_rows))
         reduce_all(tiler, nest.value, cpu.lanes)
         tiler.emit(nest.target, nest.value)
 
@@ -213,8 +209,8 @@ def _sum(
     tiler: Tiler, sides: Sides, term: Reduce, left: Term, right: Term, cpu: Cpu, is_few: bool
 ) -> None:
     depth, column = depth_axes(term), sides.columns[-1]
-    is_direct = (is_few or is_panel(right, depth[-1], cpu)) and is_contiguous(
-        right, column, cpu.lanes
+    is_direct = is_contiguous(right, column, cpu.lanes) and (
+        is_few or is_panel(right, depth[-1], cpu)
     )
     stage = None if is_direct else partial(_stage_panels, tiler, column=column, cpu=cpu)
     weight = packed_weight(term, right)
@@ -224,7 +220,7 @@ def _sum(
         if isinstance(left, Load):
             tiler.computed[left] = _clamped(left, depth[-1])
         reduce_in_tiles(
-            tiler, term, depth_tiles(depth, _DEPTH), depth, lambda: stage and stage(right)
+            tiler, term, depth_tiles(depth, DEPTH), depth, lambda: stage and stage(right)
         )
 
 

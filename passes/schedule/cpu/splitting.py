@@ -16,6 +16,7 @@ from meshloom.dialects.tir.terms import (
     Load,
     Reduce,
     Term,
+    loads,
     reductions,
     substitute_term,
     transform,
@@ -57,15 +58,27 @@ def _cuts(nest: Block, axis: Axis) -> Iterator[int]:
         # The phases of a transposed convolution have different numbers of taps.
         taps = {each.var for term in found for each in term.axes}
         moving = (leaves(difference) for difference in _differences(nest.value))
-        if extent <= _MOST_PHASES and any(
-            name in each and each - {name} <= taps for each in moving
-        ):
+        is_phase = any(name in each and each - {name} <= taps for each in moving)
+        if extent <= _MOST_PHASES and is_phase and _shortens(nest, axis):
             yield from range(extent)
     elif axis != nest.spatial[-1] or extent >= _SHORTEST_ROW:
         for scale, rest in filter(None, (linear_in(d, name) for d in _differences(nest.value))):
             if scale in (1, -1) and isinstance(rest, int):
                 cut = -rest if scale == 1 else rest + 1
                 yield from [cut] * (0 < cut < extent)
+
+
+def _shortens(nest: Block, axis: Axis) -> bool:
+    """Whether, for some value of the axis, a sum loses a fair part of its terms."""
+    assert isinstance(axis.extent, int)
+
+    def depth(block: Block) -> int:
+        return sum(
+            most_points(term.axes) or 0 for term in reductions(block.value) if len(loads(term)) > 1
+        )
+
+    depths = (depth(_part(nest, axis, n, n + 1)) for n in range(axis.extent))
+    return any(_MOST_PHASES * each <= (_MOST_PHASES - 1) * depth(nest) for each in depths)
 
 
 def _part(nest: Block, axis: Axis, start: int, end: int) -> Block:

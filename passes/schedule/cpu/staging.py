@@ -1,14 +1,15 @@
 """Computing a reduction's operand ahead of it, into memory that is laid out for its reader."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshloom.core.bounds import Axis, Ranges, typical
-from meshloom.core.sizes import Expr, Size, leaves, linear_in, maximum, power_of_two, var
+from meshloom.core.bounds import Axis, Ranges, point_count, typical
+from meshloom.core.sizes import Expr, Size, ceildiv, leaves, linear_in, maximum, power_of_two, var
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import (
+    Buffer,
     Load,
     Reduce,
     Term,
@@ -21,12 +22,16 @@ from meshloom.dialects.tir.terms import (
 from meshloom.passes.analysis.cost import arithmetic, bytes_moved, flops
 from meshloom.passes.analysis.reindex import reindexed
 from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
+from meshloom.passes.schedule.cpu.accesses import even_tile, is_contiguous
 from meshloom.passes.schedule.cpu.rows import launch_rows, write_rows
 from meshloom.passes.schedule.launches import Launches
-from meshloom.passes.schedule.tiling import share
+from meshloom.passes.schedule.tiling import cover, share
 
 _USUALLY_HELD, _MOST_HELD = 1 << 11, 1 << 16
 """The elements of padded planes in one program's scratch."""
+
+_RUN = 2048
+"""The neighbouring elements that a program takes into panels, of each of a few rows."""
 
 _FEW_REPEATS, _CHEAP = 8, 3
 """So many instructions may be repeated for so many results."""
@@ -86,6 +91,18 @@ def _filling(element: Load, term: Term, axes: Ranges) -> Block:
     return reindexed(Block(axes, element, term), own, names)
 
 
+def after_reductions(out: Launches, term: Term, axes: Ranges, chosen: Iterable[Reduce]) -> Term:
+    """Each of those that the axes alone determine gets a launch. Inner ones come first."""
+    held: dict[Term, Term] = {}
+    for inner in chosen:
+        own = used_by(inner, axes)
+        if all(name in dict(own) for name in inner.leaves if name.leaf.kind == "var"):
+            value = replace_terms(inner, held)
+            held[inner] = element = out.new_workspace(inner.combiner, inner, own)
+            launch_rows(out, _filling(element, value, own))
+    return replace_terms(term, held)
+
+
 def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last: bool) -> Load:
     """Launches the term into workspace, and gives the load that reads it.
 
@@ -93,9 +110,35 @@ def staged(out: Launches, term: Term, spatial: Ranges, depth: Ranges, depth_last
     """
     term, spatial, depth, places = _without_overlaps(term, spatial, depth)
     axes = spatial + depth if depth_last else depth + spatial
+    if axes[:-1] and any(used_by(inner, axes) == axes[-1:] for inner in reductions(term)):
+        # A program that kept to a few values of the last axis could store no vectors.
+        term = after_reductions(out, term, axes, reductions(term))
     element = out.new_workspace("operand", term, axes)
     launch_rows(out, _filling(element, term, axes))
     return element.buffer[tuple(places.get(axis.var, axis.var) for axis in axes)]
+
+
+def in_panels(out: Launches, term: Term, spatial: Ranges, depth: Ranges, column: Axis) -> Load:
+    """Launches the term into workspace as `pack-weights` lays a weight out, and gives its load."""
+    panel = out.target.cpu.panel
+    outer, depth = (used_by(term, axes) for axes in (spatial, depth))
+    outer = tuple(axis for axis in outer if axis != column)
+    count = ceildiv(column.extent, panel)
+    shape = (*(a.extent for a in outer), count, *(a.extent for a in depth), panel)
+    buffer = Buffer(out.name("panels"), tuple(map(point_count, shape)), term.dtype)
+    out.workspace.append(buffer)
+    within = (column.var // panel, *(axis.var for axis in depth), column.var % panel)
+    element = buffer[(*(axis.var for axis in outer), *within)]
+    wide = column._replace(extent=count * panel)
+    # Each program reads long runs of the operand, in whichever direction those lie.
+    is_across = is_contiguous(term, column, out.target.cpu.lanes)
+    axes = (*outer, *depth, wide) if is_across else (*outer, wide, *depth)
+    nest = _filling(element, term, axes)
+    *_, short, long = nest.spatial[-2:] if is_across else nest.spatial[len(outer) :]
+    tiles = {short.var: cover(short, panel), long.var: even_tile(long.extent, _RUN, panel)}
+    with out.tiler.loop(nest.spatial, tiles, Grid(cost=(bytes_moved(axes, element, term), 0))):
+        out.tiler.emit(nest.target, nest.value)
+    return element
 
 
 def launch_with_padding(out: Launches, nest: Block, windowed: Mapping[Term, Ranges]) -> None:

@@ -14,9 +14,11 @@ from meshloom.core.cpus import DEFAULT_CPU, Cpu
 from meshloom.core.sizes import Call, Expr, atoms, of, power_of_two
 from meshloom.dialects.tir.kernel import Block, Kernel, map_blocks
 from meshloom.dialects.tir.lanes import (
+    LANE,
     MOST_SHUFFLED_STRIDE,
     is_transposed,
     known_factor,
+    repeats,
     stride_along,
 )
 from meshloom.dialects.tir.ops import FuncOp
@@ -106,6 +108,8 @@ class _Vectoriser:
                     return 4
                 if isinstance(stride, int) and -1 <= stride <= MOST_SHUFFLED_STRIDE:
                     return 2 * abs(stride)
+                if repeats(each, {along.var: lanes * along.var + LANE}, lanes):
+                    return 2
             return 3 * lanes
 
         vector = arithmetic(block.value) + sum(map(access, block.reads))
@@ -171,8 +175,11 @@ class _Vectoriser:
         cpu, depth = self.cpu, block.reduce[-1]
         vectors = [read for read in block.reads if along.var in read.leaves]
         is_near = all(isinstance(n, int) and 0 < n <= 2 for n in strides(vectors, along, cpu.lanes))
-        if self._points() < _TINY or not is_near or arithmetic(block.value) > _SMALL_BODY:
+        if self._points() < _TINY or arithmetic(block.value) > _SMALL_BODY:
             return block
+        if not is_near:
+            is_short = isinstance(depth.extent, int) and 1 < depth.extent <= _DEPTH_STEPS
+            return replace(block, unroll=((depth.var, _length(depth)),) * is_short)
         sharing = [a for a in block.spatial[:-1] if all(a.var not in v.leaves for v in vectors)]
         row = max(sharing, key=_length, default=None)
         # Integers need registers for their products too, and their sums have no latency to hide.
