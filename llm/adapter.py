@@ -20,7 +20,10 @@ from meshloom.runtime.weights import steps
 from meshloom.runtime.weights.checkpoint import Checkpoint, Table, Weights, combine
 from meshloom.runtime.weights.stored import Block, Stored
 
-_APPLIED = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"}
+_APPLIED = {
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+    "target_parameters",
+}
 # These say which tensors the adapter has, which its file shows too, or only matter in training.
 _SHOWN = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
@@ -31,21 +34,29 @@ _SHOWN = {
 # Any other way to start also changes the base's weights, in a way that the adapter does not hold.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
-_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
+_FACTOR = re.compile(
+    r"(.+?)((?:\.base_layer)*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?"
+)
 
 
 class Adapter:
     """`targets` are the names of the weights that it changes or replaces."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, names: Collection[str]) -> None:
+        """`names` are those of the model's weights, in its order."""
         self._config = _read_config(file.with_name(ADAPTER_CONFIG))
+        given = self._config.get("target_parameters") or []
+        if not isinstance(given, list):
+            raise ModelError("the adapter's target_parameters is no list of names")
+        endings = tuple(f".{each}" for each in given)
+        self._parameters = [name for name in names if f".{name}".endswith(endings)]
         self._factors: dict[str, dict[str, Stored]] = defaultdict(dict)
         self._replacements: dict[str, Stored] = {}
         tensors = Checkpoint(file)
         for key in tensors.names:
             name = key.removeprefix("base_model.model.")
             if found := _FACTOR.fullmatch(name):
-                self._factors[f"{found[1]}.weight"][found[2]] = tensors[key]
+                self._factors[self._target(found[1], found[2])][found[3]] = tensors[key]
             else:
                 self._replacements[name.replace(".base_layer.", ".")] = tensors[key]
         self.targets = {*self._factors, *self._replacements}
@@ -64,28 +75,44 @@ class Adapter:
             changed[names[target]] = base
         return combine(Table(changed), weights)
 
+    def _target(self, module: str, wrappers: str) -> str:
+        """PEFT wraps a module once for each parameter of it that it targets, the last outermost."""
+        own = [name for name in self._parameters if name.rpartition(".")[0] == module]
+        depth = wrappers.count(".")
+        return own[-1 - depth] if depth < len(own) else f"{module}{wrappers}.weight"
+
     def _updated(self, target: str, base: Stored, is_transposed: bool) -> Stored:
         factors, path = self._factors[target], target.removesuffix(".weight")
+        if target in self._parameters:
+            path, is_transposed = target, is_transposed and len(base.shape) == 3
         wanted = {"A", "B", *["magnitude_vector"] * bool(self._config.get("use_dora"))}
         if factors.keys() != wanted:
             raise ModelError(
                 f'the adapter has {sorted(factors)} for "{path}", not {sorted(wanted)}'
             )
         rank, alpha = self._setting("r", "rank", path), self._setting("lora_alpha", "alpha", path)
-        shape = base.shape[::-1] if is_transposed else base.shape
-        down, up = factors["A"], factors["B"]
-        if len(shape) != 2 or (up.shape, down.shape) != ((shape[0], rank), (rank, shape[1])):
+        experts, shape = base.shape[:-2], base.shape[-2:][:: -1 if is_transposed else 1]
+        down, up, total = factors["A"], factors["B"], rank * math.prod(experts)
+        if len(base.shape) not in (2, 3) or (up.shape, down.shape) != (
+            (shape[0], total),
+            (total, shape[1]),
+        ):
             raise ModelError(
                 f'the adapter does not fit "{target}", which is {steps.describe(base)}: for a '
                 f"rank of {rank}, it has {steps.describe(up)} by {steps.describe(down)}"
             )
         scale = alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+        if experts:
+            # The columns of B count the experts fastest, and the rows of A the rank.
+            up = steps.transpose([steps.reshape([up], [shape[0], -1, *experts])], [2, 0, 1])
+            down = steps.reshape([down], [*experts, -1, shape[1]])
         if is_transposed:
-            up, down = steps.transpose([down]), steps.transpose([up])
+            swapped = [0, 2, 1] if experts else [1, 0]
+            up, down = steps.transpose([down], swapped), steps.transpose([up], swapped)
         updated = _Updated(base, up, down, scale)
         if (magnitude := factors.get("magnitude_vector")) is None:
             return updated
-        if magnitude.shape != shape[:1]:
+        if experts or magnitude.shape != shape[:1]:
             raise ModelError(f'the adapter\'s magnitudes do not fit "{target}"')
 
         def rescaled() -> Array:
@@ -135,13 +162,16 @@ class _Updated(Stored):
         self._base, self._up, self._down, self._scale = base, up, down, scale
 
     def piece(self, ranges: Ranges) -> Stored:
-        (rows, columns), rank = ranges, [range(self._up.shape[1])]
-        factors = self._up.piece([rows, rank]), self._down.piece([rank, columns])
+        (*experts, rows, columns), rank = ranges, [range(self._up.shape[-1])]
+        factors = (
+            self._up.piece([*experts, rows, rank]),
+            self._down.piece([*experts, rank, columns]),
+        )
         return _Updated(self._base.piece(ranges), *factors, self._scale)
 
     def blocks(self) -> Iterator[Block]:
         up, down = _wide(self._up) * np.float32(self._scale), _wide(self._down)
-        for (row, column), block in self._base.blocks():
-            rows, columns = block.shape
-            change = up[row : row + rows] @ down[:, column : column + columns]
-            yield (row, column), change + block.astype(np.float32)
+        for corner, block in self._base.blocks():
+            ends = zip(corner, block.shape, strict=True)
+            *experts, rows, columns = (slice(start, start + size) for start, size in ends)
+            yield corner, up[*experts, rows] @ down[*experts, :, columns] + block.astype(np.float32)

@@ -96,7 +96,7 @@ class Pretrained:
         self._trusts_code = files.trusts_code
         self._configs, self._untied = self._configs_now(), list[str]()
         self.outline = self._outlined()
-        adapter = None if files.adapter is None else Adapter(files.adapter)
+        adapter = None if files.adapter is None else Adapter(files.adapter, self.outline.names)
         if untied := self._parted(adapter):
             self._untied = untied
             vars(self).pop("model", None)

@@ -103,7 +103,13 @@ class CausalModel:
     def transposed(self) -> list[str]:
         """The weights of the layers that multiply by them as `[in, out]`."""
         kinds = nn.Embedding, transformers.pytorch_utils.Conv1D
-        return [f"{n}.weight" for n, each in self.module.named_modules() if isinstance(each, kinds)]
+        return [
+            f"{path}.{name}"
+            for path, layer in self.module.named_modules()
+            if isinstance(layer, kinds) or getattr(layer, "is_transposed", False)
+            for name, _ in layer.named_parameters(recurse=False)
+            if not name.endswith("bias")
+        ]
 
 
 def _without_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

@@ -21,6 +21,8 @@ from meshloom.runtime.weights.checkpoint import Checkpoint
 
 PROMPT = [40, 69, 76, 76, 79]
 GPT2 = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 18}
+EXPERTS = ["experts.down_proj", "experts.gate_up_proj"]
+SQUARE_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 72}
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
 
 
@@ -66,16 +68,22 @@ def adapt(base, folder, **options):
         ("llama", {"use_dora": True, "target_modules": ["q_proj", "down_proj"]}),
         ("llama", {"target_modules": ["embed_tokens", "o_proj"], "layers_to_transform": None}),
         ("llama", {"modules_to_save": ["lm_head", "norm"]}),
+        ("mixtral", {"target_modules": ["q_proj"], "target_parameters": [*EXPERTS, "gate.weight"]}),
+        ("gpt_oss", {"target_parameters": EXPERTS, "rank_pattern": {"experts.down_proj": 2}}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
     ],
 )
 def test_an_adapter_merges_to_what_peft_computes(llama, tmp_path, model_type, options):
-    base = llama if model_type == "llama" else tiny_llama.save(tmp_path / "base", "gpt2", **GPT2)
+    sizes = GPT2 if model_type == "gpt2" else SQUARE_EXPERTS
+    base = llama if model_type == "llama" else tiny_llama.save(tmp_path / "b", model_type, **sizes)
     theirs, ours = adapt(base, tmp_path / "lora", **options), opened(tmp_path / "lora")
     config = transformers.AutoConfig.from_pretrained(base, tie_word_embeddings=False)
     merged = transformers.AutoModelForCausalLM.from_config(config).eval()
     names = ours.outline.names.items()
     merged.load_state_dict({n: torch.tensor(ours.weights[key].read()) for n, key in names})
+    for weight in (ours.weights[key] for _, key in names):
+        inner = weight.piece([[range(1, size)] for size in weight.shape]).read()
+        np.testing.assert_allclose(inner, weight.read()[(np.s_[1:],) * inner.ndim], atol=1e-6)
     ids = torch.tensor([PROMPT])
     torch.testing.assert_close(merged(ids).logits, theirs(ids).logits, atol=1e-4, rtol=0)
 
