@@ -2,11 +2,15 @@
 
 import codecs
 import json
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from meshloom.core.errors import ExecutionError
+
+_VISIBLE = re.compile(r"\S")
 
 
 def read_text(name: str) -> str:
@@ -14,7 +18,7 @@ def read_text(name: str) -> str:
     try:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8-sig"))
     except OSError as error:
         raise ExecutionError(f"cannot read {_called(name)}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -23,21 +27,28 @@ def read_text(name: str) -> str:
 
 def read_messages(name: str) -> list[dict[str, Any]]:
     """A JSON list of messages, an object with them as "messages", or a message on each line."""
-    text = read_text(name)
     try:
-        try:
-            found = json.loads(text)
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data":
-                raise
-            found = [json.loads(line) for line in text.split("\n") if line.strip()]
+        values = list(_json_values(read_text(name)))
     except (ValueError, RecursionError) as error:
         raise ExecutionError(f"{_called(name)} is not JSON: {error}") from None
+    found = values[0] if len(values) == 1 else values
     if isinstance(found, dict):
+        for key in (key for key in ("system", "tools") if found.get(key)):
+            raise ExecutionError(
+                f'{_called(name)} has "{key}", but only its "messages" can be used'
+            )
         found = found.get("messages", [found])
     if not (isinstance(found, list) and found and all(isinstance(each, dict) for each in found)):
         raise ExecutionError(f'{_called(name)} is no list of {{"role": ..., "content": ...}}')
     return found
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    """One after another, so that an error has its place in the whole text."""
+    end = 0
+    while start := _VISIBLE.search(text, end):
+        value, end = json.JSONDecoder().raw_decode(text, start.start())
+        yield value
 
 
 def _called(name: str) -> str:

@@ -3,10 +3,10 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.failures import reported
@@ -36,10 +36,11 @@ class ChatTemplate:
         whole, first = ("|".join(map(re.escape, each)) for each in (texts, {t[0] for t in texts}))
         self._starts = re.compile(f"({whole})|{first}" if texts else "(?!)")
         # Some templates of multimodal models write nothing for a content that is not a list.
-        self._needs_parts = False
-        self._needs_parts = not self._shows(_SAMPLE) and self._shows(
-            [{"type": "text", "text": _SAMPLE}]
-        )
+        # Others would write a list as Python shows it.
+        self._adapted: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
+        plain, in_parts = map(self._sample, (_SAMPLE, [{"type": "text", "text": _SAMPLE}]))
+        if plain != in_parts:
+            self._adapted = _in_parts if _SAMPLE in in_parts and _SAMPLE not in plain else _joined
 
     def render(self, messages: Objects, tools: Objects | None = None, opens: bool = True) -> str:
         """With `opens`, the text leads up to the reply."""
@@ -61,6 +62,15 @@ class ChatTemplate:
                 raise ModelError(f"the conversation would forge the template's token {text}")
         return tokens
 
+    def check_roles(self, messages: Objects) -> None:
+        """Many templates write nothing for a role that they do not know."""
+        roles = sorted({message["role"] for message in messages} - {"user", "assistant"})
+        marks = {role: f"{_SAMPLE}_{number}_" for number, role in enumerate(roles)}
+        marked = [{**m, "content": marks[m["role"]]} if m["role"] in marks else m for m in messages]
+        text = self.render(marked) if marks else ""
+        for role in (role for role, mark in marks.items() if mark not in text):
+            raise ModelError(f'the chat template leaves out the messages with the role "{role}"')
+
     @cached_property
     def _escapes(self) -> bool:
         """A tokenizer with code of its own may not encode control tokens as text when asked."""
@@ -70,14 +80,14 @@ class ChatTemplate:
             return self._count(marked) == self._count(plain)
         return False
 
-    def _shows(self, content: object) -> bool:
+    def _sample(self, content: object) -> str:
         with suppress(ModelError):
-            return _SAMPLE in self.render([{"role": "user", "content": content}])
-        return False
+            return self.render([{"role": "user", "content": content}])
+        return ""
 
     def _apply(self, messages: Objects, tools: Objects | None, **options: bool) -> Any:
-        messages = list(map(_in_parts, messages)) if self._needs_parts else messages
-        return self._tokenizer.apply_chat_template(list(messages), tools=tools, **options)
+        adapted = list(map(self._adapted, messages))
+        return self._tokenizer.apply_chat_template(adapted, tools=tools, **options)
 
     def _encode(self, messages: Any, tools: Any) -> list[int]:
         with reported(_REFUSED):
@@ -101,6 +111,18 @@ class ChatTemplate:
             return found[0] if stays else f"_{found[0].encode().hex()}"
 
         return self._starts.sub(replaced, unicodedata.normalize("NFKC", given))
+
+
+def _joined(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not is_text_in_parts(parts := message.get("content")):
+        return message
+    return {**message, "content": "".join(part["text"] for part in parts)}
+
+
+def is_text_in_parts(content: object) -> TypeGuard[Objects]:
+    return isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    )
 
 
 def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ import transformers
 from meshloom.core.errors import ModelError
 from meshloom.core.file_kinds import mistaken_for
 from meshloom.frontends.failures import reported
-from meshloom.frontends.huggingface.chat import ChatTemplate
+from meshloom.frontends.huggingface.chat import ChatTemplate, is_text_in_parts
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _METHODS = ("__call__", "encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
@@ -93,6 +93,9 @@ class Tokenizer:
             raise ModelError('a conversation is a list of {"role": ..., "content": ...}')
         for kind in (kind for message in messages for kind in _kinds(message) if kind != "text"):
             raise ModelError(f'a message has a part of the type "{kind}"; only text is supported')
+        for number in (n for n, message in enumerate(messages, 1) if not _has_text(message)):
+            raise ModelError(f'the "content" of message {number} is no text')
+        self.chat_template.check_roles(messages)
         return self.chat_template.encode(messages)
 
     def offsets(self, text: str) -> list[int]:
@@ -186,10 +189,18 @@ def _kinds(message: Mapping[str, Any]) -> list[object]:
     return [part.get("type", "text") for part in listed if isinstance(part, Mapping)]
 
 
+def _has_text(message: Mapping[str, Any]) -> bool:
+    """A template would write anything else as Python shows it. A tool's result may be JSON."""
+    if (content := message.get("content")) is None:
+        return bool(message.get("tool_calls"))
+    return isinstance(content, str) or is_text_in_parts(content) or message["role"] == "tool"
+
+
 def _is_message(message: object) -> bool:
     """A message that calls a tool may have no content."""
-    keys = set(message) if isinstance(message, Mapping) else set()
-    return "role" in keys and not keys.isdisjoint({"content", "tool_calls"})
+    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
+        return False
+    return "content" in message or "tool_calls" in message
 
 
 def _as_data(tokenizer: Any) -> bytes | None:

@@ -55,6 +55,31 @@ def test_a_template_that_takes_only_parts_does_not_drop_a_text(tmp_path):
     assert Tokenizer(tmp_path).encode("Hi", chat=True) == made.encode("[Hi]")
 
 
+def test_a_template_that_takes_only_a_text_gets_its_parts_joined():
+    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    template = ChatTemplate(tiny_llama.tokenizer())
+    assert template.render([{"role": "user", "content": parts}]) == "[user]Hi[assistant]"
+
+
+@pytest.mark.parametrize("content", [None, 7, {"text": "Hi"}, ["Hi"], [{"type": "text"}]])
+def test_a_content_that_is_no_text_is_refused(tokenizer, content):
+    with pytest.raises(ModelError, match='the "content" of message 2 is no text'):
+        tokenizer.encode([{"role": "user", "content": "Hi"}, {"role": "user", "content": content}])
+
+
+@pytest.mark.parametrize("role", ["system", "User"])
+def test_a_role_that_the_template_would_leave_out_is_refused(tmp_path, role):
+    made = tiny_llama.tokenizer()
+    made.chat_template = (
+        "{% for m in messages if m.role in 'user note' %}{{ m.content }}{% endfor %}"
+    )
+    made.save_pretrained(tmp_path)
+    tokenizer, first = Tokenizer(tmp_path), {"role": "note", "content": "Hi"}
+    assert tokenizer.encode([first]) == made.encode("Hi")
+    with pytest.raises(ModelError, match=f'leaves out the messages with the role "{role}"'):
+        tokenizer.encode([first, {"role": role, "content": "Hi"}])
+
+
 def test_a_tokenizer_that_cannot_escape_a_control_token_refuses_it():
     made = tiny_llama.tokenizer()
     apply = made.apply_chat_template
