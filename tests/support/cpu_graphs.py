@@ -56,6 +56,12 @@ def strided_slices(g):
     ]
 
 
+def repeats(g):
+    x = g.input("x", 9, 53)
+    twice, fourfold = (g.repeat(g.tanh(x), axis=1, times=times) for times in (2, 4))
+    return [twice, g.slice(fourfold, shape=(9, 205), axis=1, start=3)]
+
+
 def reductions(g, axes):
     x = g.input("x", 37, 5, 171)
     return [g.sum(x, axes=axes), g.max(x, axes=axes), g.argmin(x, axes=axes[-1:])]
@@ -129,6 +135,8 @@ GRAPHS = {
     "few rows": partial(matmul, layout="NN", rows=7),
     "one column": partial(matmul, layout="NN", rows=83, columns=1),
     "several tiles of rows": partial(matmul, layout="NT", rows=541, depth=19, columns=35),
+    "panels that are packed once": partial(matmul, layout="TN", rows=541, depth=19, columns=35),
+    "split depth": partial(matmul, layout="TN", rows=29, depth=3 * 2051, columns=19),
     **{
         f"{name} convolution": partial(convolution, x=x, weight=weight, lengths=lengths, **options)
         for name, (x, weight, lengths, options) in _CONVOLUTIONS.items()
@@ -140,7 +148,7 @@ GRAPHS = {
     "batched matmul": batched_matmul,
     "gated mlp": gated_mlp,
     "strided slices": strided_slices,
-    **{each.__name__: each for each in (norms, scans, pools, gathers, scatters)},
+    **{each.__name__: each for each in (norms, scans, pools, gathers, scatters, repeats)},
 }
 
 WEIGHTS = {

@@ -179,7 +179,8 @@ def _after_packing(out: Launches, sides: Sides) -> Sides:
             held[right] = in_panels(out, right, nest.spatial, depth_axes(term), sides.columns[-1])
     value = replace_terms(nest.value, held)
     if not has_at_most(sides.rows, FEW_ROWS):
-        of_rows = [term for term in reductions(value) if not used_by(term, sides.columns)]
+        # Over one axis, the order of a sum is the same in a launch of its own as in a GEMV.
+        of_rows = [t for t in reductions(value) if not (t.axes[1:] or used_by(t, sides.columns))]
         value = after_reductions(out, value, nest.spatial, of_rows)
     return sides._replace(nest=replace(nest, value=value))
 

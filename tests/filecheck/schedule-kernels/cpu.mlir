@@ -35,9 +35,54 @@ func.func @gemm_stages_its_operands(%x: !t, %w: !relax.tensor<[300, 300], f32>) 
 
 // -----
 
+// Several tiles of rows share the panels, which a launch before them packs.
+// CHECK:       tir.grid
+// CHECK:       tir.load %weight[
+// CHECK-NEXT:  tir.store %{{.*}}, %panels[
+// CHECK:       tir.grid
+// CHECK-NOT:   tir.load %weight[
+// CHECK:       tir.load %panels[
+// CHECK-LABEL: @tall_gemm_packs_its_panels_once
+!t = !relax.tensor<[900, 300], f32>
+func.func @tall_gemm_packs_its_panels_once(%x: !t, %w: !relax.tensor<[300, 300], f32>) -> !t {
+  %y = relax.linear %x, %w : !t
+  func.return %y : !t
+}
+
+// -----
+
+// One tile of results would occupy one thread, so chunks of the depth run side by side.
+// CHECK:       tir.grid (chunk_number: 8
+// CHECK:       tir.store %{{.*}}, %chunks[chunk_number,
+// CHECK:       tir.grid
+// CHECK:       tir.load %chunks[
+// CHECK-LABEL: @long_depth_is_split
+func.func @long_depth_is_split(%a: !relax.tensor<[64, 16384], f32>, %b: !relax.tensor<[16384, 64], f32>) -> !relax.tensor<[64, 64], f32> {
+  %y = relax.matmul %a, %b : !relax.tensor<[64, 64], f32>
+  func.return %y : !relax.tensor<[64, 64], f32>
+}
+
+// -----
+
+// In each tile of keys, only the run of queries that see one of them is computed.
+// CHECK:       tir.for
+// CHECK:       tir.load %mask[
+// CHECK-NEXT:  tir.store max %{{.*}}, %any[
+// CHECK:       tir.bind live_count
+// CHECK:       tir.bind dead_count
+// CHECK:       tir.block spatial({{.*}} - dead_count{{.*}}) reduce
+// CHECK-LABEL: @mask_tensor_bounds_the_queries
+!t = !relax.tensor<[2, 300, 16], f32>
+func.func @mask_tensor_bounds_the_queries(%q: !t, %k: !t, %v: !t, %m: !relax.tensor<[300, 300], i1>) -> !t {
+  %y = relax.attention %q, %k, %v, %m {scale = 0.25} : !t
+  func.return %y : !t
+}
+
+// -----
+
 // CHECK:       tir.grid {{.*}} if (1 <= n, n <= 1) prefetch
 // CHECK:       tir.grid {{.*}} if (2 <= n, n <= {{[0-9]+}}) prefetch
-// CHECK:       tir.grid {{.*}} if ({{[0-9]+}} <= n) cost
+// CHECK:       tir.grid {{.*}} if ({{[0-9]+}} <= n) early_results cost
 // CHECK-LABEL: @dynamic_rows_get_buckets
 !t = !relax.tensor<[n, 40], f32>
 func.func @dynamic_rows_get_buckets(%x: !t, %w: !relax.tensor<[40, 40], f32>) -> !t {

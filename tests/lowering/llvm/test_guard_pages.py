@@ -66,7 +66,10 @@ def matmuls(g):
 
 def attention(g):
     query, key = g.input("query", 4, N, 12), g.input("key", 2, M, 12)
-    return (g.attention(query, key, g.input("value", 2, M, 5), scale=0.3, causal=True),)
+    value, mask = g.input("value", 2, M, 5), g.less(g.input("a", N, 1), g.input("b", 1, M))
+    return g.attention(query, key, value, scale=0.3, causal=True), g.attention(
+        query, key, value, mask, scale=0.3
+    )
 
 
 def windows(g):

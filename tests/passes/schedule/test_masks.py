@@ -78,3 +78,26 @@ def test_rows_that_are_masked_before_or_after_a_matmul(target):
     with ml.compile(model, (x, rows < 0), target=target) as program, torch.no_grad():
         for keep in (rows < 0, rows < 130, (rows > 590) | (rows == 3)):
             torch.testing.assert_close(program(x, keep), model(x, keep))
+
+
+class Masked(torch.nn.Module):
+    def forward(self, q, k, v, mask):
+        scores = torch.where(mask, (q @ k.mT).tanh(), 3)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask), scores
+
+
+def test_a_mask_tensor_skips_only_what_it_hides():
+    q, k, v = torch.randn(2, 301, 24), torch.randn(2, 203, 24), torch.randn(2, 203, 24)
+    rows, keys = torch.arange(301)[:, None], torch.arange(203)
+    masks = [
+        keys <= rows,
+        keys > rows,
+        keys // 70 == rows // 37 % 3,
+        (keys == 64) & (rows % 89 == 0),
+        (keys < 130).expand(301, -1),
+        torch.rand(301, 203) < 0.002,
+        keys + rows < 0,
+    ]
+    with ml.compile(Masked(), (q, k, v, masks[0]), target="cpu") as program:
+        for mask in masks:
+            torch.testing.assert_close(program(q, k, v, mask), Masked()(q, k, v, mask))
