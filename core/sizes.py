@@ -82,14 +82,10 @@ class Expr:
         return format_size(self)
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        return _add(self, other)
+        return _add(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        return _multiply(self, other)
+        return _multiply(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __radd__(self, other: int) -> Size:
         return self + other
@@ -140,6 +136,7 @@ class Expr:
 
 _EXPRS = WeakValueDictionary[str, Expr]()
 _INTERNING = threading.RLock()
+_SIZES = int, Expr
 
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
@@ -355,10 +352,16 @@ def substitute(size: Size, values: Mapping[Expr, Size]) -> Size:
         return size
     if size in values:
         return values[size]
+    return _substitute(size, *[values.get(name, name) for name in size.leaves])
+
+
+@_remembered
+def _substitute(size: Expr, *replacements: Size) -> Size:
+    values = dict(zip(size.leaves, replacements, strict=True))
 
     def replace(atom: Atom) -> Size:
         if isinstance(atom, Leaf):
-            return values.get(of(atom), of(atom))
+            return values[of(atom)]
         function = FUNCTIONS[atom.function]
         return function(substitute(atom.left, values), substitute(atom.right, values))
 

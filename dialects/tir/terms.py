@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -35,6 +35,9 @@ class Interned(type):
     """Makes equal instances one object, so that comparing and hashing a graph takes one step."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Most are made again and again, and finding one is several times as quick as making it.
+        if not kwargs and cls is not Const and (known := _instances.get((cls, *args))) is not None:
+            return known
         made = super().__call__(*args, **kwargs)
         # By their text, 0.0 differs from -0.0, and NaN equals itself.
         fields = [repr(value) if type(value) is float else value for value in vars(made).values()]
@@ -155,6 +158,12 @@ def sizes_in(index: Subscript) -> list[Size]:
 
 
 def const(value: float, dtype: DType) -> Const:
+    return _const(value, dtype, value == 0 and math.copysign(1, value) < 0)
+
+
+@lru_cache(maxsize=1 << 12, typed=True)
+def _const(value: float, dtype: DType, is_negative_zero: bool) -> Const:
+    """The cache would take -0.0 for 0.0, were it not for the last argument."""
     if isinstance(value, int) and not dtype.is_float and not -(1 << 63) <= value < 1 << 64:
         raise CompileError(f"the integer {value} does not fit in 64 bits")
     with np.errstate(over="ignore"):
@@ -291,23 +300,28 @@ def reductions(*roots: Term) -> list[Reduce]:
 
 def with_operands(term: Term, new: Callable[[Term], Term]) -> Term:
     """The term rebuilt on `new(operand)` for each of its operands."""
-    if (operands := term.operands) == tuple(map(new, operands)):
-        return term
+    old = term.operands
+    return term if not old or old == (args := tuple(map(new, old))) else _rebuilt(term, args)
+
+
+@lru_cache(maxsize=1 << 16)
+def _rebuilt(term: Term, args: tuple[Term, ...]) -> Term:
     match term:
         case Load(_, buffer, index):
-            return buffer[tuple(new(e) if isinstance(e, Term) else e for e in index)]
-        case Apply(dtype, "cast", (operand,)):
-            return cast(new(operand), dtype)
-        case Apply(dtype, "bitcast", (operand,)):
-            return bitcast(new(operand), dtype)
-        case Apply(_, "also", args):
-            return also_storing(*map(new, args))
-        case Apply(_, "select", args):
-            return select(*map(new, args))
-        case Apply(_, op, args):
-            return apply(op, *map(new, args))
-        case Reduce(dtype, combiner, axes, body):
-            return Reduce(dtype, combiner, axes, new(body))
+            data = iter(args)
+            return buffer[tuple(next(data) if isinstance(e, Term) else e for e in index)]
+        case Apply(dtype, "cast"):
+            return cast(args[0], dtype)
+        case Apply(dtype, "bitcast"):
+            return bitcast(args[0], dtype)
+        case Apply(_, "also"):
+            return also_storing(*args)
+        case Apply(_, "select"):
+            return select(*args)
+        case Apply(_, op):
+            return apply(op, *args)
+        case Reduce(dtype, combiner, axes):
+            return Reduce(dtype, combiner, axes, args[0])
     return term
 
 
@@ -329,22 +343,26 @@ def replace_terms(root: Term, replacements: Mapping[Term, Term]) -> Term:
 
 
 def map_subscript(index: Subscript, rewrite: Callable[[Size], Size]) -> Subscript:
-    return tuple(entry if isinstance(entry, Term) else rewrite(entry) for entry in index)
+    return tuple([entry if isinstance(entry, Term) else rewrite(entry) for entry in index])
 
 
 def map_sizes(term: Term, rewrite: Callable[[Size], Size]) -> Term:
     """Rewrites the sizes that the term itself holds, and not those of its operands."""
-    match term:
-        case Index(_, size):
-            return index_value(rewrite(size))
-        case Load(_, buffer, index):
-            return buffer[map_subscript(index, rewrite)]
-    return term
+    if isinstance(term, Load):
+        index = map_subscript(term.index, rewrite)
+        return term if index == term.index else term.buffer[index]
+    return index_value(rewrite(term.size)) if isinstance(term, Index) else term
 
 
 def substitute_term(root: Term, values: Mapping[Expr, Size]) -> Term:
     """Replaces free variables. No value may use a variable that a `Reduce` in `root` binds."""
-    done: dict[Term, Term] = {}
+    used = tuple((name, values[name]) for name in root.leaves if name in values)
+    return _substituted(root, used) if any(name is not value for name, value in used) else root
+
+
+@lru_cache(maxsize=1 << 14)
+def _substituted(root: Term, pairs: tuple[tuple[Expr, Size], ...]) -> Term:
+    values, done = dict(pairs), dict[Term, Term]()
     for term in walk(root):
         if term.leaves.isdisjoint(values):
             done[term] = term

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from operator import add, mul
 
 from meshloom.core.bounds import Axis, Ranges
@@ -65,6 +65,7 @@ def one_range_each(root: Term) -> Term:
     return transform(root, renamed) if len(dict(list(bound))) < len(bound) else root
 
 
+@lru_cache(maxsize=1 << 12)
 def as_one_term(block: Block) -> Block:
     """The block with its reduction, and what it accumulates onto, inside its value.
 
@@ -159,6 +160,7 @@ def _value_at(producer: Block, access: Load, ranges: Ranges) -> Term:
     return value
 
 
+@lru_cache(maxsize=1 << 12)
 def inlined_into(reader: Block, producer: Block, around: Ranges = ()) -> Block:
     """`around` are the loops that hold the reader."""
 
