@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Self, cast
 
-from xdsl.dialects.builtin import ArrayAttr, IntAttr, SymbolRefAttr, TupleType
+from xdsl.dialects.builtin import ArrayAttr, IntAttr, ModuleOp, SymbolRefAttr, TupleType
 from xdsl.ir import Attribute, Operation, SSAValue, TypeAttribute
 from xdsl.irdl import (
     IRDLOperation,
@@ -25,7 +25,6 @@ from xdsl.traits import (
     MemoryEffect,
     MemoryEffectKind,
     Pure,
-    SymbolTable,
 )
 from xdsl.utils.exceptions import VerifyException
 
@@ -113,10 +112,15 @@ class KernelCallOp(IRDLOperation):
         return f"<{self.specs[position]}>"
 
     def lookup(self) -> KernelOp:
-        kernel = SymbolTable.lookup_symbol(self, self.callee)
-        if not isinstance(kernel, KernelOp):
-            raise VerifyException(f"there is no kernel @{self.kernel_name}")
-        return kernel
+        # xDSL's own search asks each op for its traits, and a training step has hundreds.
+        module, name = self.parent_op(), self.kernel_name
+        while module and not isinstance(module, ModuleOp):
+            module = module.parent_op()
+        for op in module.ops if module and not self.callee.nested_references else ():
+            is_named = getattr(op.properties.get("sym_name"), "data", None) == name
+            if is_named and isinstance(op, KernelOp):
+                return op
+        raise VerifyException(f"there is no kernel @{name}")
 
     def verify_(self) -> None:
         name, kernel = f"@{self.kernel_name}", self.lookup()

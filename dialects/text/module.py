@@ -1,5 +1,6 @@
 """Reading and printing a module as text."""
 
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -47,6 +48,8 @@ _RELAX = Dialect(
 )
 
 _DIALECTS = (Builtin, func.Func, Arith, Math, _RELAX, TIR, DIST, CCL, TILE)
+_PLAIN = re.compile(rb'[^\x00-\x1f"\\\x7f-\xff]*')
+"""A string that needs no escapes."""
 
 
 class IRSyntaxError(CompileError):
@@ -183,6 +186,13 @@ class _Printer(Printer):
         if not isinstance(op.location, UnknownLoc):
             self.print_string(" ")
             self.print_attribute(op.location)
+
+    def print_bytes_literal(self, bytestring: bytes) -> None:
+        """xDSL prints a byte at a time, and each location has a path."""
+        if _PLAIN.fullmatch(bytestring):
+            self.print_string(f'"{bytestring.decode()}"')
+        else:
+            super().print_bytes_literal(bytestring)
 
 
 def print_module(module: ModuleOp) -> str:
