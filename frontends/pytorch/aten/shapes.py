@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from meshloom.core.dtypes import DType
 from meshloom.core.sizes import Size
 from meshloom.dialects.relax.rules import resized
 from meshloom.frontends.composites import shapes
@@ -76,6 +77,20 @@ def concat(call: Call, tensors: Sequence[Value], dim: int) -> Value:
         if x.rank == len(call.shape)
     ]
     return shapes.concat(parts, axis)
+
+
+@rule("diff")
+def differences(
+    call: Call, x: Value, n: int, dim: int, prepend: Value | None, append: Value | None
+) -> Value:
+    axis = axis_of(x, dim)
+    if n == 0 or call.shape[axis] == 0:
+        return call.typed(x).slice(axis, 0, call.shape[axis])
+    x = concat(call, [each for each in (prepend, x, append) if each is not None], axis)
+    for left in reversed(range(n)):
+        later, earlier = (x.slice(axis, start, call.shape[axis] + left) for start in (1, 0))
+        x = ~later.equals(earlier) if x.dtype is DType.BOOL else later - earlier
+    return x
 
 
 @rule("stack")

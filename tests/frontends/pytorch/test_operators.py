@@ -354,12 +354,23 @@ def test_constants_of_unsigned_bytes(target):
         torch.testing.assert_close(program(x), formula(x))
 
 
+def test_differences():
+    def formula(x, i, m, h):
+        return (
+            *(x.diff(), x.diff(2, 0), x.diff(0, prepend=x), x.diff(5), x.diff(1, 0, x[:1], x)),
+            *(i.diff(append=x), i.diff(3), m.diff(2), m.diff(prepend=i), h.diff(3)),
+        )
+
+    torch.testing.assert_close(*compiled_and_eager(formula))
+
+
 def test_dynamic_lengths():
     def formula(x, w):
         return (
             *(*x.topk(3), x.argsort(), x.roll(7, 2), x.roll(-1, 2), F.pad(x, (2, 1), "reflect")),
             *(F.conv1d(x, w, stride=2, padding=1), F.conv_transpose1d(x, w, stride=2)),
             F.cross_entropy(x, x.argmin(1), label_smoothing=0.1),
+            x.diff(n=2, prepend=x[..., :1]),
         )
 
     model, w, dynamic = Formulas(formula), torch.randn(3, 3, 2), {"tensors.0": {2: "n"}}
