@@ -129,7 +129,7 @@ def import_torch(
     def attempt() -> Imported:
         trace = traced()
         imported = _imported(trace, signature, (args, kwargs), dynamic or {}, rename, for_strides)
-        check_repeatable(model, trace.effects, export, example.resized)
+        check_repeatable(model, trace.program, trace.effects, export, example.resized)
         return imported
 
     with _adapted(model):

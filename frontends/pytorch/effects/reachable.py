@@ -8,7 +8,7 @@ from functools import partial
 from io import IOBase
 from operator import is_
 from types import BuiltinMethodType, MethodWrapperType, NoneType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 from weakref import ProxyTypes, ReferenceType
 
 import torch
@@ -19,6 +19,8 @@ from meshloom.frontends.pytorch.effects.holders import Holder, Items, holders_of
 _ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes})
 _TABLES = ("_modules", "_parameters", "_buffers")
 _ABSENT = "<absent>"
+
+Settings: TypeAlias = dict[tuple[str, int], Items]
 
 
 class Reachable:
@@ -81,6 +83,20 @@ class Reachable:
                 if not (is_same(before, after) or isinstance(items.get(key), _Withheld)):
                     found[_name(place[0], holder, key)] = after
         return found
+
+    def settings(self) -> Settings:
+        """The numbers, strings and the like that have been assigned."""
+        found: Settings = {}
+        for place, holder, old in self._moved():
+            atoms = ((key, new) for key, new in holder.read().items() if type(new) in _ATOMS)
+            found[place] = {key: new for key, new in atoms if new is not old.get(key, _ABSENT)}
+        return found
+
+    def assign(self, settings: Settings) -> None:
+        """Those that another gave, as far as this one reaches the same places."""
+        for place in settings.keys() & self._held.keys():
+            if (holder := self._held[place][0]).write and settings[place]:
+                holder.write(holder.read() | settings[place])
 
     def restore(self) -> None:
         for _, holder, items in self._moved():

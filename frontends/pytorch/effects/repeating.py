@@ -36,12 +36,15 @@ _SYMBOLIC = torch.SymInt | torch.SymFloat
 
 def check_repeatable(
     model: nn.Module,
+    first: ExportedProgram,
     effects: Effects,
     trace: Callable[[Around], ExportedProgram],
     resized: Callable[[], Sequence[Call]],
 ) -> None:
-    """`trace` exports the model again. `resized` gives the example, then calls of other sizes."""
-    if not effects.changes:
+    """`first` is the trace that had these effects, and `trace` exports the model again. `resized`
+    gives the example, then calls of other sizes.
+    """
+    if not effects.changes or _only_settles(model, first, effects, trace):
         return
     probe = _Probe(model, effects)
     try:
@@ -57,6 +60,54 @@ def check_repeatable(
         raise _refusal(model, effects, differing)
     if probe.sized and not _ignores_earlier_sizes(model, effects, resized()):
         raise _refusal(model, effects, probe.sized)
+
+
+def _only_settles(
+    model: nn.Module,
+    first: ExportedProgram,
+    effects: Effects,
+    trace: Callable[[Around], ExportedProgram],
+) -> bool:
+    """Whether a first call only sets flags and the like, with which a call has the very same
+    trace and changes nothing more. That is common, and takes a fraction of the probe's time.
+    """
+    is_plain = all(type(new) is str for new in effects.changes.values())
+    if not is_plain or sum(map(len, effects.settings.values())) < len(effects.changes):
+        return False
+    later = Effects()
+
+    def run(call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        start = Reachable({"": model})
+        try:
+            start.assign(effects.settings)
+            if start.changes() != effects.changes:
+                raise ModelError("the first call's changes cannot be made again")
+            return later.record(model, call, args, kwargs)
+        finally:
+            start.restore()
+
+    try:
+        second = trace(run)
+    except ModelError:
+        return False
+    is_settled = not later.changes and not later.inspected
+    return is_settled and (listing := _listing(first)) is not None and listing == _listing(second)
+
+
+def _listing(program: ExportedProgram) -> list[object] | None:
+    """All that it computes, unless an op stands for code that the graph does not show."""
+    found: list[object] = [program.call_spec.out_spec, program.graph_signature]
+    for node in program.graph.nodes:
+        if node.op == "get_attr" or getattr(node.target, "namespace", "aten") != "aten":
+            return None
+        found.append((node.name, node.target, repr((node.args, node.kwargs))))
+    for constant in program.constants.values():
+        if type(constant) is not Tensor:
+            return None
+        flat = constant.detach().flatten()
+        values = None if flat.is_meta else flat.contiguous().view(torch.uint8).cpu().numpy().data
+        found.append((constant.shape, constant.dtype, values))
+    return found
 
 
 def _refusal(model: nn.Module, effects: Effects, suspects: Sequence[str]) -> ModelError:

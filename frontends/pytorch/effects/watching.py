@@ -23,7 +23,7 @@ from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch.effects.buffers import buffers_of, own_assignments, write_back
 from meshloom.frontends.pytorch.effects.holders import is_library
 from meshloom.frontends.pytorch.effects.outside import watching_outside
-from meshloom.frontends.pytorch.effects.reachable import Reachable
+from meshloom.frontends.pytorch.effects.reachable import Reachable, Settings
 from meshloom.frontends.pytorch.mutation import not_a_buffer
 from meshloom.frontends.pytorch.source import place_here
 
@@ -77,6 +77,9 @@ class Effects:
     changes_state: bool = False
     """Whether `changes` holds more than what was read from outside, such as the time."""
 
+    settings: Settings = field(default_factory=dict)
+    """The changes that are plain values, in a form that can be made again."""
+
     written: set[str] = field(default_factory=set)
     """The buffers that were updated."""
 
@@ -110,6 +113,7 @@ class Effects:
             results = write_back(buffers, results)
             self.written = {each.path for each in buffers if each.is_written}
             self.changes_state = bool(changes := state.changes())
+            self.settings = state.settings() if changes else {}
             self.changes = changes | dict.fromkeys(readings.changing, "read")
             # A container among the results may be one of those that are about to be restored.
             return pytree.tree_map(lambda leaf: leaf, results) if self.changes else results

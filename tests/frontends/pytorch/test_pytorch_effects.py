@@ -23,6 +23,7 @@ from torch.nn.utils import prune
 import meshloom as ml
 from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch import import_torch
+from meshloom.frontends.pytorch.effects import repeating
 
 X, ROWS = torch.tensor([1.0, 2, 3, 4]), {"x": {0: "n"}}
 close = torch.testing.assert_close
@@ -106,6 +107,14 @@ STATEFUL = {
     ),
     "late": lambda: module("self.late += 1; return x * (self.late > 3)", late=0),
     "first": lambda: module("y = x * (1 + self.first); self.first = False; return y", first=True),
+    "literal": lambda: module(
+        "y = x * torch.tensor([self.literal]); self.literal = 2.0; return y", literal=1.0
+    ),
+    "which": lambda: module(
+        "y = x * getattr(self, self.which); self.which = 'b'; return y",
+        {"a": X, "b": -X},
+        which="a",
+    ),
     "seen": lambda: module("y = x * len(self.seen); self.seen.add(1); return y", seen=set()),
     "previous": lambda: module("y = x - getattr(self, 'previous', 0); self.previous = x; return y"),
     "cache": lambda: module(
@@ -237,6 +246,13 @@ def test_caches_and_buffers_run_and_the_model_is_as_it_was(case):
             wanted = model(x)
             assert type(wanted) is torch.Tensor
             close(program(x), wanted)
+
+
+def test_a_flag_that_changes_nothing_takes_one_more_call_to_check():
+    model = module("self.kind = self.kind or 'dense'; return x * 2", kind=None)
+    with mock.patch.object(repeating, "_Probe", side_effect=AssertionError):
+        import_torch(model, X)
+    assert model.kind is None
 
 
 def test_a_table_that_grows_serves_every_size_and_a_remembered_size_is_refused():
