@@ -111,6 +111,8 @@ def _is_asked_by_model(through: tuple[str, ...] = ()) -> bool:
     frames = traceback.walk_stack(inspect.currentframe())
     own = (frame for frame, _ in frames if not frame.f_code.co_qualname.endswith(through))
     modules = (frame.f_globals.get("__name__", "") for frame in own)
+    if through:
+        modules = (name for name in modules if not name.startswith(f"{__package__}.loops."))
     # The truth of a `SymInt` is asked for by way of the module `torch` itself.
     asker = next(name for name in modules if name not in (__name__, "torch"))
     is_ours = asker.startswith(("torch.", "meshloom.frontends.pytorch."))
