@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from glob import glob
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -84,11 +85,12 @@ def _source() -> str:
     for package in _PACKAGES:
         spec = find_spec(f"meshloom{package}")
         assert spec is not None and spec.origin is not None
-        folder = Path(spec.origin).parent
-        for file in sorted(folder.rglob("*.py") if package else folder.glob("*.py")):
-            with suppress(OSError):
-                name = f"{package}/{file.relative_to(folder)}"
-                digest.update(ascii((name, file.stat().st_size)).encode() + file.read_bytes())
+        # With pathlib this takes twice as long, and a compilation does it for each entry.
+        folder, files = os.path.dirname(spec.origin), "**/*.py" if package else "*.py"
+        for name in sorted(glob(files, root_dir=folder, recursive=True)):
+            with suppress(OSError), open(os.path.join(folder, name), "rb") as file:
+                text = file.read()
+                digest.update(ascii((package, name, len(text))).encode() + text)
     return digest.hexdigest()
 
 

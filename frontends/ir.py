@@ -47,6 +47,11 @@ def import_ir(model: ModuleOp | str | PathLike[str], inputs: Any) -> Imported:
         verify(module := model.clone())
     else:
         module = _read(Path(model))
+    return as_imported(module, inputs)
+
+
+def as_imported(module: ModuleOp, inputs: Any = None) -> Imported:
+    """The module itself, which is taken to be valid."""
     if stage_functions(module):
         raise ModelError(
             "the module is split into stages already; compile it as one function, "

@@ -42,11 +42,12 @@ def place_step(
     """
     from meshloom.dialects.dist import LARGEST_SIZES
     from meshloom.driver.annotate import note_examples
-    from meshloom.driver.importing import distribute, import_model
+    from meshloom.driver.importing import distribute
+    from meshloom.frontends.ir import as_imported
 
     mesh = options.mesh or Mesh()
     shard = huggingface.default_plan(model, mesh, _is_automatic(options))
-    imported = replace(import_model(step.module), modules=step.modules)
+    imported = replace(as_imported(step.module.clone()), modules=step.modules)
     distribute(imported, replace(options, mesh=mesh, shard=shard, stages=options.stages or None))
     # Most steps decode, so that is what a plan must make fast.
     usual = {"tokens": (slots, 1), "past": (_USUAL_LENGTH,), "source": (0, _USUAL_LENGTH)}

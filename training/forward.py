@@ -42,6 +42,7 @@ from meshloom.passes.precision.classify import classify
 from meshloom.passes.precision.convert import convert
 from meshloom.passes.simplify.canonicalize import Canonicalize
 from meshloom.runtime.arrays import Array, to_numpy
+from meshloom.runtime.collector import collector_paused
 from meshloom.runtime.weights.checkpoint import ArrayWeights, Weights, combine
 from meshloom.training.editing import Ending
 from meshloom.training.optimizers import Group, Method, kind_of, moment_name
@@ -60,6 +61,7 @@ class Forward:
     steps: tuple[int, ...]
 
 
+@collector_paused()
 def import_forward(
     model: Any,
     inputs: Any,

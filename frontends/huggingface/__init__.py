@@ -13,6 +13,7 @@ if find_spec("transformers") is None:
     raise ModelError("Hugging Face models need transformers: pip install 'meshloom[hf]'")
 
 from meshloom.frontends.huggingface.checkpoint.hub import locate, locate_config
+from meshloom.frontends.huggingface.preloading import preload
 from meshloom.frontends.huggingface.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -42,4 +43,5 @@ _LAZY = {
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    preload()
     return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import config as dynamo_config
 from xdsl.dialects import func
 from xdsl.rewriter import Rewriter
 
@@ -94,8 +95,11 @@ def import_decoder(
         for name, shape in shapes.items()
     }
     step = _Step(model, slots, pages, context, getattr(torch, cache_dtype.library_name))
-    imported = import_torch(step, examples, dynamic, rename=rename)
-    function, repeats = entry_function(imported.module), model.survey.repeats
+    repeats = model.survey.repeats
+    # Without its repeated layers, few ops of a trace recur, and caching their shapes only costs.
+    with dynamo_config.patch(fake_tensor_cache_enabled=not repeats):  # type: ignore[attr-defined]
+        imported = import_torch(step, examples, dynamic, rename=rename)
+    function = entry_function(imported.module)
     _check_sizes(function, model, context)
     fill_in(function, repeats, {path: _counterparts(model, path, imported) for path in repeats})
     _slice_scored_tokens(function)
