@@ -4,7 +4,7 @@ A token's cotangent does not depend on the loss's value. So the forward and the 
 chunk of tokens can run before the next one starts, with nothing computed twice.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Reversible, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.sizes import Expr, Shape, Size, evaluate, leaves, power_of_two, product
 from meshloom.dialects.relax.function import is_overwritten, updated_by
-from meshloom.dialects.relax.operator import TensorOp, build, producer
+from meshloom.dialects.relax.operator import TensorOp, build, is_named, producer
 from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.relax.types import spec_of
 from meshloom.passes.analysis.streaming import expected
@@ -185,6 +185,11 @@ def _move_readers(first: Operation, made: Sequence[Operation], last: Operation) 
         op = following
 
 
+def _add_sources(needed: set[object], ops: Reversible[Operation]) -> None:
+    for op in reversed(ops):
+        needed.update(value.owner for value in op.operands if op in needed)
+
+
 def interleave(chunks: set[Operation], forward: Sequence[Operation], end: Operation) -> None:
     """Moves each of the chunks' ops, and of those that depend on them, down to its first reader."""
     waiting: dict[Operation, None] = {}
@@ -202,8 +207,13 @@ def interleave(chunks: set[Operation], forward: Sequence[Operation], end: Operat
         needed: set[object] = {*waiting} if reader is end else {x.owner for x in reader.operands}
         if needed.isdisjoint(waiting):
             continue
-        for op in reversed(waiting):
-            needed.update(value.owner for value in op.operands if op in needed)
+        _add_sources(needed, waiting)
+        # What the loss takes from a chunk goes with it, or its logits would wait for the last one.
+        taken: set[object] = {op for op in needed & chunks if is_named(op, "log_softmax")}
+        for op in (op for op in waiting if op in chunks and not is_named(op, "concat")):
+            taken.update([op] * any(value.owner in taken for value in op.operands))
+        needed |= taken
+        _add_sources(needed, waiting)
         for op in [op for op in waiting if op in needed]:
             del waiting[op]
             block.detach_op(op)

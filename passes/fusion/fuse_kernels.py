@@ -173,8 +173,8 @@ class PullProducers(_Pull):
             read_by_calls = all(isinstance(user, CallTIROp) for user in _users(op.results[0]))
             if is_view(self.kernels.of(op)) and read_by_calls:
                 return None
-            if self.reach and would_hold_longer(source, op):
-                return None
+        if self.reach and would_hold_longer(source, op, is_cheap(self.kernels.of(source))):
+            return None
         return self.merged(source, op, partial(merge, rolling=self.rolling, rates=self.rates))
 
 

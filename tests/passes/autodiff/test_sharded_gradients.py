@@ -113,3 +113,15 @@ def test_the_logits_are_never_held_at_once(tokens, smoothing):
     floats = (leaf(*shape, dtype=torch.float32) for shape in ((*tokens, 16), (classes, 16)))
     report = check_gradients(loss, *floats, torch.randint(classes, tokens), tolerance=1e-4)
     assert report.arena_bytes[0] < 2048 * classes * 4 / 2
+
+
+class Head(torch.nn.Linear):
+    def forward(self, hidden, labels):
+        return F.cross_entropy(super().forward(hidden).flatten(0, 1), labels.flatten())
+
+
+def test_a_training_step_holds_one_chunk_of_logits():
+    model, batch = Head(16, 32768), (torch.randn(2, 1024, 16), torch.randint(32768, (2, 1024)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ml.compile_training(model, batch, optimizer=optimizer) as trainer:
+        assert trainer.report.arena_bytes[0] < 2048 * 32768 * 4 / 2
