@@ -65,7 +65,7 @@ def _recipe(
         return found and len(ops) <= _MOST_OPS
 
     # Each further operand is one more pass over memory for each reader. Not storing it saves one.
-    if reach(value, 0) and (len(large) - 1) * readers <= 1 and len(large - kept & shared) <= 1:
+    if reach(value, 0) and (len(large) - 1) * readers <= 1 and len((large - kept) & shared) <= 1:
         return list(ops), large
     return [], {value}
 
