@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr, ModuleOp, StringAttr
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from meshloom.core.bounds import Ranges
 from meshloom.core.dtypes import DType
@@ -83,9 +83,15 @@ class Graph:
         """
         arguments, before = Block(arg_types=map(TensorType, state)).args, self._block.last_op
         taken: list[Written] = []
-        with self.assumptions.stepping(axes):
-            yield [Value(self, argument) for argument in arguments], taken
-        moving: set[SSAValue] = set(arguments)
+        try:
+            with self.assumptions.stepping(axes):
+                yield [Value(self, argument) for argument in arguments], taken
+        finally:
+            taken += self._take_out(before, set(arguments), axes)
+
+    def _take_out(
+        self, before: Operation | None, moving: set[SSAValue], axes: Ranges
+    ) -> Iterator[Written]:
         following, moved = before.next_op if before else self._block.first_op, []
         while op := following:
             following = op.next_op
@@ -94,12 +100,15 @@ class Graph:
             kernel = op.kernel if isinstance(op, TensorOp) else self._uses.kernels[op]
             if not (moving.isdisjoint(op.operands) and kernel.leaves.isdisjoint(dict(axes))):
                 values = tuple(op.operands), tuple(op.results)
-                taken.append(Written(kernel_name(op), kernel, *values, isinstance(op, TensorOp)))
+                yield Written(kernel_name(op), kernel, *values, isinstance(op, TensorOp))
                 moving.update(op.results)
                 moved.append(op)
         for op in moved:
-            self._uses.forget(op)
-            self._block.detach_op(op).drop_all_references()
+            self._remove(op)
+
+    def _remove(self, op: Operation) -> None:
+        self._uses.forget(op)
+        self._block.detach_op(op).drop_all_references()
 
     def finish(self, results: Sequence[Value]) -> ModuleOp:
         self._block.add_op(func.ReturnOp(*(result.ssa for result in results)))

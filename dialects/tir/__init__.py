@@ -17,6 +17,7 @@ TIR = Dialect(
         ops.LoadOp,
         ops.StoreOp,
         scalars.FmodOp,
+        scalars.DetachOp,
     ],
     [ops.BufferType, ops.AxesAttr, ops.SubscriptAttr, ops.GridAttr],
 )

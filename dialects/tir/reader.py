@@ -200,6 +200,8 @@ class _Reader:
                 return const(value.value.data, dtype)
             case arith.SelectOp():
                 return select(*args)
+            case scalars.DetachOp():
+                return apply("detach", *args)
             case arith.CmpfOp() | arith.CmpiOp():
                 floating = isinstance(op, arith.CmpfOp)
                 table = (

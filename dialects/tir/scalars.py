@@ -17,6 +17,14 @@ class FmodOp(arith.FloatingPointLikeBinaryOperation):
     traits = traits_def(Pure())
 
 
+@irdl_op_definition
+class DetachOp(arith.FloatingPointLikeBinaryOperation):
+    """The first operand, whose gradient goes to the second instead. `legalize-ops` removes it."""
+
+    name = "tir.detach"
+    traits = traits_def(Pure())
+
+
 FLOAT_OPS: dict[str, Any] = {
     "add": arith.AddfOp,
     "sub": arith.SubfOp,

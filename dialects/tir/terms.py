@@ -224,6 +224,11 @@ def bitcast(term: Term, dtype: DType) -> Term:
     return Apply(dtype, "bitcast", (term,))
 
 
+def detached(term: Term, stand_in: Term) -> Term:
+    """The value of `term`, with the gradient of `stand_in`."""
+    return cast(apply("detach", widen(term), widen(stand_in)), term.dtype)
+
+
 def dot_of_halves(left: Term, right: Term) -> Term:
     """Each i32 holds two signed 16-bit numbers. This is the sum of their two products."""
     low = [apply("shr", apply("shl", each, 16), 16) for each in (left, right)]

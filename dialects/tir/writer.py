@@ -109,6 +109,8 @@ def _scalar_ops(term: Term, values: Values) -> list[ir.Operation]:
             return [ops.LoadOp(values[buffer], _entries(index, values))]
         case Apply(_, "select"):
             return [arith.SelectOp(*args)]
+        case Apply(_, "detach"):
+            return [scalars.DetachOp(args[0], args[1])]
         case Apply(dtype, "bitcast"):
             return [arith.BitcastOp(args[0], SCALAR_TYPES[dtype])]
         case Apply(dtype, "cast", (operand,)):

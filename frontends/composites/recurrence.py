@@ -1,6 +1,7 @@
 """Recurrences over time. The ops of one step become the body of one kernel's loop."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from xdsl.ir import SSAValue
@@ -19,17 +20,32 @@ from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.axes import batched, parallel_axes
 from meshloom.dialects.tir.builder import KernelBuilder, axes_over
 from meshloom.dialects.tir.kernel import Block, Kernel, Loop, Statement, blocks
-from meshloom.dialects.tir.terms import Buffer
+from meshloom.dialects.tir.terms import Buffer, Load, apply, const, detached, select, widen
+from meshloom.frontends.composites.indexing import checked
+from meshloom.frontends.composites.shapes import concat, flip
 from meshloom.frontends.graph import Graph, Value, Written
 
 Step: TypeAlias = Callable[[Size, list[Value]], tuple[Sequence[Value], Sequence[Value]]]
 """From a step's number and the state before it, to the state after it and the step's outputs."""
+
+LONG, MOST_UNROLLED = 16, 1024
+"""A loop of a fixed length is unrolled below the first, and if it is heavy, up to the second."""
+
+_OWN_GRADIENT = frozenset(
+    {"cotangent", "own_backward", "max", "min", "max_pool", "adaptive_max_pool", "attention"}
+    | {"scatter", "scatter_min", "scatter_max"}
+)
+"""Their gradients, as at ties, are not those of their kernels' statements one by one."""
 
 _CHUNK, _FEW_ROWS = 512, 64
 """With fewer rows than these, an associative scan works on its chunks side by side."""
 
 _LIGHT, _PASSES = 1 << 14, 4
 """The points of a light step in one program, and the points that it has for each of its state."""
+
+
+class HeavyStepError(ModelError):
+    """A step would be much faster in kernels of its own."""
 
 
 def _call(graph: Graph, name: str, kernel: Kernel, operands: Sequence[Value]) -> list[Value]:
@@ -55,21 +71,50 @@ def _copy(source: Buffer, target: Buffer, *row: Size) -> Block:
     return Block(axes, target[(*row, *i)], source[i])
 
 
-def _expect_inlinable(op: Written) -> None:
-    """Passes see only the loop's kernel, so none could check an index or a divisor in a step."""
-    accesses = (a for block in op.kernel.blocks for a in (*block.reads, block.target))
-    if op.is_operator and any(a.operands and a.buffer in op.kernel.parameters for a in accesses):
-        raise ModelError("a step uses a tensor as indices; look them up outside the loop")
-    if op.name == "floor_divide":
-        divisor = producer(op.operands[1], "constant")
-        if divisor is None or 0 in divisor.options["values"]:
-            raise ModelError("a step divides integers by a tensor; do that outside the loop")
-    if op.name == "detach":
-        raise ModelError("an op in a step has a gradient of its own; write a Python loop instead")
+def _expect_inlinable(op: Written, is_differentiated: bool) -> None:
+    if is_differentiated and op.is_operator and op.name in _OWN_GRADIENT:
+        raise ModelError(f"the gradient of {op.name} cannot be taken inside a loop")
     if op.kernel.is_in_place:
         raise ModelError("a step updates state in place; carry it, and update it after the loop")
     if any(has_variables(size) for value in op.results for size in spec_of(value).shape):
         raise ModelError("the shape of a tensor changes from step to step")
+
+
+def _with_its_gradient(op: Written) -> Kernel:
+    """Inside a loop, only the terms say what an op's gradient is."""
+    if not (op.is_operator and op.name in ("detach", "relu")):
+        return op.kernel
+    (block,), (x, *others) = op.kernel.blocks, op.kernel.inputs
+    at, zero = block.target.index, const(0, x.dtype)
+    if op.name == "relu":
+        stand_in = select(apply("le", widen(x[at]), 0), zero, x[at])
+    else:
+        stand_in = others[0][at] if others else zero
+    return replace(op.kernel, body=(replace(block, value=detached(block.value, stand_in)),))
+
+
+def _unchecked(op: Written) -> Iterator[tuple[SSAValue, Size | None]]:
+    """Its indices, each with their bound, and its integer divisors. The passes that have them
+    checked see only the loop's kernel.
+    """
+    operands = dict(zip(op.kernel.inputs, op.operands, strict=True)) if op.is_operator else {}
+    for access in (a for block in op.kernel.blocks for a in (*block.reads, block.target)):
+        for entry, bound in zip(access.index, access.buffer.shape, strict=True):
+            if isinstance(entry, Load) and entry.buffer in operands:
+                yield operands[entry.buffer], bound
+    if op.is_operator and op.name == "floor_divide":
+        divisor = producer(op.operands[1], "constant")
+        if divisor is None or 0 in divisor.options["values"]:
+            yield op.operands[1], None
+
+
+def _check(stacked: Value, bound: Size | None) -> Value:
+    """True, by way of an op that uses the values of all steps as each step has used its own."""
+    if bound is None:
+        found = abs(stacked.like(1).apply("floor_divide", stacked))
+    else:
+        found = checked(stacked, bound)
+    return stacked.graph.emit("min", found, axes=tuple(range(found.rank))) >= 0
 
 
 def _needed(
@@ -106,8 +151,7 @@ class _Writer:
         self.temporary.append(self.new(name, spec))
         return self.temporary[-1]
 
-    def inlined(self, op: Written) -> tuple[Statement, ...]:
-        kernel = op.kernel
+    def inlined(self, op: Written, kernel: Kernel) -> tuple[Statement, ...]:
         wired = dict(zip(kernel.inputs, map(self.read, op.operands), strict=True))
         wired |= {b: self.local(op.name, b.spec) for b in (*kernel.outputs, *kernel.scratch)}
         wired |= {b: self.new(b.name, b.spec) for b in kernel.buffers if b not in wired}
@@ -151,6 +195,9 @@ def recur(
     with graph.stepping((runs, time) if chunk else (time,), specs) as (state, ops):
         after, outputs = step(at, state)
         after = [_like(new, old) for new, old in zip(after, state, strict=True)]
+    for op in ops:
+        if op.name == "own_backward":
+            _expect_inlinable(op, graph.is_differentiated)
     results = [*state, *outputs]
     chosen = range(len(results)) if wanted is None else sorted(wanted)
     if not chosen:
@@ -164,12 +211,14 @@ def recur(
     k.made |= held
     body: list[Statement] = []
     for op in steps:
-        _expect_inlinable(op)
-        body += k.inlined(op)
+        _expect_inlinable(op, graph.is_differentiated)
+        body += k.inlined(op, _with_its_gradient(op) if graph.is_differentiated else op.kernel)
     stored, last = list[Buffer](), list[Block]()
-    for n in chosen:
-        source = k.read(results[n].ssa)
-        if n < len(state):
+    checks = dict.fromkeys(each for op in steps for each in _unchecked(op))
+    given = [(results[n].ssa, n < len(state)) for n in chosen] + [(x, False) for x, _ in checks]
+    for value, is_state in given:
+        source = k.read(value)
+        if is_state:
             last.append(_copy(source, k.new("final", source.spec)))
         else:
             stored.append(k.new("out", Spec((length, *source.shape), source.dtype)))
@@ -183,12 +232,50 @@ def recur(
         (*held.values(),),
     )
     if only_if_light and not _is_light(kernel, loop):
-        raise ModelError("a step does too much work for one program")
+        raise HeavyStepError("a step does too much work for one program")
     if chunk:
         own = (b for b in kernel.buffers if b not in (*k.inputs.values(), *stored))
         kernel = batched(kernel, runs, list(own))
     operands = [*(x for _, x in carried), *(Value(graph, value) for value in k.inputs)]
-    return _call(graph, "recurrence", kernel, operands)
+    made = _call(graph, "recurrence", kernel, operands)
+    found = made[: len(chosen)]
+    # An op that no result depends on would be dropped, and its check with it.
+    for stacked, (_, bound) in zip(made[len(chosen) :], checks, strict=True):
+        is_checked = _check(stacked, bound)
+        found = [x.where(is_checked, 0) for x in found]
+    return found
+
+
+def rolled(
+    graph: Graph, length: Size, initial: Sequence[Value], step: Step, is_reversed: bool = False
+) -> list[Value] | None:
+    """What `recur` gives, unless the loop is better `unrolled`. With `is_reversed`, it takes the
+    steps from the last to the first, and each output still has the place of its step's number.
+    """
+    can_unroll = isinstance(length, int) and 0 < length <= MOST_UNROLLED
+    if isinstance(length, int) and 0 < length < LONG:
+        return None
+
+    def turned(at: Size, state: list[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+        return step(length - 1 - at if is_reversed else at, state)
+
+    try:
+        found = recur(graph, length, initial, turned, only_if_light=can_unroll)
+    except HeavyStepError:
+        return None
+    return [flip(x, 0) if is_reversed and n >= len(initial) else x for n, x in enumerate(found)]
+
+
+def unrolled(
+    length: Size, initial: Sequence[Value], step: Step, is_reversed: bool = False
+) -> list[Value]:
+    """The same results, from the ops of each step."""
+    assert isinstance(length, int)
+    state, outputs = initial, {}
+    for at in range(length)[:: -1 if is_reversed else 1]:
+        state, outputs[at] = step(at, list(state))
+    columns = zip(*map(outputs.get, range(length)), strict=True)
+    return [*state, *(concat([x.reshape((1, *x.shape)) for x in xs], 0) for xs in columns)]
 
 
 def _like(new: Value, old: Value) -> Value:

@@ -5,7 +5,8 @@ into something else, is left unused, and `finish` drops it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,18 @@ from onnx import SparseTensorProto, TensorProto
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
+from meshloom.core.bounds import Ranges
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Size
+from meshloom.dialects.relax.defined import Definition
 from meshloom.dialects.relax.function import entry_function, parameters, update_signature
 from meshloom.dialects.relax.operator import producer
 from meshloom.dialects.relax.options import Options
 from meshloom.dialects.relax.pointwise import MAX_INLINE_ELEMENTS
 from meshloom.dialects.syntax import Spec
 from meshloom.frontends.assumptions import Assumptions
-from meshloom.frontends.graph import Graph, Value
+from meshloom.frontends.graph import Graph, Value, Written
 from meshloom.frontends.imported import External
 from meshloom.frontends.onnx.reading import Array, contents, loaded
 
@@ -58,6 +61,25 @@ class Draft(Graph):
             if any(map(self.depends_on_inputs, operands)):
                 self._from_inputs.add(self._emitted[key].ssa)
         return self._emitted[key]
+
+    def call(
+        self, definition: Definition, operands: Sequence[Value], options: Mapping[str, Any]
+    ) -> list[Value]:
+        results = super().call(definition, operands, options)
+        if any(map(self.depends_on_inputs, operands)):
+            self._from_inputs.update(each.ssa for each in results)
+        return results
+
+    @contextmanager
+    def stepping(
+        self, axes: Ranges, state: Sequence[Spec]
+    ) -> Iterator[tuple[list[Value], list[Written]]]:
+        try:
+            with super().stepping(axes, state) as (values, ops):
+                self._from_inputs.update(each.ssa for each in values)
+                yield values, ops
+        finally:
+            self._emitted = {key: x for key, x in self._emitted.items() if x.ssa.owner.parent}
 
     def depends_on_inputs(self, value: Value) -> bool:
         """On their values, that is. Their sizes do not count."""
@@ -106,12 +128,11 @@ class Draft(Graph):
         return parts[0] if len(parts) == 1 else self.emit("concat", *parts, axis=0)
 
     def finish(self, results: Sequence[Value]) -> ModuleOp:
-        module = super().finish(results)
-        function = entry_function(module)
-        block = function.body.block
+        block, kept = self._block, {each.ssa for each in results}
         for op in reversed(list(block.ops)):
-            if op.results and op.results[0].first_use is None:
-                block.erase_op(op)
+            if not any(each.first_use or each in kept for each in op.results):
+                self._remove(op)
+        function = entry_function(module := super().finish(results))
         arguments = parameters(function)
         unused = {p.value for p in arguments if p.role == "weight" and p.value.first_use is None}
         for value in sorted(unused, key=lambda value: -value.index):

@@ -17,6 +17,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Expr, Size, in_order, leaves, maximum, minimum
 from meshloom.dialects.relax.operator import TensorOp
+from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.relax.types import spec_of
 from meshloom.frontends.graph import Value
@@ -57,13 +58,17 @@ _COMBINERS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximu
 
 @dataclass
 class Pins:
-    """What must stay as it is in the example: the values of some inputs, and some symbols."""
+    """What must stay as it is in the example: the values of some inputs, and some symbols.
+
+    If the result of a loop is needed at compile time, it `unrolls` all loops.
+    """
 
     inputs: set[str] = field(default_factory=set)
     symbols: set[Expr] = field(default_factory=set)
+    unrolls: bool = False
 
     def __len__(self) -> int:
-        return len(self.inputs) + len(self.symbols)
+        return len(self.inputs) + len(self.symbols) + self.unrolls
 
 
 class _NotConstantError(ModelError):
@@ -81,6 +86,10 @@ class Folder:
         self._known: dict[SSAValue, Array] = {}
         self._opaque: set[SSAValue] = set()
         self._may_assume = True
+
+    @property
+    def unrolls(self) -> bool:
+        return self._pins.unrolls
 
     def demand(self, value: Value) -> Array:
         """Reads weights, fixes inputs and makes assumptions about symbols, as far as it must."""
@@ -145,6 +154,9 @@ class Folder:
 
     def _argument(self, value: SSAValue) -> Array:
         self._assume()
+        if value not in self._graph.names:
+            self._pins.unrolls |= isinstance(value.owner, CallTIROp)
+            raise ModelError("it needs the state of a loop at compile time")
         name, (shape, dtype) = self._graph.names[value], spec_of(value)
         count = math.prod(map(self._graph.assumptions.example, shape))
         if not self._graph.depends_on_inputs(Value(self._graph, value)):

@@ -14,8 +14,9 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from meshloom.core.errors import ModelError
 from meshloom.core.sizes import Expr, Size
+from meshloom.frontends.composites import recurrence
 from meshloom.frontends.graph import Value
-from meshloom.frontends.onnx.draft import Draft
+from meshloom.frontends.onnx.draft import Draft, TooLargeError
 from meshloom.frontends.onnx.static_values import Folder
 
 Datum: TypeAlias = Value | list[Value] | None
@@ -27,7 +28,7 @@ Numbers: TypeAlias = Value | Sequence[float] | float
 Function = TypeVar("Function", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 
-MAX_STEPS = 1024
+MAX_STEPS = recurrence.MOST_UNROLLED
 
 
 class Body(Protocol):
@@ -78,6 +79,32 @@ class Call:
         count = self.folder.static(count)
         expect(count <= MAX_STEPS, f"it has {count} steps, and at most {MAX_STEPS} are unrolled")
         return range(count)
+
+    def rolled(
+        self, count: Size, initial: Sequence[Any], step: recurrence.Step, is_reversed: bool = False
+    ) -> list[Value] | None:
+        """The results of a loop as one kernel, unless it must be unrolled, or is faster so."""
+        if self.folder.unrolls or not all(isinstance(each, Value) for each in initial):
+            return None
+        try:
+            return recurrence.rolled(self.graph, count, initial, step, is_reversed)
+        except TooLargeError:
+            raise
+        except ModelError:
+            return None
+
+    def repeated(
+        self,
+        count: Size,
+        initial: Sequence[Value],
+        step: recurrence.Step,
+        is_reversed: bool = False,
+    ) -> list[Value]:
+        """The final state, and then the outputs of all steps along a new first dimension."""
+        if found := self.rolled(count, initial, step, is_reversed):
+            return found
+        expect(steps := self.steps(count), "it has no step, and so its outputs have no shape")
+        return recurrence.unrolled(len(steps), initial, step, is_reversed)
 
     def _elements(self, given: Numbers) -> list[Any]:
         if isinstance(given, Value):

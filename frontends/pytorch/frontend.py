@@ -110,9 +110,7 @@ def import_torch(
         refuse_hooks(model)
 
     def export(around: Around, is_checked: bool = False) -> ExportedProgram:
-        # A loop that is unrolled has a gradient.
-        if training:
-            return example.export(orders, with_autograd(around))
+        around = with_autograd(around) if training else around
         return loops.export(partial(example.export, orders), around, is_checked)
 
     def traced() -> _Trace:

@@ -92,6 +92,7 @@ _DERIVATIVES: dict[str, Callable[..., Sequence[Term]]] = {
     "erf": lambda g, y, x: (scaled(g, apply("exp", -x * x) * (2 / math.sqrt(math.pi))),),
     "floor": lambda g, y, x: (const(0, g.dtype),),
     "ceil": lambda g, y, x: (const(0, g.dtype),),
+    "detach": lambda g, y, x, stand_in: (const(0, g.dtype), g),
     "cast": lambda g, y, x: (cast(g, x.dtype),),
     "select": lambda g, y, c, a, b: (g, only_where(c, g), except_where(c, g)),
 }
@@ -104,6 +105,8 @@ def pull_back(seeds: Sequence[tuple[Term, Term]], varying: Collection[Buffer]) -
     for term in order:
         if isinstance(term, Load):
             varies = term.buffer in varying
+        elif isinstance(term, Apply) and term.op == "detach":
+            varies = term.args[1] in active
         else:
             varies = not active.isdisjoint(term.operands)
         active.update([term] * (varies and term.dtype.is_float))

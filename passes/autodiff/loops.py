@@ -2,14 +2,21 @@
 
 One kernel runs the forward pass again, and keeps on a tape each value that a derivative needs and
 that may be overwritten. Then it runs the statements backwards, with a gradient for each buffer.
+A gradient that sums over the steps, or over rows, would tie those rows to one program. So its
+terms are kept on tapes too, and a later kernel sums them, as a matmul does for a weight.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import add
+from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, is_nonnegative, point_count
 from meshloom.core.errors import CompileError
 from meshloom.core.sizes import Expr, Size, has_variables, substitute, var
+from meshloom.dialects.tir.builder import axes_over
 from meshloom.dialects.tir.kernel import (
     Block,
     Kernel,
@@ -18,6 +25,7 @@ from meshloom.dialects.tir.kernel import (
     blocks,
     buffers_used,
     map_blocks,
+    statements,
 )
 from meshloom.dialects.tir.terms import (
     COMBINERS,
@@ -27,13 +35,15 @@ from meshloom.dialects.tir.terms import (
     apply,
     const,
     identity,
+    loads,
     replace_terms,
     widen,
 )
 from meshloom.passes.analysis.structure import used_by
 from meshloom.passes.autodiff.chain_rule import pull_back
 from meshloom.passes.autodiff.flat_kernels import summand_cotangents, varying_buffers
-from meshloom.passes.autodiff.steps import Backward, GradientBuilder, combining_store
+from meshloom.passes.autodiff.steps import Backward, GradientBuilder, combining_store, step_for
+from meshloom.passes.fusion.loop_bodies import with_fused_steps
 
 _Body = tuple[Statement, ...]
 
@@ -69,10 +79,65 @@ def _reversed(body: _Body, values: dict[Expr, Size]) -> _Body:
     )
 
 
+def _start(gradient: Buffer, cotangent: Buffer | None = None) -> Block:
+    axes, i = axes_over(gradient.shape)
+    return Block(axes, gradient[i], widen(cotangent[i]) if cotangent else const(0, gradient.dtype))
+
+
+def _without_zeros(body: _Body) -> _Body:
+    """A buffer of zeros, to all of which the next block that uses it adds, is that block's sum."""
+    found = list(body)
+    for zeros in body:
+        if not (isinstance(zeros, Block) and zeros.defines_buffer and not zeros.reduce):
+            continue
+        if zeros.value is not const(0, zeros.value.dtype) or zeros not in found:
+            continue
+        start = found.index(zeros)
+        users = (
+            n for n in range(start + 1, len(found)) if zeros.buffer in buffers_used((found[n],))
+        )
+        if not ((at := next(users, None)) and isinstance(adding := found[at], Block)):
+            continue
+        first = replace(adding, accumulate=False, combiner="sum" if adding.reduce else None)
+        is_unread = all(read.buffer is not zeros.buffer for read in adding.reads)
+        if adding.combiner == "sum" and is_unread and first.defines_buffer:
+            found[at] = first
+            del found[start]
+    return tuple(found)
+
+
+def _without_unread(body: _Body, kept: Collection[Buffer]) -> _Body:
+    live, count = set(kept), -1
+    while count < (count := len(live)):
+        live.update(r.buffer for b in blocks(body) if b.buffer in live for r in b.reads)
+
+    def pruned(part: _Body) -> Iterator[Statement]:
+        for each in part:
+            if isinstance(each, Loop) and (inner := tuple(pruned(each.body))):
+                yield Loop(each.axes, inner, tuple(b for b in each.scratch if b in live))
+            elif isinstance(each, Block) and each.buffer in live:
+                yield each
+
+    return tuple(pruned(body))
+
+
+class _Sum(NamedTuple):
+    """A part of an input's gradient, which adds `value` to `target` at each point of the axes."""
+
+    target: Load
+    value: Term
+    axes: Ranges
+
+
 class _Sweeps:
+    """`sums` are left for later kernels."""
+
     def __init__(self, k: GradientBuilder, kernel: Kernel, gradients: dict[Buffer, Buffer]) -> None:
         self._k, self._gradients = k, gradients
-        self._written = {block.buffer for block in kernel.blocks}
+        self._written = Counter(block.buffer for block in kernel.blocks)
+        self._local: Sequence[Buffer] = ()
+        self._temporary: list[Buffer] = []
+        self.sums: list[_Sum] = []
 
     def _held(self, term: Term, axes: Ranges, around: Ranges, name: str) -> Load:
         shape = tuple(_longest(axis.extent, around) for axis in axes)
@@ -97,32 +162,63 @@ class _Sweeps:
     def _of_loop(self, loop: Loop, around: Ranges) -> tuple[_Body, _Body]:
         if loop.grid and loop.grid.conditions:
             raise CompileError("one of its launches has conditions")
+        outer = self._local, self._temporary
+        self._local, self._temporary = loop.scratch, []
         there, back = self.of(loop.body, around + loop.axes)
+        own = [self._gradients[buffer] for buffer in loop.scratch if buffer in self._gradients]
+        back = _without_zeros((*map(_start, own), *back))
+        scratch = *own, *self._temporary
+        self._local, self._temporary = outer
         turned = {axis.var: var(f"{axis.var.leaf.name}.back") for axis in loop.axes}
         axes = tuple(Axis(turned[name], extent) for name, extent in loop.axes)
         back = _reversed(back, {name: extent - 1 - turned[name] for name, extent in loop.axes})
-        return (Loop(loop.axes, there),), (Loop(axes, back),) if back else ()
+        return (Loop(loop.axes, there, loop.scratch),), (Loop(axes, back, scratch),) if back else ()
 
     def _of_block(self, block: Block, around: Ranges) -> tuple[_Body, _Body]:
         block = replace(block, vectorize=(), unroll=())
         if block.buffer not in self._gradients:
             return (block,), ()
-        incoming = self._gradients[block.buffer][block.target.index]
-        # The block may read the element that it writes, whose cotangent is therefore set aside.
-        g = self._held(incoming, block.spatial, around, "g")
-        back: list[Statement] = [Block(block.spatial, g, incoming)]
-        if not block.accumulate:
-            back.append(Block(block.spatial, incoming, const(0, g.dtype)))
+        g = incoming = self._gradients[block.buffer][block.target.index]
+        back: list[Statement] = []
+        is_only = block.defines_buffer and self._written[block.buffer] == 1
+        is_only &= all(read.buffer is not block.buffer for read in block.reads)
+        if not (is_only and (block.buffer in self._local or not around)):
+            # The block may read the element that it writes, whose cotangent is therefore set aside.
+            g = self._held(incoming, block.spatial, around, "g")
+            self._temporary.append(g.buffer)
+            back.append(Block(block.spatial, g, incoming))
+            if not block.accumulate:
+                back.append(Block(block.spatial, incoming, const(0, g.dtype)))
+        axes, sums = around + block.axes, list[_Sum]()
+        is_box = not any(has_variables(axis.extent) for axis in axes)
         for read, cotangent in pull_back(summand_cotangents(block, g), self._gradients).items():
             target = self._gradients[read.buffer][read.index]
-            back.append(combining_store(target, cotangent, block.axes))
-        needed = (a for b in blocks(tuple(back)) for a in b.reads if a.buffer in self._written)
+            is_summed = bool(read.operands) or len(used_by(read, axes)) < len(axes)
+            if is_box and is_summed and read.buffer not in self._written:
+                sums.append(_Sum(target, cotangent, axes))
+            else:
+                back.append(combining_store(target, cotangent, block.axes))
+        terms = [t for b in blocks(tuple(back)) for t in (b.target, b.value)]
+        terms += (term for each in sums for term in (each.target, each.value))
         tapes = {
             read: self._held(read, around + used_by(read, block.axes), around, "tape")
-            for read in dict.fromkeys(needed)
+            for read in loads(*terms)
+            if read.buffer in self._written
         }
-        records = (Block(used_by(read, block.axes), at, read) for read, at in tapes.items())
-        return (*records, block), map_blocks(tuple(back), lambda each: _reading(each, tapes))
+        records = [Block(used_by(read, block.axes), at, read) for read, at in tapes.items()]
+        back = list(map_blocks(tuple(back), lambda each: _reading(each, tapes)))
+        if sums:
+            kept = self._held(g, around + block.spatial, around, "tape")
+            back.insert(0, Block(block.spatial, kept, incoming))
+            taped: dict[Term, Term] = {**tapes, g: kept}  # type: ignore[dict-item]
+            for target, value, _ in sums:
+                index = (
+                    replace_terms(e, taped) if isinstance(e, Term) else e for e in target.index
+                )
+                self.sums.append(
+                    _Sum(target.buffer[tuple(index)], replace_terms(value, taped), axes)
+                )
+        return (*records, block), tuple(back)
 
 
 def _reading(block: Block, tapes: dict[Load, Load]) -> Block:
@@ -136,22 +232,46 @@ def looping_backward(kernel: Kernel, wanted: Sequence[bool], seeded: Sequence[bo
     """Raises `CompileError` with the reason if the kernel has no gradient."""
     if kernel.is_in_place:
         raise CompileError("it updates an operand in place")
-    k = GradientBuilder(kernel, seeded)
+    k = GradientBuilder(kernel := with_fused_steps(kernel), seeded)
     inputs = [buffer for buffer, is_wanted in zip(kernel.inputs, wanted, strict=True) if is_wanted]
-    varying = varying_buffers(kernel, inputs)
+    varying, local = varying_buffers(kernel, inputs), _loop_scratch(kernel.body)
 
-    def start(buffer: Buffer) -> Buffer:
-        if (given := k.cotangents.get(buffer)) is None:
-            return k.zeros(buffer, f"d_{buffer.name}")
-        return k.compute(buffer.shape, lambda i: widen(given[i]), f"d_{buffer.name}")
+    gradients = {
+        buffer: k.buffer(buffer.shape, buffer.dtype.wide, f"d_{buffer.name}")
+        for buffer in kernel.buffers
+        if buffer in varying
+    }
+    starts = [_start(d, k.cotangents.get(b)) for b, d in gradients.items() if b not in local]
+    forward, backward = (sweeps := _Sweeps(k, kernel, gradients)).of(kernel.body, ())
+    body, direct = (*forward, *starts, *backward), buffers_used(backward)
+    results, steps = dict[Buffer, Buffer](), list[Kernel]()
+    for buffer in inputs:
+        own = [each for each in sweeps.sums if each.target.buffer is gradients[buffer]]
+        steps += (sums := [_summed(k, each) for each in own])
+        parts = [step.outputs[0] for step in sums]
+        parts += [gradients[buffer]] * (gradients[buffer] in direct or not parts)
+        results[buffer] = k.gradient(
+            buffer, lambda i, parts=parts: reduce(add, (x[i] for x in parts))
+        )
+        if results[buffer] not in parts:
+            steps.append(step_for(k.finish(results[buffer]), results[buffer], set()))
+    written = {block.buffer for block in blocks(body)}
+    read = (*results.values(), *(buffer for step in steps for buffer in step.inputs))
+    outputs = tuple(buffer for buffer in dict.fromkeys(read) if buffer in written)
+    body = _without_zeros(_without_unread(body, outputs))
+    used, local = buffers_used(body), _loop_scratch(body)
+    given = tuple(buffer for buffer in used if buffer not in written)
+    scratch = tuple(buffer for buffer in used if buffer not in {*given, *outputs, *local})
+    first = [Kernel(given, outputs, body, scratch)] * bool(outputs)
+    return Backward(k.inputs, (*first, *steps), tuple(map(results.get, kernel.inputs)))
 
-    gradients = {buffer: start(buffer) for buffer in kernel.buffers if buffer in varying}
-    forward, backward = _Sweeps(k, kernel, gradients).of(kernel.body, ())
-    for statement in forward + backward:
-        k.append(statement)
-    results = {buffer: k.rounded(gradients[buffer], buffer) for buffer in inputs}
-    whole = k.finish(*results.values())
-    used = buffers_used(whole.body)
-    read = tuple(buffer for buffer in k.inputs if buffer in used and buffer not in kernel.outputs)
-    step = replace(whole, inputs=read)
-    return Backward(k.inputs, (step,), tuple(map(results.get, kernel.inputs)))
+
+def _loop_scratch(body: _Body) -> set[Buffer]:
+    return {b for each, _ in statements(body) if isinstance(each, Loop) for b in each.scratch}
+
+
+def _summed(k: GradientBuilder, part: _Sum) -> Kernel:
+    total = k.buffer(part.target.buffer.shape, part.target.dtype, part.target.buffer.name)
+    adding = combining_store(total[part.target.index], part.value, part.axes)
+    body = _without_zeros((_start(total), adding))
+    return Kernel(tuple(b for b in buffers_used(body) if b is not total), (total,), body)

@@ -90,11 +90,11 @@ class GradientBuilder(KernelBuilder):
         results = dict.fromkeys(
             b.buffer for b in reversed(kernel.blocks) if b.buffer not in private
         )
-        steps = tuple(_step(kernel, result, private) for result in reversed(results))
+        steps = tuple(step_for(kernel, result, private) for result in reversed(results))
         return Backward(self.inputs, steps, tuple(gradients))
 
 
-def _step(kernel: Kernel, result: Buffer, private: set[Buffer]) -> Kernel:
+def step_for(kernel: Kernel, result: Buffer, private: set[Buffer]) -> Kernel:
     own, kept = {result}, list[Statement]()
     for statement in reversed(kernel.body):
         if any(block.buffer in own for block in blocks((statement,))):

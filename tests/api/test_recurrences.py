@@ -48,7 +48,6 @@ def test_a_combiner_that_does_not_commute_across_chunks(target):
         (lambda state, x: state + x, "a step gives a pair"),
         (lambda state, x: ((state, x), None), "gives 2 tensors for a state of 1"),
         (lambda state, x: (mb.sum(x, axes=(0,)), None), r"the state <\[3\], i64> becomes"),
-        (lambda state, x: (state // x, None), "divides integers by a tensor"),
     ],
 )
 def test_a_step_that_does_not_fit_is_refused(step, message):

@@ -3,6 +3,7 @@
 import copy
 import gc
 from functools import partial
+from unittest.mock import Mock
 
 import families
 import pytest
@@ -10,9 +11,11 @@ import torch
 from own_backward import Mixed
 from torch import nn
 from torch._dynamo import graph_break
+from torch._higher_order_ops import scan
 from torch.utils.checkpoint import checkpoint
 
 import meshloom as ml
+from meshloom.frontends.composites import recurrence
 from meshloom.runtime.arrays import to_numpy, to_torch
 from meshloom.runtime.execute.worker import Worker
 from meshloom.runtime.weights import watching
@@ -357,3 +360,21 @@ def test_transformers_generates_through_a_compiled_forward():
     model.forward = compiled(model.forward, mesh=TP, shard={name: "S[0]"})
     assert torch.equal(generate(), wanted)
     assert [each.report.placements[name] for each in programs()] == ["S[0]"] * 3
+
+
+def test_a_scan_and_a_loop_that_dynamo_does_not_enter_are_recurrences(monkeypatch):
+    @torch.compiler.allow_in_graph
+    def looping(a):
+        state = torch.zeros_like(a[0])
+        for t in range(a.shape[0]):
+            state = (a[t] * state).cos()
+        return state
+
+    def scanning(a):
+        return scan(lambda state, x: ((x * state).cos(), x * 1), torch.zeros_like(a[0]), a)[0]
+
+    monkeypatch.setattr(recurrence, "recur", recur := Mock(wraps=recurrence.recur))
+    one, other = compiled(lambda a: looping(a)), compiled(scanning, dynamic=True)
+    for function, length in ((one, 40), (other, 5), (other, 9)):
+        close(function(a := torch.rand(length, 4)), looping(a))
+    assert recur.call_count == len(programs()) == 2

@@ -1,11 +1,12 @@
-"""Branches and loops. A loop is unrolled."""
+"""Branches and loops."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
-from meshloom.frontends.composites.shapes import concat
+from meshloom.core.sizes import Size, maximum
+from meshloom.frontends.composites.shapes import concat, flip, moved
 from meshloom.frontends.graph import Value
 from meshloom.frontends.onnx.draft import TooLargeError
 from meshloom.frontends.onnx.table import MAX_STEPS, Body, Call, Datum, axis_of, expect, rule
@@ -18,7 +19,7 @@ def stacked(parts: Sequence[Value], axis: int) -> Value:
     return concat([x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
 
-def at(x: Value, axis: int, position: int) -> Value:
+def at(x: Value, axis: int, position: Size) -> Value:
     return x.slice(axis, position, 1).reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
 
 
@@ -53,8 +54,20 @@ def loop(
     call: Call, count: Value | None = None, condition: Value | None = None, *state: Any, body: Body
 ) -> tuple[Any, ...]:
     """Without a condition as its input, it ignores the one that the body gives."""
-    graph, most = call.graph, MAX_STEPS + 1 if count is None else call.integer(count)
-    going, steps = graph.tensor(1, DType.BOOL) if condition is None else condition, list[Any]()
+    graph, true = call.graph, call.graph.tensor(1, DType.BOOL)
+
+    def always(at: Size, before: list[Value]) -> tuple[list[Value], list[Value]]:
+        going, *results = body(graph.tensor(at, DType.I64), true, *before)
+        expect(call.folder.number(going), "it may end early")
+        expect(all(isinstance(each, Value) for each in results), "it gives a sequence")
+        return results[: len(state)], results[len(state) :]
+
+    if count is not None and (condition is None or call.folder.number(condition)):
+        length = graph.assumptions.simplify(maximum(call.size(count), 0))
+        if found := call.rolled(length, state, always):
+            return tuple(found)
+    most = MAX_STEPS + 1 if count is None else call.integer(count)
+    going, steps = true if condition is None else condition, list[Any]()
     while len(steps) < most and (condition is None or call.integer(going)):
         call.steps(most if condition is None else len(steps) + 1)
         going, *results = body(graph.tensor(len(steps), DType.I64), going, *state)
@@ -80,17 +93,19 @@ def scan(
     state, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     given = zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
     axes = [axis_of(x.rank, axis) for x, axis in given]
-    (count,) = {call.folder.static(x.shape[axis]) for x, axis in zip(scanned, axes, strict=True)}
-    sources = list(zip(scanned, axes, scan_input_directions or [0] * len(axes), strict=True))
-    steps = []
-    for step in call.steps(count):
-        items = (at(x, axis, count - 1 - step if back else step) for x, axis, back in sources)
-        results = body(*state, *items)
-        state = tuple(results[: len(state)])
-        steps.append(results[len(state) :])
-    zeros = [0] * (body.output_count - len(state))
-    ways = enumerate(zip(scan_output_axes or zeros, scan_output_directions or zeros, strict=True))
-    return *state, *(
-        stacked([step[column] for step in steps[:: -1 if back else 1]], axis)
-        for column, (axis, back) in ways
+    count, backwards = scanned[0].shape[axes[0]], scan_input_directions or [0] * len(axes)
+    for x, axis in zip(scanned, axes, strict=True):
+        call.graph.assumptions.require_equal(x.shape[axis], count)
+
+    def step(n: Size, before: list[Value]) -> tuple[list[Value], list[Value]]:
+        sources = zip(scanned, axes, backwards, strict=True)
+        items = (at(x, axis, count - 1 - n if back else n) for x, axis, back in sources)
+        results = body(*before, *items)
+        return results[: len(state)], results[len(state) :]
+
+    found = call.repeated(count, state, step)
+    zeros = [0] * len(outputs := found[len(state) :])
+    ways = zip(outputs, scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
+    return *found[: len(state)], *(
+        moved(flip(x, 0) if back else x, 0, axis_of(x.rank, axis)) for x, axis, back in ways
     )

@@ -1,12 +1,15 @@
-"""RNN, GRU and LSTM, unrolled over time. The inputs' matmul runs for all steps at once."""
+"""RNN, GRU and LSTM. The inputs' matmul runs for all steps at once."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from meshloom.core.sizes import Size
 from meshloom.frontends.composites import activations
 from meshloom.frontends.composites.arithmetic import clamp
 from meshloom.frontends.composites.contractions import linear
+from meshloom.frontends.composites.shapes import moved
 from meshloom.frontends.graph import Value
 from meshloom.frontends.onnx.ops.control import at, stacked
 from meshloom.frontends.onnx.table import Call, choose, expect, rule
@@ -63,7 +66,7 @@ def _functions(names: Sequence[str], *parameters: Iterator[float]) -> list[Activ
     return list(map(bound, names))
 
 
-def _unrolled(
+def _layer(
     call: Call,
     step: Callable[[_Cell, Value, State], State],
     usual: Sequence[str],
@@ -90,7 +93,18 @@ def _unrolled(
     )
     expect(len(functions) >= len(usual) * len(ways), "it has too few activations")
     time, batch = (1, 0) if layout else (0, 1)
-    steps, rows, outputs, finals = call.steps(x.shape[time]), x.shape[batch], [], []
+    rows, outputs, finals = x.shape[batch], [], []
+
+    def advance(
+        cell: _Cell, projected: Value, t: Size, state: list[Value]
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        new = step(cell, at(projected, time, t), tuple(state))
+        if lengths is None:
+            return new, new[:1]
+        is_live = (lengths > t).reshape((rows, 1))
+        kept = [a.where(is_live, b) for a, b in zip(new, state, strict=True)]
+        return kept, [new[0].where(is_live, 0)]
+
     for side, way in enumerate(ways):
         biases = [bias and at(bias, 0, side).slice(0, n * r.shape[1], r.shape[1]) for n in (0, 1)]
         own = functions[side * len(usual) :]
@@ -98,17 +112,12 @@ def _unrolled(
         projected = linear(x, at(w, 0, side), biases[0])
         zero = x.like(0).broadcast((rows, width))
         state = tuple(zero if each is None else at(each, time, side) for each in initial)
-        hidden = {}
-        for t in steps[::way]:
-            new = step(cell, at(projected, time, t), state)
-            hidden[t] = new[0]
-            if lengths is not None:
-                is_live = (lengths > t).reshape((rows, 1))
-                hidden[t] = new[0].where(is_live, 0)
-                new = tuple(a.where(is_live, b) for a, b in zip(new, state, strict=True))
-            state = new
-        outputs.append(stacked([hidden[t] for t in steps], time))
-        finals.append(state)
+        state = tuple(each.fit((rows, each.shape[1])) for each in state)
+        *final, hidden = call.repeated(
+            x.shape[time], state, partial(advance, cell, projected), way < 0
+        )
+        outputs.append(moved(hidden, 0, time))
+        finals.append(final)
     return stacked(outputs, 1 + time), *(stacked(each, time) for each in zip(*finals, strict=True))
 
 
@@ -126,7 +135,7 @@ def rnn(
     def step(cell: _Cell, projected: Value, state: State) -> State:
         return (cell.activate(0, projected + linear(state[0], cell.weight, cell.bias)),)
 
-    return _unrolled(call, step, ["tanh"], (x, w, r, bias, lengths), [initial], **common)
+    return _layer(call, step, ["tanh"], (x, w, r, bias, lengths), [initial], **common)
 
 
 @rule("GRU", passes=_COMMON)
@@ -153,7 +162,7 @@ def gru(
         old = reset * recurrent(2, hidden) if linear_before_reset else recurrent(2, reset * hidden)
         return ((-update + 1) * cell.activate(1, given[2] + old) + update * hidden,)
 
-    return _unrolled(call, step, ["sigmoid", "tanh"], (x, w, r, bias, lengths), [initial], **common)
+    return _layer(call, step, ["sigmoid", "tanh"], (x, w, r, bias, lengths), [initial], **common)
 
 
 @rule("LSTM", passes=_COMMON)
@@ -187,4 +196,4 @@ def lstm(
         return gate(1, memory) * cell.functions[2](memory), memory
 
     usual, initial = ["sigmoid", "tanh", "tanh"], [initial_hidden, initial_memory]
-    return _unrolled(call, step, usual, (x, w, r, bias, lengths), initial, **common)
+    return _layer(call, step, usual, (x, w, r, bias, lengths), initial, **common)

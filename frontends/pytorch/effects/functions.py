@@ -53,7 +53,9 @@ def _is_own(function: Any) -> bool:
     """`torch.library` makes a function for each custom op, which runs where no trace sees it."""
     if function.backward.__module__ != torch._library.autograd.__name__:
         return bool(function.__module__ != CheckpointFunction.__module__)
-    op = inspect.getclosurevars(function.backward).nonlocals.get("info")
+    # That of an op with lists of tensors is wrapped once more.
+    backward = inspect.getclosurevars(function.backward).nonlocals.get("orig_backward")
+    op = inspect.getclosurevars(backward or function.backward).nonlocals.get("info")
     if op is None or op._backward_fn is not None:
         raise ModelError(
             f"the model calls {function.__name__}, whose own backward would never run"

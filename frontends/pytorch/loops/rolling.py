@@ -29,6 +29,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from meshloom.core.errors import ModelError
+from meshloom.frontends.composites.recurrence import LONG
 from meshloom.frontends.failures import summary
 from meshloom.frontends.pytorch.decomposing import decompositions
 from meshloom.frontends.pytorch.effects.watching import Around
@@ -42,6 +43,7 @@ from meshloom.frontends.pytorch.loops.frames import (
     models_frame,
     starting,
 )
+from meshloom.frontends.pytorch.loops.layers import stand_in_for
 from meshloom.frontends.pytorch.loops.recording import Recording
 from meshloom.frontends.pytorch.loops.scans import STAND_INS, Recorder
 from meshloom.frontends.pytorch.loops.script import Departure, Playback, Rolled, Script
@@ -51,9 +53,6 @@ from meshloom.frontends.pytorch.mutation import is_write
 from meshloom.frontends.pytorch.symbols import expression
 
 T = TypeVar("T")
-
-LONG = 16
-"""A loop of a fixed length below this is always unrolled."""
 
 _INDEXING = Tensor.__getitem__, Tensor.select, torch.select
 _UNBINDING = Tensor.unbind, torch.unbind
@@ -264,6 +263,8 @@ class Loops(TorchFunctionMode):
     def _traced(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         if self._tape:
             return self._tape.record(function, args, kwargs)
+        if stand_in := stand_in_for(function, args):
+            return stand_in(*args)
         if function in _UNBINDING and (items := self._slices(*args, **kwargs)) is not None:
             return items
         if function in _INDEXING and not isinstance(args[0], nn.Parameter):

@@ -10,6 +10,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
@@ -35,12 +36,19 @@ class Recorder(NamedTuple):
         return [*first, *(each for each in others if isinstance(each, Tensor))]
 
 
+def _state(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """In training, it may come to require a gradient in some step."""
+    return like.new_empty(shape).requires_grad_(
+        torch.is_grad_enabled() and like.is_floating_point()
+    )
+
+
 def _scan(
     recorder: Recorder, _: object, step: Any, initial: list[Tensor], xs: list[Tensor]
 ) -> tuple[Any, Any]:
     index = any_step(length := xs[0].shape[0])
     with disable_proxy_modes_tracing():
-        slots = recorder.slots(state := [x.new_empty(x.shape) for x in initial])
+        slots = recorder.slots(state := [_state(x, x.shape) for x in initial])
         after, outputs = recorder.on_tape(lambda: step(*state, *(x.select(0, index) for x in xs)))
     following = dict(zip(slots, recorder.slots(after), strict=True))
     stacked = recorder.slots([x for x in pytree.tree_leaves(outputs) if x is not None])
@@ -51,7 +59,7 @@ def _scan(
 
 def _combined(recorder: Recorder, combine: Any, xs: list[Tensor]) -> tuple[list[Tensor], Any]:
     with disable_proxy_modes_tracing():
-        slots = recorder.slots(pair := [x.new_empty(x.shape[1:]) for x in (*xs, *xs)])
+        slots = recorder.slots(pair := [_state(x, x.shape[1:]) for x in (*xs, *xs)])
         both = recorder.on_tape(partial(combine, *pair))
     following = dict(zip(slots[: len(xs)], recorder.slots(both), strict=True))
     recorded = Step(recorder.site, recorder.tape, None, following)

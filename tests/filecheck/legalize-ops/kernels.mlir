@@ -64,3 +64,22 @@ func.func @name_of_a_written_kernel_is_not_reused(%x: !t) -> !t {
   %b = relax.exp %a : !t
   func.return %b : !t
 }
+
+// -----
+
+// CHECK:       %[[X:.*]] = tir.load %a[i]
+// CHECK-NEXT:  tir.store %[[X]], %b[i]
+// CHECK-LABEL: @a_detach_in_a_kernel_is_its_first_operand
+tir.func @straight_through(%a: !tir.buffer<[4], f32>) -> (%b: !tir.buffer<[4], f32>) {
+  tir.block spatial(i: 4) {
+    %v = tir.load %a[i]
+    %stand_in = math.tanh %v : f32
+    %w = tir.detach %v, %stand_in : f32
+    tir.store %w, %b[i]
+  }
+}
+!t = !relax.tensor<[4], f32>
+func.func @a_detach_in_a_kernel_is_its_first_operand(%x: !t) -> !t {
+  %y = relax.call_tir @straight_through(%x) : !t
+  func.return %y : !t
+}

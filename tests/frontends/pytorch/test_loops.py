@@ -468,12 +468,53 @@ def test_a_dynamic_loop_that_is_no_recurrence_says_why():
         checked(counting, ("t", 2))
 
 
-def test_indices_in_a_step_are_not_left_unchecked():
-    def looking_up(a, table):
-        return scan(lambda s, x: (s + table[x.long()], s * 1), torch.zeros(2), a)
+@pytest.mark.parametrize("target", ["cpu", *TRITON])
+def test_a_step_looks_up_and_scatters_by_its_state(target):
+    def walking(a, table):
+        state, counts = a[0], torch.zeros(2, 4)
+        for t in range(a.shape[0]):
+            best = (state + a[t]).argmax(-1)
+            state, counts = state * 0.5 + table[best], counts.scatter_add(1, best[:, None], a[t])
+        return state, counts
 
-    with pytest.raises(ml.Error, match="uses a tensor as indices"):
-        checked(looking_up, ("t", 2), (4,))
+    checked(walking, ("t", 2, 4), (4, 4), lengths=(3, 6), target=target)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda n, table: table[n + 4], r"index 4, outside \[0, 4\)"),
+        (lambda n, table: torch.ones_like(n) // n, "divided by zero"),
+    ],
+)
+def test_indices_and_divisors_in_a_step_are_checked(use, message):
+    def using(a, table):
+        return scan(lambda s, x: (s + use(x.long(), table), s * 1), torch.zeros(2), a)[0]
+
+    inputs = [torch.zeros(3, 2), torch.ones(4)]
+    with (
+        ml.compile(Function(using), (inputs,), target="numpy") as program,
+        pytest.raises(ml.Error, match=message),
+    ):
+        program(inputs)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: torch.nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2),
+        lambda: torch.nn.GRU(3, 4, batch_first=True, bias=False),
+        lambda: torch.nn.RNN(3, 4, nonlinearity="relu"),
+    ],
+)
+def test_a_recurrent_layer_takes_any_length(layer):
+    model = layer().eval()
+    with ml.compile(
+        model, (torch.randn(4, 2, 3),), dynamic={"input": {0: "a", 1: "b"}}, target="numpy"
+    ) as program:
+        for x in (torch.randn(1, 1, 3), torch.randn(9, 7, 3)):
+            torch.testing.assert_close(program(x), model(x))
 
 
 def test_projections_of_all_steps_are_one_matmul_each():
