@@ -136,7 +136,7 @@ class Tiler:
         )
         if rows:
             first = select(condition, index_value(lane), index_value(most))
-            dead = self.bind("dead", "min", first, most) if across else 0
+            dead = self.bind("dead", "min", first, most) if across and rows.var in varying else 0
             self._at[rows.var] = self._at.get(rows.var, rows.var) + dead
             self._at[self._spans[rows.var].var] = rows.var + dead
             self._within[rows.var] = Axis(rows.var, minimum(rows.extent, live) - dead)

@@ -8,7 +8,7 @@ from meshloom.core.dtypes import DType
 from meshloom.core.sizes import ceildiv, product
 from meshloom.dialects.tir.kernel import Grid
 from meshloom.dialects.tir.terms import loads, reductions
-from meshloom.passes.analysis.structure import most_points, result_mask
+from meshloom.passes.analysis.structure import most_points, result_mask, used_by
 from meshloom.passes.schedule.cpu.accesses import even_tile, is_contiguous, strides
 from meshloom.passes.schedule.cpu.matmul_sides import USUAL_ROWS, Sides, depth_axes, is_panel
 from meshloom.passes.schedule.tiling import Tiling
@@ -76,7 +76,9 @@ def _gemm_tiles(sides: Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
     # A store that transposes would touch too many cache lines at once.
     if not is_f32 or strides([sides.nest.target], column, cpu.lanes) != {1}:
         return _GEMM_TILES
-    if (mask := result_mask(sides.nest, sides.columns)) and column.var in mask.leaves:
+    if (mask := result_mask(sides.nest, sides.columns)) and all(
+        used_by(mask, side) for side in (sides.rows, sides.columns)
+    ):
         return (_MASKED, *_GEMM_TILES)
     is_direct = all(
         is_panel(right, depth_axes(term)[-1], cpu) and is_contiguous(right, column, cpu.lanes)

@@ -33,6 +33,8 @@ _USUALLY_HELD, _MOST_HELD = 1 << 11, 1 << 16
 _RUN = 2048
 """The neighbouring elements that a program takes into panels, of each of a few rows."""
 
+_MANY_REPEATS = 64
+
 _FEW_REPEATS, _CHEAP = 8, 3
 """So many instructions may be repeated for so many results."""
 
@@ -184,4 +186,22 @@ def without_repeats(out: Launches, nest: Block) -> Block:
                 pending += part.operands
             elif arithmetic(part) > _CHEAP and loads(part):
                 held[part] = staged(out, part, nest.spatial, term.axes, depth_last=True)
+    return replace(nest, value=replace_terms(nest.value, held))
+
+
+def without_repeated_gathers(out: Launches, nest: Block) -> Block:
+    """Stages what many rows would each fetch an element at a time, as all do a padding mask."""
+    held: dict[Term, Term] = {}
+    scopes = [((), nest.value), *((term.axes, term.body) for term in reductions(nest.value))]
+    for depth, body in scopes:
+        known = {axis.var for axis in nest.spatial + depth}
+        for read in loads(body):
+            last = read.index[-1] if read.index else None
+            if not isinstance(last, Term) or reductions(read) or read in held:
+                continue
+            along = (depth or nest.in_memory_order)[-1:]
+            ignored = tuple(axis for axis in nest.spatial if axis.var not in read.leaves)
+            is_closed = all(name in known for name in read.leaves if name.leaf.kind == "var")
+            if is_closed and used_by(last, along) and not has_at_most(ignored, _MANY_REPEATS):
+                held[read] = staged(out, read, nest.in_memory_order, depth, depth_last=True)
     return replace(nest, value=replace_terms(nest.value, held))

@@ -163,3 +163,19 @@ func.func @threads_share_the_rows_of_a_scan(%x: !t) -> !t {
   %y = relax.cumsum %x {axis = 1} : !t
   func.return %y : !t
 }
+
+// -----
+
+// Every row adds the same gathered elements, so a launch before them fetches those once.
+// CHECK:       tir.grid
+// CHECK:       tir.load %{{.*}}[%
+// CHECK-NEXT:  tir.store %{{.*}}, %operand[
+// CHECK:       tir.grid
+// CHECK-NOT:   [%
+// CHECK-LABEL: @rows_share_a_gather
+!t = !relax.tensor<[500, 40], f32>
+func.func @rows_share_a_gather(%x: !t, %table: !relax.tensor<[90], f32>, %ids: !relax.tensor<[40], i64>) -> !t {
+  %picked = relax.take %table, %ids : !relax.tensor<[40], f32>
+  %y = relax.add %x, %picked : !t
+  func.return %y : !t
+}

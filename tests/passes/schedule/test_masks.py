@@ -101,3 +101,17 @@ def test_a_mask_tensor_skips_only_what_it_hides():
     with ml.compile(Masked(), (q, k, v, masks[0]), target="cpu") as program:
         for mask in masks:
             torch.testing.assert_close(program(q, k, v, mask), Masked()(q, k, v, mask))
+
+
+class Positions(torch.nn.Module):
+    def forward(self, x, table):
+        rows, columns = torch.arange(len(x))[:, None], torch.arange(x.shape[1])
+        near = table[(columns - 7) // 2] + table[3 * rows - 5, None].squeeze(-1)
+        hashed = (columns * (2**61 + 1) * 4 < 0) | (columns + 3 <= rows) | (rows + 1 < 0)
+        return torch.where(hashed, x, near), x + table[columns * columns % 11]
+
+
+def test_arithmetic_on_positions_keeps_its_values():
+    x, table = torch.randn(70, 45), torch.randn(211)
+    with ml.compile(Positions(), (x, table), target="cpu") as program:
+        torch.testing.assert_close(program(x, table), Positions()(x, table))
