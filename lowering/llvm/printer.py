@@ -10,6 +10,7 @@ from meshloom.core.errors import CompileError
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Size, ceildiv, in_order, product
 from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement, buffers_used
+from meshloom.dialects.tir.lanes import stride_along
 from meshloom.dialects.tir.terms import Buffer, Load, substitute_term
 from meshloom.lowering.llvm.block import BlockWriter
 from meshloom.lowering.llvm.builder import Builder, Value, constant
@@ -116,7 +117,9 @@ class _Launch:
             return []
         own, known = dict(block.spatial).keys(), dict(last.spatial).keys()
         accesses = (last.target, *last.reads) if own == known else ()
-        return [a for a in accesses if a.buffer in given and not a.operands and own <= a.leaves]
+        along = next((name for name, _ in block.vectorize), None)
+        whole = (a for a in accesses if a.buffer in given and not a.operands and own <= a.leaves)
+        return [each for each in whole if along and stride_along(each, along, 2) == 1]
 
     def _loops(self, loop: Loop, position: int, ranges: Ranges) -> None:
         if position == len(loop.axes):

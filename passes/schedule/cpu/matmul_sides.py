@@ -39,7 +39,7 @@ USUAL_ROWS = 264
 """The rows of one program, which share each panel that is staged."""
 
 _SHORT_SIDE = 128
-_MOST_TAPS = 16
+_MOST_TAPS = 256
 
 _COPY, _GATHER, _MASKED_GATHER = 16, 64, 160
 """What staging or transposing one element costs, in multiplications of one lane."""
@@ -75,7 +75,7 @@ def depth_axes(term: Reduce) -> Ranges:
     """The first axis goes innermost, since a convolution has more channels than taps. Its weight's
     gradient sums over images instead, whose long rows stay as they lie.
     """
-    is_window = has_at_most(term.axes[-1:], _MOST_TAPS)
+    is_window = has_at_most(term.axes[1:], _MOST_TAPS)
     return (*term.axes[1:], term.axes[0]) if is_window else term.axes
 
 

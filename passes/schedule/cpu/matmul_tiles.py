@@ -40,7 +40,7 @@ _MANY_PROGRAMS = 24
 _CACHED = 1 << 21
 """Panels of so many elements in all stay in the last cache from one tile of rows to the next."""
 
-_LEAST_CHUNK = 2048
+_LEAST_CHUNK = 4096
 
 
 def has_few_rows(most_rows: int | None) -> bool:
@@ -67,14 +67,18 @@ def depth_chunks(sides: Sides, cpu: Cpu) -> int:
     return next((n for n in range(most, 1, -1) if term.axes[0].extent % n == 0), 1)
 
 
+def _is_straight(sides: Sides, cpu: Cpu) -> bool:
+    """A store that transposes touches too many cache lines for a wide tile, or to prefetch."""
+    return strides([sides.nest.target], sides.columns[-1], cpu.lanes) == {1}
+
+
 def _gemm_tiles(sides: Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
     """A wide tile writes long runs of each row. Few rows stay in the second cache for all its
     panels, but those are then fetched oftener, or even staged.
     """
     operands, column = sides.operands(), sides.columns[-1]
     is_f32 = all(read.dtype is DType.F32 for *_, right in operands for read in loads(right))
-    # A store that transposes would touch too many cache lines at once.
-    if not is_f32 or strides([sides.nest.target], column, cpu.lanes) != {1}:
+    if not is_f32 or not _is_straight(sides, cpu):
         return _GEMM_TILES
     if (mask := result_mask(sides.nest, sides.columns)) and all(
         used_by(mask, side) for side in (sides.rows, sides.columns)
@@ -100,7 +104,7 @@ def tilings(sides: Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
     else:
         shapes = _INTEGER_TILES if sides.rounded else _gemm_tiles(sides, cpu)
         ahead = DEPTH * cpu.panel * 4 if (most_rows or math.inf) <= _SOME_ROWS else 0
-        grid = Grid(prefetch=ahead, early_results=True)
+        grid = Grid(prefetch=ahead, early_results=_is_straight(sides, cpu))
     padded, found = ceildiv(column.extent, cpu.panel) * cpu.panel, []
     for rows, panels in shapes:
         tiles = {column.var: max(even_tile(padded, panels * cpu.panel, cpu.panel), cpu.panel)}

@@ -52,7 +52,7 @@ func.func @tall_gemm_packs_its_panels_once(%x: !t, %w: !relax.tensor<[300, 300],
 // -----
 
 // One tile of results would occupy one thread, so chunks of the depth run side by side.
-// CHECK:       tir.grid (chunk_number: 8
+// CHECK:       tir.grid (chunk_number: 4
 // CHECK:       tir.store %{{.*}}, %chunks[chunk_number,
 // CHECK:       tir.grid
 // CHECK:       tir.load %chunks[
