@@ -44,6 +44,9 @@ class Transformers:
         finally:
             if was_shown:
                 bars.enable_progress_bar()
+        # By this switch, compressed-tensors leaves the activations as floats, as the step does.
+        for layer in (each for each in model.modules() if hasattr(each, "quantization_scheme")):
+            layer.quantization_enabled = False
         inputs = {"input_ids": torch.tensor([self.tokens])}
         if self.source is not None:
             given = torch.tensor(self.source)[None]

@@ -34,6 +34,7 @@ from meshloom.inspection.verify.verdict import Verdict
 from meshloom.runtime.arrays import Array, to_numpy
 from meshloom.runtime.targets import devices
 from meshloom.runtime.weights.checkpoint import Weights, combine
+from meshloom.runtime.weights.traits import traits
 
 
 class _Limits(NamedTuple):
@@ -146,7 +147,7 @@ class Verification:
         more, source = self._run_source(reference, given, more)
         code, session = compilation.decided(), compilation.options.session_options
         comparison = Comparison(model, other, code, given + more, session, source, len(given))
-        standard = self._standard(compilation, _usual_limits(real, model))
+        standard = self._standard(compilation, _usual_limits(real, model, compilation))
         verdict = judge(comparison, real, standard, observed, self.notes, compilation.progress)
         name = reference.imported.source.name if source and reference.imported.source else _GRAPH
         return replace(verdict, reference=name, calls=len(comparison.calls))
@@ -199,10 +200,16 @@ class _Reference(NamedTuple):
     replaces: bool
 
 
-def _usual_limits(real: Executable, model: Model) -> _Limits:
-    """Those of the coarsest numbers that the program stores, or that the model computes in."""
-    loaded = (read for weight in real.weights for read in reads(weight.recipe))
-    used: set[DType | str] = {read.quantized.format for read in loaded if read.quantized}
+def _usual_limits(real: Executable, model: Model, compilation: Compilation) -> _Limits:
+    """Those of the coarsest numbers that the program rounds to, or that the model computes in.
+
+    The reference has a quantised checkpoint's own values, which it may dequantise in f16.
+    """
+    loaded = (read.quantized for weight in real.weights for read in reads(weight.recipe))
+    exact = (
+        () if compilation.code.precision.weights else traits(compilation.weights, outliers=False)
+    )
+    used: set[DType | str] = {DType.F16 if q.source in exact else q.format for q in loaded if q}
     used |= {DType.F32, *(tensor.dtype for tensor in real.tensors)}
     used |= {spec_of(value).dtype for value in model.sites.values.values()}
     return max(_LIMITS[each] for each in used & _LIMITS.keys())

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tiny_llama
 import torch
 import transformers
 from compressed_tensors import ModelCompressor, quantization
@@ -21,20 +22,27 @@ RANDOM = torch.Generator().manual_seed(0)
 WEIGHT = torch.randn(128, 256, generator=RANDOM) * torch.rand(128, 1, generator=RANDOM)
 
 
-def compressed(folder, preset):
-    """Rounds to the nearest value, by each block's range. Gives the weight that comes back."""
-    model = torch.nn.Sequential(layer := torch.nn.Linear(256, 128, bias=False))
-    layer.weight.data = WEIGHT.clone()
+def compress(model, preset):
+    """Rounds to the nearest value, by each block's range."""
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
-    config = quantization.QuantizationConfig(config_groups={"group_0": scheme})
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
-    rows, columns = (*layer.weight_scale.shape, 1)[:2]
-    blocks = WEIGHT.reshape(rows, 128 // rows, columns, -1)
-    found = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
-    for name, value in zip(("weight_scale", "weight_zero_point"), found, strict=True):
-        getattr(layer, name).data = value.reshape(layer.weight_scale.shape)
+    for layer in (each for each in model.modules() if hasattr(each, "weight_scale")):
+        rows, columns = (*layer.weight_scale.shape, 1)[:2]
+        blocks = layer.weight.data.reshape(rows, len(layer.weight) // rows, columns, -1)
+        found = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+        for name, value in zip(("weight_scale", "weight_zero_point"), found, strict=True):
+            getattr(layer, name).data = value.reshape(layer.weight_scale.shape)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
+    return compressor
+
+
+def compressed(folder, preset):
+    """Saves one layer, and gives the weight that the library makes of it again."""
+    model = torch.nn.Sequential(layer := torch.nn.Linear(256, 128, bias=False))
+    layer.weight.data = WEIGHT.clone()
+    compressor = compress(model, preset)
     save_file(model.state_dict(), folder / "model.safetensors")
     compressor.update_config(folder)
     compressor.decompress_model(model)
@@ -58,6 +66,18 @@ def test_compressed_tensors(tmp_path, preset):
     wanted = compressed(tmp_path, preset)
     assert (wanted - WEIGHT).norm() < 0.2 * WEIGHT.norm()
     assert_reads_as(wanted, tmp_path, read_json(tmp_path / "config.json"))
+
+
+def test_a_whole_model_is_verified_against_its_dequantised_self(tmp_path):
+    """Transformers would round its activations too."""
+    folder = tiny_llama.save(tmp_path / "floats", num_hidden_layers=1)
+    compressor = compress(model := transformers.LlamaForCausalLM.from_pretrained(folder), "W8A8")
+    model.save_pretrained(folder := tmp_path / "model")
+    compressor.update_config(folder)
+    tiny_llama.tokenizer().save_pretrained(folder)
+    verdict = ml.verify(folder, "Hi", target="numpy")
+    assert (verdict.reference, verdict.tolerance) == ("transformers", 1e-2)
+    assert verdict.passed and verdict.error < 1e-5
 
 
 @pytest.mark.parametrize(("preset", "named"), [("W3A16", "num_bits = 3"), ("MXFP6A16", "mxfp6")])
