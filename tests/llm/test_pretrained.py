@@ -14,7 +14,7 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 import meshloom as ml
-from meshloom.frontends.huggingface import locate
+from meshloom.frontends.huggingface import locate, locate_config
 from meshloom.frontends.huggingface.checkpoint import hub
 from meshloom.llm.pretrained import Pretrained
 from meshloom.runtime.weights.checkpoint import Checkpoint
@@ -133,6 +133,7 @@ def test_an_adapters_option_is_refused_by_name(llama, tmp_path, changes, message
 
 def test_an_adapter_needs_its_own_base(llama, tmp_path):
     adapt(llama, lora := tmp_path / "lora")
+    assert locate_config(str(lora), print) == llama
     shallow = tiny_llama.save(tmp_path / "shallow", num_hidden_layers=1)
     with pytest.raises(ml.Error, match=r'for another model: this has no "model.layers.1.\*"'):
         opened(shallow, adapter=str(lora))

@@ -76,13 +76,15 @@ def locate(
 def locate_config(
     model: str, progress: _Progress, revision: str | None = None, trusts_code: bool = False
 ) -> Path:
-    """A folder with the model's config, and its code if that is trusted. Nothing else is
-    downloaded, or has to be there.
+    """A folder with the model's config, or that of an adapter's base, and its code if that is
+    trusted. No weights are downloaded, or have to be there.
     """
     path = Path(model).expanduser()
     if path.name == "config.json" and path.is_file():
         model = str(path.parent)
     source = _Source(model, progress, revision, files=["config.json"])
+    if not source.has("config.json") and source.first_of((ADAPTER_CONFIG,)):
+        source = _base_of(source, progress)
     source.expect_config()
     if trusts_code:
         source.fetch_code()
