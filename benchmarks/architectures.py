@@ -44,6 +44,7 @@ _SIZES = {
     r"(.*_)?vocab_size(_.*)?": WORDS,
     r"hidden_size|d_model|n_embd|emb_dim|embedding_size|embed_dim|word_embed_proj_dim": 32,
     r"hidden_size_per_layer_input|.*_rank|.*_state(_size|_dim)?|state_size": 8,
+    r"indexer_kv_heads|index_num_heads": 1,
     r"(num_|n_)?(.*_)?(key_value|kv)_heads(_.*)?|linear_num_key_heads": 2,
     r"mamba_(n_heads|num_heads)|n_mamba_heads": 8,
     r"(num_|n_)(.*_)?heads?|.*_attention_heads|.*_(num|n)_(.*_)?heads": 4,
@@ -59,14 +60,16 @@ _SIZES = {
     r".*_layer_offset|num_dense_layers|n_(input|recurrent)_layers": 1,
     r"n_output_layers": 0,
     r"(sliding_)?window(_size)?|attention_chunk_size|attention_window_size|index_topk": 4,
-    r"indexer_budget|compress_rates": 4,
-    r"indexer_compress_ratio": 2,
+    r"indexer_budget|compress_rates|index_pool_size": 4,
+    r"indexer_compress_ratio|index_compression|index_num_(local|sink)_tokens": 2,
     r"(mamba_)?chunk_size": 4,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 64,
 }
 _LAYERS = r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers"
-_NEEDED = r"num_key_value_heads|.*experts.*|head_dim"
+_NEEDED = r"num_key_value_heads|.*experts.*|head_dim|indexer_.*"
 """These get their size even where the default is to have none."""
+_UNDECLARED = {"rope_theta"}
+"""A model may read these though its config has no default for them."""
 
 # Configs tie their sizes together in different ways. The first of these that runs is taken.
 _VARIANTS: tuple[dict[str, Any], ...] = (
@@ -75,6 +78,11 @@ _VARIANTS: tuple[dict[str, Any], ...] = (
     {"num_key_value_heads": 4, "head_dim": 4},
     {"head_dim": 16},
     {"layer_types": ["conv", "full_attention"]},
+    {"head_dim": 16, "index_layers": None, "kv_source_layers": None, "mlp_only_layers": None},
+    {"num_key_value_heads": 4, "head_dim": 4, "per_layer_config": {0: {"q_lora_rank": 16}}},
+    {"rope_theta": 1e4, "clip_qkv": 2.0},
+    {"default_language": "en_XX"},
+    {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}}},
 )
 
 
@@ -85,7 +93,7 @@ class Outcome(NamedTuple):
 
 def small_settings(config: Any, layers: int, variant: dict[str, Any]) -> dict[str, Any]:
     """The arguments that make a config like this one small."""
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {key: variant[key] for key in variant.keys() & _UNDECLARED}
     depth = getattr(config, "num_hidden_layers", None)
     for key, value in config.to_dict().items():
         size = next((n for pattern, n in _SIZES.items() if re.fullmatch(pattern, key)), None)
@@ -201,7 +209,8 @@ def table(outcomes: dict[str, Outcome]) -> str:
     groups: dict[tuple[int, str], list[str]] = {}
     for name, (verdict, message) in sorted(outcomes.items()):
         reason = re.sub(r"^\w+ is not supported[^:]*: ", "", message)
-        reason = reason.rpartition("tensors: ")[2].partition("\n")[0].partition(", for seq ")[0]
+        reason = reason.rpartition("tensors: ")[2].replace(":\n ", ":", 1)
+        reason = re.split(r"\n|; |, for seq ", reason)[0]
         label = f"{verdict}: {reason}" if verdict != "unbuilt" else "not built small"
         groups.setdefault((VERDICTS.index(verdict), label), []).append(name)
     rows = [f"| {key[1]} | {len(own)} | {', '.join(own)} |" for key, own in sorted(groups.items())]

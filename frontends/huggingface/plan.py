@@ -8,6 +8,7 @@ from torch import nn
 from meshloom.core.mesh import Mesh
 from meshloom.frontends.huggingface.model import CausalModel
 from meshloom.frontends.huggingface.stand_ins.experts import is_experts
+from meshloom.frontends.huggingface.stand_ins.own_experts import takes_copies
 from meshloom.frontends.tensor_parallel import parallel_axis
 
 # The dimension of a linear layer's weight that a style cuts, by the first word of its name.
@@ -44,6 +45,8 @@ def default_plan(model: CausalModel, mesh: Mesh, automatic: bool = False) -> dic
                 (up, "down_proj"), widths[::-1] if layer.is_transposed else widths, strict=True
             )
             dimensions |= {f"{path}.{name}": dimension for name, dimension in pairs}
+        elif takes_copies(layer):
+            dimensions |= {f"{path}.gate_up_proj": 2, f"{path}.down_proj": 1}
     return {
         model.stored.names[name]: ", ".join(
             f"S[{dimension}]" if each == axis else "R" for each in mesh.of_stage.axes

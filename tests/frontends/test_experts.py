@@ -5,7 +5,7 @@ import torch
 from targets import TRITON
 
 import meshloom as ml
-from meshloom.frontends.huggingface.stand_ins.experts import _routed
+from meshloom.frontends.huggingface.stand_ins.experts import routed
 
 EXPERTS, CHOSEN, WIDTH = 6, 2, 32
 
@@ -17,7 +17,7 @@ class Experts(torch.nn.Module):
         self.down = torch.nn.Parameter(torch.randn(EXPERTS, WIDTH, 48) / 6)
 
     def forward(self, x, chosen):
-        return _routed(_routed(x[:, None], self.up.mT, chosen).relu(), self.down.mT, chosen)
+        return routed(routed(x[:, None], self.up.mT, chosen).relu(), self.down.mT, chosen)
 
 
 def routings(tokens):

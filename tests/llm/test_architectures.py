@@ -13,7 +13,7 @@ import meshloom as ml
 from meshloom.core.dtypes import DType
 from meshloom.dialects.relax.function import entry_function
 from meshloom.driver.options import CompileOptions
-from meshloom.frontends.huggingface import CausalModel, import_decoder, locate
+from meshloom.frontends.huggingface import CausalModel, default_plan, import_decoder, locate
 from meshloom.llm.language_model import LanguageModel
 from meshloom.llm.pretrained import Pretrained
 from meshloom.llm.step_inputs import ending_at
@@ -35,6 +35,7 @@ TOKENS = np.random.default_rng(1).integers(3, 90, 60).tolist()
         pytest.param("llama", {"sliding_window": 2}, "fixed", id="a key that the model ignores"),
         pytest.param("gemma2", {"attn_logit_softcapping": 0.02}, "fixed", id="soft cap"),
         pytest.param("gpt_oss", {"slots": 2}, "fixed", id="sinks, windows and experts, in pages"),
+        pytest.param("dbrx", {"target": "numpy"}, "fixed", id="experts in one matrix"),
         pytest.param("diffllama", {}, "fixed", id="a norm over heads"),
         pytest.param("mamba2", {"n_groups": 2}, "fixed, recurrent", id="a scan by heads"),
         pytest.param("olmo_hybrid", {}, "fixed, recurrent", id="the delta rule"),
@@ -100,6 +101,17 @@ def test_a_window_is_a_ring_in_the_growing_form_too(tmp_path, model_type):
         assert sorted(port.layout.shape[2] for port in states) == [32, 32, 64, 64]
         for start, end in (0, 2), (2, 47), (47, 48), (48, 49):
             assert_close(ours.prefill(0, TOKENS[start:end]), theirs, TOKENS[:end])
+
+
+def test_experts_that_would_take_every_token_take_only_their_own(tmp_path):
+    sweep.build("llama4_text").config.save_pretrained(tmp_path)
+    model = CausalModel.read(tmp_path, None)
+    names = [op.name for op in import_decoder(model, 8, DType.F32).module.walk()]
+    assert names.count("relax.routed_matmul") == 4
+    assert (
+        default_plan(model, ml.Mesh(tp=2))["model.layers.0.feed_forward.experts.down_proj"]
+        == "S[1]"
+    )
 
 
 def test_a_growing_model_that_ignores_its_window_keeps_all_keys(tmp_path):

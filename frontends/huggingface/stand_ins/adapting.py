@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.huggingface.stand_ins.experts import is_experts, mix_experts
+from meshloom.frontends.huggingface.stand_ins.own_experts import stand_in_for
 
 
 @contextmanager
@@ -30,8 +31,9 @@ def exportable(model: nn.Module, drops_cache: bool = True) -> Iterator[None]:
         if ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention.sdpa_attention_forward:
             # Some models have a table of their own, which shares these entries.
             undo.enter_context(patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, sdpa=_attend))
-        for experts in filter(is_experts, model.modules()):
-            undo.enter_context(patch.object(experts, "forward", partial(mix_experts, experts)))
+        for module in model.modules():
+            if (mix := mix_experts if is_experts(module) else stand_in_for(module)) is not None:
+                undo.enter_context(patch.object(module, "forward", partial(mix, module)))
         yield
 
 

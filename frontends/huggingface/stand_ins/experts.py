@@ -22,7 +22,7 @@ def mix_experts(
 
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(experts, name)
-        product: Tensor = _routed(x, weight if experts.is_transposed else weight.mT, top_k_index)
+        product: Tensor = routed(x, weight if experts.is_transposed else weight.mT, top_k_index)
         if not experts.has_bias:
             return product
         return product + nn.functional.embedding(top_k_index, getattr(experts, f"{name}_bias"))
@@ -37,12 +37,12 @@ def mix_experts(
 
 
 @torch.library.custom_op("meshloom::routed_product", mutates_args=())
-def _routed(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+def routed(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
     """`[tokens, k or 1, in]`, by the matrices of `[experts, in, out]` that `[tokens, k]` names."""
     return (x[:, :, None] @ weight[chosen]).squeeze(2)
 
 
-@_routed.register_fake
+@routed.register_fake
 def _(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
     return x.new_empty((*chosen.shape, weight.shape[2]))
 
@@ -52,5 +52,5 @@ def _import_routed(call: Call, x: Value, weight: Value, chosen: Value) -> Value:
 
 
 add_rule(
-    _routed._opoverload, Rule(_import_routed, signature(_import_routed).parameters, frozenset())
+    routed._opoverload, Rule(_import_routed, signature(_import_routed).parameters, frozenset())
 )

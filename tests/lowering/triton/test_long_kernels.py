@@ -9,7 +9,7 @@ from offline import SM90_SHARED_MEMORY, compile_all, resources
 import meshloom as ml
 from meshloom.core.targets import Target
 from meshloom.driver.building import build_executable
-from meshloom.frontends.huggingface.stand_ins.experts import _routed
+from meshloom.frontends.huggingface.stand_ins.experts import routed
 
 LENGTH = 2048
 
@@ -71,7 +71,7 @@ def test_streamed_cross_entropy():
 
 def test_a_grouped_matmul():
     inputs = bf16(LENGTH, 1, 512), bf16(8, 512, 1024), indices(LENGTH, 2)
-    assert sum("mma" in text for text in checked(_routed, *inputs)) == 1
+    assert sum("mma" in text for text in checked(routed, *inputs)) == 1
 
 
 def test_an_f32_matmul_whose_operands_lie_along_their_depth_and_their_columns():
