@@ -88,15 +88,17 @@ class _Proof:
             return True
         if sum(call.function in ("min", "max") for call in calls) > _MOST_EXTREMES:
             return False
-        axis = next((axis for axis in reversed(self._ranges) if axis.var in size.leaves), None)
-        if axis is None:
+        if (axis := self._next_axis(size, calls)) is None:
             if (cases := _each_rank(size)) is not None:
                 return all(is_nonnegative(case, self._ranges) for case in cases)
             if not calls or any(
                 evaluate(size, dict.fromkeys(size.leaves, n)) < 0 for n in _SAMPLES
             ):
                 return False
-            return self._without_call(size, calls[0]) or self._by_residue(size)
+            # Removing a quotient loses its remainder, where a `min` or a `max` loses nothing.
+            extreme = next((call for call in calls if call.function in ("min", "max")), calls[0])
+            tries = dict.fromkeys((calls[0], extreme))
+            return any(self._without_call(size, call) for call in tries) or self._by_residue(size)
         for call in calls:
             if axis.var in of(call).leaves:
                 return self._without_call(size, call)
@@ -106,6 +108,17 @@ class _Proof:
         if self.holds(scale):
             return self.holds(rest)
         return self.holds(-scale) and self.holds(rest + scale * (axis.extent - 1))
+
+    def _next_axis(self, size: Expr, calls: list[Call]) -> Axis | None:
+        """The innermost. But a quotient's bound is exact only beside constants, so one that is
+        outside all quotients goes before it, unless another's extent depends on that one.
+        """
+        axes = [axis for axis in reversed(self._ranges) if axis.var in size.leaves]
+        waiting = leaves(*(of(call) for call in calls if call.function == "floordiv"))
+        if not axes or axes[0].var not in waiting:
+            return axes[0] if axes else None
+        waiting |= leaves(*(axis.extent for axis in axes))
+        return next((axis for axis in axes if axis.var not in waiting), axes[0])
 
     def _by_residue(self, size: Size, cases: int = _MOST_RESIDUES) -> bool:
         """Splits a symbol by its remainder, which makes a division of it exact."""

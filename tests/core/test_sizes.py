@@ -110,6 +110,19 @@ def test_the_last_tile_is_proved_to_stay_inside():
     assert not is_nonnegative(A - 2 - (64 * I + J), ranges)
 
 
+@pytest.mark.parametrize(("height", "width"), [(28, 28), ((A + 1) // 2, (B + 1) // 2)])
+def test_a_strided_window_on_a_tile_of_merged_axes_is_proved_to_stay_inside(height, width):
+    tile, points = var("tile"), height * width
+    ranges = (
+        Axis(tile, ceildiv(points, 264)),
+        Axis(J, 3),
+        Axis(I, minimum(264, points - 264 * tile)),
+    )
+    row = 2 * ((264 * tile + I) // width) + J
+    assert is_nonnegative(2 * height - row, ranges)
+    assert not is_nonnegative(2 * height - 1 - row, ranges)
+
+
 def test_a_proof_with_endless_cases_gives_up():
     n = symbol("n")
     length, least, heights = n, 4, 0

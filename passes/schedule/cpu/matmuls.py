@@ -8,9 +8,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from meshloom.core.bounds import Axis, Ranges, is_nonnegative, typical, upper_bound
+from meshloom.core.bounds import Axis, Ranges, typical, upper_bound
 from meshloom.core.cpus import Cpu
-from meshloom.core.sizes import Call, Size, atoms, ceildiv, leaves, minimum, product, var
+from meshloom.core.sizes import Size, ceildiv, leaves, product, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Buffer,
@@ -218,25 +218,9 @@ def _sum(
     if weight and isinstance(left, Load) and left.buffer in sides.rounded:
         sum_in_integers(tiler, term, left, sides.rounded[left.buffer], weight, column.var, stage)
     else:
-        if isinstance(left, Load):
-            tiler.computed[left] = _clamped(left, depth[-1])
         reduce_in_tiles(
             tiler, term, depth_tiles(depth, DEPTH), depth, lambda: stage and stage(right)
         )
-
-
-def _clamped(left: Load, depth: Axis) -> Load:
-    """The rows' factor is staged or direct, and so inside its buffer, but that is hard to prove of
-    a tile of merged axes. A clamp leaves the innermost loop, where a guard would halve its speed.
-    """
-
-    def clamp(entry: Size | Term, length: Size) -> Size | Term:
-        if isinstance(entry, Term) or depth.var in leaves(entry):
-            return entry
-        is_merged = any(isinstance(atom, Call) for atom in atoms(entry))
-        return minimum(entry, length - 1) if is_merged and is_nonnegative(length - 1) else entry
-
-    return left.buffer[tuple(map(clamp, left.index, left.buffer.shape))]
 
 
 def _stage_panels(tiler: Tiler, right: Term, column: Axis, cpu: Cpu) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshloom.core.bounds import Axis, Ranges, point_count, typical
+from meshloom.core.bounds import Axis, Ranges, point_count, simplify, typical
 from meshloom.core.sizes import Expr, Size, ceildiv, leaves, linear_in, maximum, power_of_two, var
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.terms import (
@@ -53,7 +53,7 @@ def _window(term: Term, position: Axis, tap: Axis) -> tuple[Term, Axis, Size] | 
         reach = stride * (position.extent - 1) + abs(gap) * (tap.extent - 1) + 1
         if typical(reach) > typical(position.extent * tap.extent):
             return None
-        joined = Axis(var(f"{position.var.leaf.name}.window"), maximum(reach, 1))
+        joined = Axis(var(f"{position.var.leaf.name}.window"), simplify(maximum(reach, 1), ()))
         taps = pow(gap, -1, stride)
         at = joined.var - shift
         values = {position.var: (1 - taps * gap) // stride * at, tap.var: taps * at}
