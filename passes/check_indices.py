@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import BlockArgument, SSAValue
 from xdsl.passes import ModulePass
 
+from meshloom.core.bounds import is_nonnegative
 from meshloom.core.sizes import Size, minimum
 from meshloom.dialects.relax.function import (
     BOUND,
@@ -28,6 +29,10 @@ from meshloom.dialects.tir.terms import Load
 def _origin(value: SSAValue) -> SSAValue:
     """The earliest tensor that has the same elements."""
     view = producer(value := unannotated(value), "reshape") or producer(value, "transpose")
+    if copies := producer(value, "broadcast"):
+        given = spec_of(copies.inputs[0]).shape
+        keeps_all = all(n in given or is_nonnegative(n - 1) for n in spec_of(value).shape)
+        view = copies if keeps_all else None
     return _origin(view.inputs[0]) if view else value
 
 

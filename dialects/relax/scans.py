@@ -78,7 +78,7 @@ def _running(combiner: str, precision: PrecisionClass) -> None:
         return _scan(k, x, axis, combiner)
 
 
-def _log_add_exp(a: Term, b: Term) -> Term:
+def log_add_exp(a: Term, b: Term) -> Term:
     """Equal infinities have no difference."""
     gap = select(apply("eq", a, b), const(0, a.dtype), a - b)
     return apply("max", a, b) + apply("log", apply("exp", -apply("abs", gap)) + 1)
@@ -88,7 +88,7 @@ def _log_add_exp(a: Term, b: Term) -> Term:
 def logcumsumexp(k: KernelBuilder, x: Buffer, *, axis: int) -> Buffer:
     """The running `logsumexp` along `axis`."""
     expect_float(x)
-    return _scan(k, x, axis, "max", _log_add_exp)
+    return _scan(k, x, axis, "max", log_add_exp)
 
 
 def _places(

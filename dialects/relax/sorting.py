@@ -8,6 +8,7 @@ order, so an element's place is the number of those that come before it. Keys ar
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from meshloom.core.bounds import is_nonnegative, upper_bound
@@ -96,14 +97,21 @@ _Row: TypeAlias = Callable[[Shape, Size | Term], Term]
 """The element in a slot of the row through an index."""
 
 
+def _own_slot(i: Shape, slot: Size | Term) -> Term:
+    return slot if isinstance(slot, Term) else index_value(slot)
+
+
 @dataclass(frozen=True)
 class Sorter:
-    """Writes the blocks that order each row along `axis`. Runs past `longest` merge all at once."""
+    """Writes the blocks that order each row along `axis`. Runs past `longest` merge all at once,
+    and shorter ones `fan_in` at a time.
+    """
 
     k: KernelBuilder
     axis: int
     descending: bool
     longest: int = _LONGEST_RUN
+    fan_in: int = _FAN_IN
 
     def comparable(self, x: Buffer) -> Buffer:
         """The same values, in a type that has comparisons."""
@@ -143,6 +151,14 @@ class Sorter:
     def _taken(self, source: Buffer, slots: Buffer) -> Buffer:
         return self.k.compute(slots.shape, lambda i: self._row(source)(i, slots[i]), "taken")
 
+    def _stored(self, shape: Shape, element: Callable[[Shape], Term], name: str) -> Buffer:
+        """As a scatter it is written once. It would otherwise be inlined into each comparison."""
+
+        def place(i: Shape) -> Subscript:
+            return reindexed(i, self.axis, (index_value(i[self.axis]),))
+
+        return self.k.scatter(shape, shape, place, element, name)
+
     def _moved(self, shape: Shape, row: _Row, places: Buffer, count: Size, name: str) -> Buffer:
         return self.k.scatter(
             resized(shape, self.axis, count),
@@ -155,49 +171,59 @@ class Sorter:
     def _order(self, shape: Shape, row: _Row, count: Size, merges: bool = True) -> Buffer:
         """The slots of the `count` least ordinals: a stable merge sort, of `n log^2 n` steps."""
         length, run = shape[self.axis], _FIRST_RUN
-        keys = self.k.compute(shape, lambda i: row(i, i[self.axis]), "ordinals")
+        hold = self._stored if merges and not _is_at_most(length, run) else self.k.compute
+        keys = hold(shape, lambda i: row(i, i[self.axis]), "ordinals")
         bound = upper_bound(length)
-        if keys.dtype is DType.I32 and bound is not None and _FAN_IN * run < bound < 1 << 31:
+        if bound is not None and _FAN_IN * run < bound < 1 << 31:
             return self._order_by_merge_path(keys, bound, count)
         places = self._places_in_runs(keys, run if merges else None)
-
-        def own_slot(i: Shape, slot: Size | Term) -> Term:
-            return slot if isinstance(slot, Term) else index_value(slot)
-
-        slots: _Row = own_slot
+        slots: _Row = _own_slot
         while merges and run <= self.longest and not _is_at_most(length, run):
             keys = self._moved(shape, self._row(keys), places, length, "ordinals")
             slots = self._row(self._moved(shape, slots, places, length, "slots"))
             places = self._places_in_merged_runs(keys, run)
-            run *= _FAN_IN
+            run *= self.fan_in
         return self._moved(shape, slots, places, count, "slots")
 
     def _order_by_merge_path(self, keys: Buffer, bound: int, count: Size) -> Buffer:
-        """In `n log n` steps, for a length that is known. A key and its slot are one i64."""
+        """In `n log n` steps, for a length that is known. A key of 32 bits and its slot are one
+        i64. The slot of a longer key moves beside it.
+        """
         axis, given, run = self.axis, keys.shape[self.axis], _FIRST_RUN
-        places = self._places_in_runs(keys, run)
+        places, is_joined = self._places_in_runs(keys, run), keys.dtype is DType.I32
 
-        def joined(i: Shape, slot: Size | Term) -> Term:
-            return apply("shl", cast(keys[i], DType.I64), 32) + index_value(i[axis])
+        def entry(i: Shape, slot: Size | Term) -> Term:
+            wide = cast(keys[i], DType.I64)
+            return apply("shl", wide, 32) + index_value(i[axis]) if is_joined else wide
 
         def padded(i: Shape) -> Term:
             last = index_value(i[axis]) + (((1 << 31) - 1) << 32)
+            last = last if is_joined else _last_ordinal(keys.dtype)
             return select(is_less(i[axis], given), ordered[i], last)
 
-        entries = ordered = self._moved(keys.shape, joined, places, given, "entries")
+        entries = ordered = self._moved(keys.shape, entry, places, given, "entries")
+        slots = self._moved(keys.shape, _own_slot, places, given, "slots")
         # Whole blocks need no masks.
         if (length := ceildiv(given, _MERGED_BLOCK) * _MERGED_BLOCK) != given:
             entries = self.k.compute(resized(keys.shape, axis, length), padded, "entries")
         while run < bound:
-            members = self._blocks_of_merged_runs(entries, run)
-            places = self._places_in_runs(members, _MERGED_BLOCK, are_distinct=True)
-            entries = self._moved(members.shape, self._row(members), places, length, "entries")
+            shape, source = entries.shape, self._blocks_of_merged_runs(entries, run)
+            members = self._stored(shape, partial(self._from, entries, source), "members")
+            places = self._places_in_runs(members, _MERGED_BLOCK, are_distinct=is_joined)
+            entries = self._moved(shape, self._row(members), places, length, "entries")
+            slots = self._moved(shape, partial(self._from, slots, source), places, length, "slots")
             run *= 2
-        shape = resized(keys.shape, axis, count)
-        return self.k.compute(shape, lambda i: apply("and", entries[i], (1 << 32) - 1), "slots")
 
-    def _blocks_of_merged_runs(self, entries: Buffer, run: int) -> Buffer:
-        """Each pair of runs, with every block of their merge holding its own entries in any order.
+        def slot(i: Shape) -> Term:
+            return apply("and", entries[i], (1 << 32) - 1) if is_joined else slots[i]
+
+        return self.k.compute(resized(keys.shape, axis, count), slot, "slots")
+
+    def _from(self, x: Buffer, source: Callable[[Shape], Term], i: Shape, *_: object) -> Term:
+        return self._row(x)(i, source(i))
+
+    def _blocks_of_merged_runs(self, entries: Buffer, run: int) -> Callable[[Shape], Term]:
+        """Where each block of the merge of two runs finds its entries, the first run's first.
 
         One binary search for each block finds how many of the first run come before it.
         """
@@ -210,14 +236,14 @@ class Sorter:
 
             def is_ahead(n: Term) -> Term:
                 other = index_value(pair + run + done - 1) - n
-                return apply("lt", at(i, n + index_value(pair)), at(i, other))
+                return apply("le", at(i, n + index_value(pair)), at(i, other))
 
             return _bisected(start, index_value(minimum(done, run)), run.bit_length(), is_ahead)
 
         blocks = ceildiv(length, size)
         splits = self.k.compute(resized(entries.shape, axis, blocks), from_first_run, "splits")
 
-        def member(i: Shape) -> Term:
+        def source(i: Shape) -> Term:
             block, place = i[axis] // size, index_value(i[axis] % size)
             pair, done = block * size // (2 * run) * (2 * run), block * size % (2 * run)
             before, after = (self._row(splits)(i, index_value(block + n)) for n in (0, 1))
@@ -225,13 +251,9 @@ class Sorter:
             after = select(goes_on, after, index_value(minimum(run, length - pair)))
             in_first = before + place + index_value(pair)
             in_second = index_value(pair + run + done) + place - after
-            return at(i, select(apply("lt", before + place, after), in_first, in_second))
+            return select(apply("lt", before + place, after), in_first, in_second)
 
-        # As a scatter it is written once. It would otherwise be inlined into each comparison.
-        def place(i: Shape) -> Subscript:
-            return reindexed(i, axis, (index_value(i[axis]),))
-
-        return self.k.scatter(entries.shape, entries.shape, place, member, "members")
+        return source
 
     def _places_in_runs(self, keys: Buffer, run: int | None, are_distinct: bool = False) -> Buffer:
         """Where each entry goes, for every `run` of them, or else the whole row, to be in order."""
@@ -265,11 +287,11 @@ class Sorter:
     def _places_in_merged_runs(self, keys: Buffer, run: int) -> Buffer:
         """Each entry counts what precedes it in the runs that join its own, by binary search."""
         shape, axis = keys.shape, self.axis
-        length, is_last = shape[axis], run * _FAN_IN > self.longest
-        runs = ceildiv(length, run) if is_last else minimum(ceildiv(length, run), _FAN_IN)
+        length, is_last = shape[axis], run * self.fan_in > self.longest
+        runs = ceildiv(length, run) if is_last else minimum(ceildiv(length, run), self.fan_in)
 
         def origin(i: Shape) -> Size:
-            return 0 if is_last else i[axis] // (run * _FAN_IN) * (run * _FAN_IN)
+            return 0 if is_last else i[axis] // (run * self.fan_in) * (run * self.fan_in)
 
         def count_ahead(i: Shape, r: Shape) -> Term:
             first = origin(i) + r[0] * run

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from meshloom.core.bounds import is_nonnegative
 from meshloom.core.sizes import Size, maximum, minimum, product
 from meshloom.frontends.composites.shapes import moved
 from meshloom.frontends.graph import Operand, Value
@@ -41,8 +42,25 @@ def merged(x: Value, axis: int, indices: Sequence[Value]) -> tuple[Value, Value]
     return x.reshape((*x.shape[:axis], product(x.shape[axis:end]), *x.shape[end:])), flat
 
 
+def _is_grid(x: Value, axis: int, rows: Sequence[Value], columns: Value) -> bool:
+    """Whether the indices name columns and rows apart, and no fewer rows than `x` has, as in
+    upsampling. Each row is then gathered once, and copied whole from there.
+    """
+    if not (columns.rank and set(columns.shape[:-1]) <= {1}):
+        return False
+    if not all(each.rank > 1 and each.shape[-1] == 1 for each in rows):
+        return False
+    shape = x.graph.common_shape(*(each.shape for each in rows))
+    held = product(x.shape[axis : axis + len(rows)])
+    return len(shape) >= columns.rank and is_nonnegative(product(shape) - held)
+
+
 def take_jointly(x: Value, axis: int, indices: Sequence[Value]) -> Value:
     """Looks up the dimensions from `axis` on, one for each of `indices`, which broadcast."""
+    *others, last = indices
+    if others and _is_grid(x, axis, others, last):
+        columns = x.graph.emit("take", x, last.flatten(), axis=axis + len(others))
+        return take_jointly(columns, axis, [each.reshape(each.shape[:-1]) for each in others])
     return x.graph.emit("take", *merged(x, axis, indices), axis=axis)
 
 

@@ -21,8 +21,9 @@ from meshloom.dialects.tir.terms import (
     walk,
 )
 from meshloom.passes.analysis.attention import MAX_HEAD_WIDTH, Attention, looping
+from meshloom.passes.analysis.cost import multiplications
 from meshloom.passes.analysis.masks import compared_sizes, decided
-from meshloom.passes.analysis.structure import Matmul, has_at_most, used_by
+from meshloom.passes.analysis.structure import Matmul, has_at_most, most_points, used_by
 from meshloom.passes.fusion.inlining import as_one_term, inline
 
 _LONG = 1024
@@ -42,18 +43,38 @@ def _pays(match: Attention) -> bool:
     """Whether the scores are much larger than what they are made from, unlike an MLP's hidden
     layer. Softmax attention with heads of one tile pays at any length.
     """
+    if 2 * multiplications(match, once=True) < multiplications(match):
+        return False
     sides = [axis.extent for axis in (*match.widths, *match.scores.term.axes)]
     keys = expected(match.keys.extent)
     if match.is_softmax and match.widths:
         return keys >= _LONG or all((upper_bound(n) or _LONG) <= MAX_HEAD_WIDTH for n in sides)
-    is_large = keys >= _LONG and not has_at_most(match.scored, _FEW_QUERIES)
-    return is_large and (not match.widths or keys >= 4 * sum(map(expected, sides)))
+    if keys < _LONG or has_at_most(match.scored, _FEW_QUERIES):
+        return False
+    is_quadratic = most_points(match.queries) is None and upper_bound(match.keys.extent) is None
+    if is_quadratic or not match.widths:
+        return True
+    queries, head = expected(product(a.extent for a in match.queries)), sum(map(expected, sides))
+    # Each tile of a wide head computes the scores again, which only two long sides can excuse.
+    is_one_tile = has_at_most(match.widths, MAX_HEAD_WIDTH)
+    return min(queries, keys) >= 3 * head or (is_one_tile and keys >= 4 * head)
 
 
 def streamed(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, ...] | None:
     """The kernel's nests, if some of them stream a matmul with gain and none holds its result.
     `is_plain` says which other nests a schedule can take.
     """
+    found = in_passes(kernel, is_plain) or ()
+    matches = list(filter(None, map(Attention.match, found)))
+    scores = (product(axis.extent for axis in (*match.scored, match.keys)) for match in matches)
+    largest = max(map(expected, scores), default=0)
+    workspace = (nest.buffer for nest in found if nest.buffer not in kernel.parameters)
+    is_lean = all(4 * expected(product(buffer.shape)) <= largest for buffer in workspace)
+    return found if matches and is_lean and all(map(_pays, matches)) else None
+
+
+def in_passes(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, ...] | None:
+    """The kernel as nests, each of which is one pass over some keys or else `is_plain`."""
     held = {
         block.buffer
         for block in kernel.blocks
@@ -69,11 +90,7 @@ def streamed(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, 
     while pending:
         nest = pending.pop(0)
         nest = replace(nest, value=transform(nest.value, _without_sinks))
-        if match := Attention.match(nest):
-            if not _pays(match):
-                return None
-            found.append(nest)
-        elif not looping(nest) and is_plain(nest):
+        if Attention.match(nest) or (not looping(nest) and is_plain(nest)):
             found.append(nest)
         elif len(found) + len(pending) < len(kernel.outputs) * _MOST_PASSES and (
             two := _outlined(nest, name)
@@ -81,12 +98,7 @@ def streamed(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, 
             pending[:0] = two
         else:
             return None
-    matches = list(filter(None, map(Attention.match, found)))
-    scores = (product(axis.extent for axis in (*match.scored, match.keys)) for match in matches)
-    largest = max(map(expected, scores), default=0)
-    workspace = (nest.buffer for nest in found if nest.buffer not in kernel.parameters)
-    is_lean = all(4 * expected(product(buffer.shape)) <= largest for buffer in workspace)
-    return tuple(found) if matches and is_lean else None
+    return tuple(found)
 
 
 def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:

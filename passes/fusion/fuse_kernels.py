@@ -15,10 +15,10 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.bounds import typical
-from meshloom.core.cpus import CPUS
+from meshloom.core.cpus import CPUS, DEFAULT_CPU
 from meshloom.core.gpus import DEFAULT_GPU, GPUS
 from meshloom.core.rates import Rates
-from meshloom.core.targets import Target, nominal_rates
+from meshloom.core.targets import CodeGenerator, Target, nominal_rates
 from meshloom.dialects.ccl import CollectiveOp
 from meshloom.dialects.dist import TRAINING, expect_local_view
 from meshloom.dialects.locations import fused_location
@@ -135,7 +135,7 @@ class PullProducers(_Pull):
     Nor does it move if that keeps a large operand alive beside another.
     """
 
-    rolling: bool
+    generator: CodeGenerator
     rates: Rates
     reach: int | None = None
 
@@ -175,7 +175,7 @@ class PullProducers(_Pull):
                 return None
         if self.reach and would_hold_longer(source, op, is_cheap(self.kernels.of(source))):
             return None
-        return self.merged(source, op, partial(merge, rolling=self.rolling, rates=self.rates))
+        return self.merged(source, op, partial(merge, generator=self.generator, rates=self.rates))
 
 
 @dataclass
@@ -226,7 +226,7 @@ def _hoist_loads(function: func.FuncOp, kernels: Kernels) -> set[SSAValue]:
 class FuseKernels(ModulePass):
     """Merges sibling matmuls of one input, then producers into consumers.
 
-    Two kernels merge if the result is still one launch, repeats no reduction, and is not much
+    Two kernels merge if the result is still one launch, repeats no reduction, and is no
     slower by the cost model, at the nominal speeds of the GPU or CPU `arch`. Then a matmul absorbs
     the producer of its rows, and attention absorbs the updates of its KV cache; those values
     become extra outputs. Work on weights alone is left for `lift-weight-transforms`.
@@ -245,7 +245,12 @@ class FuseKernels(ModulePass):
     @staticmethod
     def of(target: Target) -> "FuseKernels":
         arch = target.arch if target.arch in (*CPUS, *GPUS) else None
-        return FuseKernels(target.generator == "numpy", arch or DEFAULT_GPU.arch)
+        usual = DEFAULT_GPU if target.generator == "triton" else DEFAULT_CPU
+        return FuseKernels(target.generator == "numpy", arch or usual.arch)
+
+    @property
+    def _generator(self) -> CodeGenerator:
+        return "numpy" if self.rolling else "llvm" if self.arch in CPUS else "triton"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         expect_local_view(op, self.name)
@@ -257,7 +262,7 @@ class FuseKernels(ModulePass):
             rewrite_graphs(op, FuseSteps(kernels))
             reach = _TRAINING_REACH if TRAINING in op.attributes else None
             rates = nominal_rates(self.arch)
-            pull = PullProducers(kernels, weights, self.rolling, rates, reach, stale=_pinned(op))
+            pull = PullProducers(kernels, weights, self._generator, rates, reach, stale=_pinned(op))
             rewrite_graphs(op, pull)
             for function in functions:
                 fuse_streams(function, kernels)

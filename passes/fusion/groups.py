@@ -2,28 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.naming import Namer
 from meshloom.dialects.locations import fused_location
+from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.tir.kernel import Kernel, Statement
 from meshloom.dialects.tir.terms import Buffer
 from meshloom.passes.fusion.merge import fused_name
 
+Call: TypeAlias = TensorOp | CallTIROp
 
-def ends_of(calls: Sequence[CallTIROp]) -> tuple[list[SSAValue], list[SSAValue]]:
+
+def ends_of(calls: Sequence[Call]) -> tuple[list[SSAValue], list[SSAValue]]:
     """What the calls take from other ops, and what they give to others."""
-    made = [value for call in calls for value in call.outputs]
+    made = [value for call in calls for value in call.results]
     inputs = list(dict.fromkeys(v for call in calls for v in call.inputs if v not in made))
     return inputs, [v for v in made if any(use.operation not in calls for use in v.uses)]
 
 
 def composed(
-    calls: Sequence[CallTIROp],
+    calls: Sequence[Call],
     parts: Sequence[Kernel],
     inputs: Sequence[SSAValue],
     outputs: Sequence[SSAValue],
@@ -33,7 +37,7 @@ def composed(
     body, scratch = list[Statement](), list[Buffer]()
     for call, kernel in zip(calls, parts, strict=True):
         fresh = [
-            v for b, v in zip(kernel.outputs, call.outputs, strict=True) if b not in kernel.inputs
+            v for b, v in zip(kernel.outputs, call.results, strict=True) if b not in kernel.inputs
         ]
         ends = dict(zip(kernel.parameters, (*call.inputs, *fresh), strict=True))
         for buffer, value in ends.items():
@@ -48,12 +52,12 @@ def composed(
 
 
 def replace_group(
-    calls: Sequence[CallTIROp],
+    calls: Sequence[Call],
     kernel: Kernel,
     inputs: Sequence[SSAValue],
     outputs: Sequence[SSAValue],
     kernels: Kernels,
-) -> None:
+) -> CallTIROp:
     """The new call stands where the last one did, and earlier readers of its results move there."""
     fused = kernels.call(fused_name(calls), kernel, inputs)
     fused.location = fused_location(calls) or calls[-1].location
@@ -72,3 +76,4 @@ def replace_group(
         old.replace_all_uses_with(new)
     for call in reversed(calls):
         Rewriter.erase_op(call)
+    return fused

@@ -85,7 +85,10 @@ class _Joiner:
                 return None
             producer = self.kernels.of(source), list(source.inputs)
             found = _merged(
-                partial(merge, rolling=False, rates=DEFAULT_GPU.rates), producer, found, made[0]
+                partial(merge, generator="triton", rates=DEFAULT_GPU.rates),
+                producer,
+                found,
+                made[0],
             )
         return found
 

@@ -9,28 +9,21 @@ from meshloom.core.bounds import typical
 from meshloom.core.naming import Namer
 from meshloom.core.rates import Rates
 from meshloom.core.sizes import Call, Size, atoms, has_variables, of, product
+from meshloom.core.targets import CodeGenerator
+from meshloom.dialects.relax.operator import TensorOp
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.tir.kernel import Block, Kernel, buffers_used, map_blocks, statements
 from meshloom.dialects.tir.terms import Buffer, Load, sizes_in, walk
-from meshloom.passes.analysis.attention import Attention
-from meshloom.passes.analysis.cost import work_of
+from meshloom.passes.analysis.cost import Work, is_slower, work_of
 from meshloom.passes.analysis.nests import nests
-from meshloom.passes.analysis.structure import has_at_most
 from meshloom.passes.fusion.bias_rounding import round_once
 from meshloom.passes.fusion.inlining import has_arithmetic, inline_pointwise, inlined_into
 from meshloom.passes.fusion.multi_output import multi_output
-from meshloom.passes.fusion.stencils import chain, recomputed, with_stages
+from meshloom.passes.fusion.stencils import chain, in_strips, recomputed, with_stages
 
 MAX_TERMS = 256
 MAX_CHEAP_TERMS = 24
-MAX_REPEATED_TERMS = 96
 MAX_DIVISIONS = 12
-MAX_QUERIES_COMPUTING_KEYS = 128
-
-_DOUBT = 2
-"""The estimate for a merged kernel may be this many times that of its parts. It also saves memory,
-and a schedule may keep what the estimate takes to be computed again.
-"""
 
 
 @lru_cache(maxsize=1 << 12)
@@ -70,22 +63,16 @@ def is_cheap(kernel: Kernel) -> bool:
     return _size(kernel) <= MAX_CHEAP_TERMS and not has_arithmetic(kernel.blocks[0].value)
 
 
-def _computes_keys(kernel: Kernel) -> bool | None:
-    """Of attention with several tiles of queries, whether each does arithmetic on all the keys or
-    values. None for any other kernel.
-    """
-    match = Attention.match(nests(kernel)[-1]) if nests(kernel) else None
-    if match is None or has_at_most(match.queries, MAX_QUERIES_COMPUTING_KEYS):
-        return None
-    return has_arithmetic(match.scores.right, *(each.value for each in match.sums if each.value))
+def _work(kernel: Kernel, generator: CodeGenerator) -> list[Work]:
+    if found := in_strips(kernel, generator):
+        first, *others = map(work_of, found.stages)
+        return [first, *(replace(each, launches=0) for each in others)]
+    return list(map(work_of, nests(recomputed(kernel))))
 
 
-def _seconds(kernel: Kernel, rates: Rates) -> float:
-    return sum(work_of(nest).seconds(rates) for nest in nests(kernel))
-
-
-def fused_name(calls: Iterable[CallTIROp]) -> str:
-    parts = (re.sub(r"_\d+$", "", part) for call in calls for part in call.kernel_name.split("."))
+def fused_name(calls: Iterable[TensorOp | CallTIROp]) -> str:
+    names = (op.kernel_name if isinstance(op, CallTIROp) else op.OPERATOR.name for op in calls)
+    parts = (re.sub(r"_\d+$", "", part) for name in names for part in name.split("."))
     return ".".join(dict.fromkeys(parts))
 
 
@@ -140,11 +127,11 @@ def _into_loops(kernel: Kernel, between: Buffer) -> Kernel | None:
 
 @lru_cache(maxsize=1 << 12)
 def merge(
-    producer: Kernel, consumer: Kernel, wiring: Wiring, rolling: bool, rates: Rates
+    producer: Kernel, consumer: Kernel, wiring: Wiring, generator: CodeGenerator, rates: Rates
 ) -> Kernel | None:
-    """The two as one kernel, if that is still one launch, and is not slower for what it repeats.
+    """The two as one kernel, if that is still one launch, and is no slower by the cost model.
 
-    With `rolling`, any chain is one launch. Otherwise only one that can be `recomputed` is.
+    On `numpy`, any chain is one launch. Otherwise only one that can be `recomputed` is.
     """
     if (both := _in_sequence(producer, consumer, wiring)) is None:
         return None
@@ -152,21 +139,14 @@ def merge(
     both = replace(both, outputs=tuple(outputs), scratch=(*both.scratch, between))
     if not consumer.is_flat:
         return _into_loops(both, between)
-    # Twice the work is within the cost model's doubt, and is sure to count if it is this long.
-    uses = sum(read.buffer is between for block in both.blocks for read in block.reads)
-    if uses > 1 and _size(producer) > MAX_REPEATED_TERMS:
-        return None
-    if rolling and chain(both) and _is_manageable(staged := with_stages(both)):
+    if generator == "numpy" and chain(both) and _is_manageable(staged := with_stages(both)):
         return round_once(staged)
     merged = inline_pointwise(both)
     if not _is_manageable(merged) or len(nests(recomputed(merged))) != 1:
         return None
-    if _computes_keys(merged) and _computes_keys(consumer) is False:
-        return None
-    # A short chain spends arithmetic to hold nothing, within limits of its own.
-    if recomputed(merged) is merged and has_arithmetic(*(b.value for b in producer.blocks)):
-        together, *apart = (_seconds(each, rates) for each in (merged, producer, consumer))
-        if together > _DOUBT * sum(apart):
+    if not is_cheap(producer):
+        apart = _work(producer, generator) + _work(consumer, generator)
+        if is_slower(_work(merged, generator), apart, rates):
             return None
     return round_once(merged)
 

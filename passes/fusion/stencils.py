@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, Ranges, typical, upper_bound
 from meshloom.core.sizes import Expr, linear_in
+from meshloom.core.targets import CodeGenerator
 from meshloom.dialects.tir.kernel import Block, Kernel
 from meshloom.dialects.tir.terms import (
     COMBINERS,
@@ -22,7 +23,7 @@ from meshloom.dialects.tir.terms import (
 )
 from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.nests import has_one_tiling, nests, pays_to_inline
-from meshloom.passes.analysis.structure import matmuls
+from meshloom.passes.analysis.structure import has_at_most, matmuls
 from meshloom.passes.buffers.regions import highest, lowest
 from meshloom.passes.fusion.inlining import as_one_term, has_arithmetic, inline, inline_pointwise
 
@@ -31,6 +32,7 @@ SHORT_WINDOW = 3
 
 _MOST_TAPS = 27
 _MOST_RECOMPUTED_TERMS = 768
+"""These bound the code that is written out. The cost model says whether it is worth running."""
 
 
 class Slide(NamedTuple):
@@ -152,6 +154,20 @@ def chain(kernel: Kernel) -> Chain | None:
         return None
     tracks = tuple(filter(None, (_track(stages, axis) for axis in stages[-1].spatial)))
     return Chain(stages, tracks) if tracks else None
+
+
+def in_strips(kernel: Kernel, generator: CodeGenerator) -> Chain | None:
+    """The chain, if the target runs its stages a strip at a time, and not `recomputed`."""
+    if generator == "triton" or (found := chain(kernel)) is None:
+        return None
+    if generator == "numpy":
+        return found
+    for n, stage in enumerate(found.stages):
+        walked = [track[n].axis for track in found.tracks]
+        whole = tuple(axis for axis in stage.spatial if axis not in walked)
+        if matmuls(stage) or len(set(walked)) < len(walked) or not has_at_most(whole, _MOST_TAPS):
+            return None
+    return found if recomputed(kernel) is not kernel else None
 
 
 def _unrolled(term: Term) -> Term:

@@ -13,7 +13,7 @@ from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.nests import nests
 from meshloom.passes.analysis.streaming import expected
 from meshloom.passes.analysis.structure import matmuls
-from meshloom.passes.fusion.groups import composed, ends_of, replace_group
+from meshloom.passes.fusion.groups import Call, composed, ends_of, replace_group
 
 _LARGE = 1 << 18
 """The elements from which a matmul's result is worth not holding."""
@@ -25,16 +25,16 @@ def _elements(value: SSAValue) -> int:
     return expected(product(spec_of(value).shape))
 
 
-def _has_matmul(kernel: Kernel) -> bool:
+def has_matmul(kernel: Kernel) -> bool:
     return kernel.is_flat and any(map(matmuls, nests(kernel)))
 
 
-def _group(seed: CallTIROp, kernels: Kernels) -> list[CallTIROp] | None:
+def stream_group(seed: Call, kernels: Kernels) -> list[Call] | None:
     """The calls that read the result or something as large that is made from it, and those that
     lie between them, in order. A second matmul ends a path.
     """
-    least = _elements(seed.outputs[0]) * 3 // 4
-    waiting = {use.operation for use in seed.outputs[0].uses}
+    least = _elements(seed.results[0]) * 3 // 4
+    waiting = {use.operation for use in seed.results[0].uses}
     members: set[Operation] = {seed}
     later: dict[Operation, None] = {seed: None}
     op: Operation | None = seed
@@ -42,18 +42,18 @@ def _group(seed: CallTIROp, kernels: Kernels) -> list[CallTIROp] | None:
         if any(value.owner in later for value in op.operands):
             later[op] = None
         if op in waiting:
-            if not isinstance(op, CallTIROp) or len(members) == _MOST_CALLS:
+            if not isinstance(op, Call) or len(members) == _MOST_CALLS:
                 return None
             waiting.remove(op)
             members.add(op)
-            large = [] if _has_matmul(kernels.of(op)) else op.outputs
+            large = [] if has_matmul(kernels.of(op)) else op.results
             waiting |= {u.operation for v in large if _elements(v) >= least for u in v.uses}
     for op in reversed(later):
         if op in members:
             members.update(
                 v.owner for v in op.operands if isinstance(v.owner, Operation) and v.owner in later
             )
-    calls = [op for op in later if op in members and isinstance(op, CallTIROp)]
+    calls = [op for op in later if op in members and isinstance(op, Call)]
     # All of them, and what reads them on the way, will run where the last one does.
     is_movable = not any(
         is_overwritten(value) for op in later for value in (*op.operands, *op.results)
@@ -64,10 +64,10 @@ def _group(seed: CallTIROp, kernels: Kernels) -> list[CallTIROp] | None:
     )
 
 
-def _fuse(calls: list[CallTIROp], kernels: Kernels) -> None:
+def _fuse(calls: list[Call], kernels: Kernels) -> None:
     inputs, outputs = ends_of(calls)
     kernel, _ = composed(calls, list(map(kernels.of, calls)), inputs, outputs)
-    found, scores = nests(kernel), _elements(calls[0].outputs[0])
+    found, scores = nests(kernel), _elements(calls[0].results[0])
     held = (nest.buffer for nest in found if not Attention.match(nest))
     is_lean = all(4 * expected(product(buffer.shape)) <= scores for buffer in held)
     if outputs and is_lean and any(map(Attention.match, found)):
@@ -79,6 +79,6 @@ def fuse_streams(function: func.FuncOp, kernels: Kernels) -> None:
     for op in list(function.body.block.ops):
         if not (op.parent and isinstance(op, CallTIROp) and len(op.outputs) == 1):
             continue
-        is_seed = _elements(op.outputs[0]) >= _LARGE and _has_matmul(kernels.of(op))
-        if is_seed and (calls := _group(op, kernels)):
+        is_seed = _elements(op.outputs[0]) >= _LARGE and has_matmul(kernels.of(op))
+        if is_seed and (calls := stream_group(op, kernels)):
             _fuse(calls, kernels)

@@ -1,16 +1,21 @@
 """A long scan as chunks that run side by side, each from the total of those before it."""
 
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from meshloom.core.bounds import Axis, is_nonnegative
+from meshloom.core.bounds import Axis, is_nonnegative, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import Size, ceildiv, minimum, var
-from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement, buffers_used
-from meshloom.dialects.tir.terms import Buffer, Load, Term, is_less, select, substitute_term
+from meshloom.core.sizes import ceildiv, minimum, var
+from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, buffers_used
+from meshloom.dialects.tir.terms import Buffer, Load, Term, substitute_term
 from meshloom.passes.analysis.running import RunningTotal, running_totals
+from meshloom.passes.analysis.structure import has_at_most
 
-_CHUNK = 512
+T = TypeVar("T")
+
+_CHUNK, _FEW_ROWS = 512, 3
 
 
 def _step_dimension(block: Block, step: Axis) -> int | None:
@@ -24,12 +29,16 @@ def _is_exact(total: RunningTotal) -> bool:
     return total.combiner in ("min", "max") or total.block.buffer.dtype is not DType.F32
 
 
-def _chunked(kernel: Kernel, position: int, name: Namer) -> Kernel | None:
+def _chunked(kernel: Kernel, position: int, name: Namer, is_native: bool) -> Kernel | None:
     loop = kernel.body[position]
     if not isinstance(loop, Loop) or loop.scratch or loop.grid:
         return None
     totals, steps = running_totals(loop), [s for s in loop.body if isinstance(s, Block)]
     if not totals or len(steps) < len(loop.body) or not all(map(_is_exact, totals.values())):
+        return None
+    # With rows to hide each step's latency, a CPU runs the steps faster than it splits exponents.
+    scaled = (each.block.spatial for each in totals.values() if each.is_scaled)
+    if is_native and not all(has_at_most(rows, _FEW_ROWS) for rows in scaled):
         return None
     (step,), results = loop.axes, [block for block in steps if block.buffer not in totals]
     dims = [_step_dimension(block, step) for block in results]
@@ -39,56 +48,60 @@ def _chunked(kernel: Kernel, position: int, name: Namer) -> Kernel | None:
         return None
     if not (read.isdisjoint(block.buffer for block in results) and later.isdisjoint(totals)):
         return None
-    dim, chunk = dims[0] or 0, Axis(var("chunk.number"), ceildiv(step.extent, _CHUNK))
-    moved = {step.var: chunk.var * _CHUNK + step.var}
+    chunk = Axis(var(f"{step.var.leaf.name}.chunk"), ceildiv(step.extent, _CHUNK))
+    dim, moved = dims[0] or 0, {step.var: chunk.var * _CHUNK + step.var}
+    scratch, sums, passing, starts = list[Buffer](), list[Block](), list[Block](), list[Block]()
+    states = dict[Buffer, Buffer]()
 
-    def for_chunks(buffer: Buffer, label: str) -> Buffer:
-        shape = (*buffer.shape[:dim], chunk.extent, *buffer.shape[dim:])
-        return Buffer(name(label), shape, buffer.dtype)
+    def with_chunk(others: tuple[T, ...], own: T) -> tuple[T, ...]:
+        return (*others[:dim], own, *others[dim:])
 
-    def of_chunk(buffer: Buffer, access: Load, at: Size = chunk.var) -> Load:
-        return buffer[(*access.index[:dim], at, *access.index[dim:])]
+    def for_chunks(like: Load, label: str, dtype: DType) -> Load:
+        scratch.append(Buffer(name(label), with_chunk(like.buffer.shape, chunk.extent), dtype))
+        return scratch[-1][with_chunk(like.index, chunk.var)]
 
-    carries = {buffer: for_chunks(buffer, "carries") for buffer in totals}
-    sums = {buffer: for_chunks(buffer, "totals") for buffer in totals}
-    body: list[Statement] = []
+    def over_steps(block: Block, combiner: str, term: Term) -> Term:
+        own, within = for_chunks(block.target, "totals", term.dtype), (Axis(step.var, _CHUNK),)
+        value = substitute_term(term, moved)
+        sums.append(Block(with_chunk(block.spatial, chunk), own, value, within, combiner))
+        return own
+
     for buffer, total in totals.items():
-        own, spatial, at = total.block.target, total.block.spatial, chunk.var - 1
-        axes, element = (
-            (*spatial[:dim], chunk, *spatial[dim:]),
-            substitute_term(total.element, moved),
-        )
-        within = (Axis(step.var, _CHUNK),)
-        body.append(Block(axes, of_chunk(sums[buffer], own), element, within, total.combiner))
-        before = total.combined(*(of_chunk(each[buffer], own, at) for each in (carries, sums)))
-        start = select(is_less(chunk.var, 1), own, before)
-        body.append(Loop((chunk,), (Block(spatial, of_chunk(carries[buffer], own), start),)))
+        spatial, own = total.block.spatial, total.block.target
+        carry, state = (for_chunks(own, label, own.dtype) for label in ("carries", "state"))
+        after = total.after(partial(over_steps, total.block))
+        passing += Block(spatial, carry, own), Block(spatial, own, after)
+        starts.append(Block(with_chunk(spatial, chunk), state, carry))
+        states[buffer] = state.buffer
 
-    def with_carries(term: Term) -> Term:
-        is_carried = isinstance(term, Load) and term.buffer in carries
-        return (
-            of_chunk(carries[term.buffer], term) if isinstance(term, Load) and is_carried else term
-        )
+    def with_states(term: Term) -> Term:
+        if isinstance(term, Load) and term.buffer in states:
+            return states[term.buffer][with_chunk(term.index, chunk.var)]
+        return term
 
     def in_chunk(block: Block) -> Block:
         target, value = (substitute_term(term, moved) for term in (block.target, block.value))
         assert isinstance(target, Load)
-        axes = (*block.spatial[:dim], chunk, *block.spatial[dim:])
-        return replace(block, spatial=axes, target=target, value=value).map_terms(with_carries)
+        axes = with_chunk(block.spatial, chunk)
+        return replace(block, spatial=axes, target=target, value=value).map_terms(with_states)
 
-    body.append(Loop((Axis(step.var, minimum(_CHUNK, step.extent)),), tuple(map(in_chunk, steps))))
-    return replace(
+    within = Loop((Axis(step.var, minimum(_CHUNK, step.extent)),), tuple(map(in_chunk, steps)))
+    body = (*sums, Loop((chunk,), tuple(passing)), *starts, within)
+    kernel = replace(
         kernel,
         body=(*kernel.body[:position], *body, *kernel.body[position + 1 :]),
-        scratch=(*kernel.scratch, *sums.values(), *carries.values()),
+        scratch=(*kernel.scratch, *scratch),
     )
+    # The carries are a scan too.
+    is_known = upper_bound(chunk.extent) is not None
+    return (is_known and _chunked(kernel, position + len(sums), name, is_native)) or kernel
 
 
-def in_chunks(kernel: Kernel) -> Kernel:
+def in_chunks(kernel: Kernel, is_native: bool) -> Kernel:
     """Rewrites each loop that only keeps running totals, and stores what follows from them."""
     if any(isinstance(statement, Bind) for statement in kernel.body):
         return kernel
     name = Namer(buffer.name for buffer in kernel.buffers)
     for position in reversed(range(len(kernel.body))):
-        kernel = _chunked(kernel, position, name) or kernel
+        kernel = _chunked(kernel, position, name, is_native) or kernel
     return kernel

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial, reduce
-from operator import sub
+from functools import partial
 from typing import NamedTuple
 
 from meshloom.core.bounds import Axis, upper_bound
@@ -18,10 +17,8 @@ from meshloom.dialects.tir.terms import (
     cast,
     const,
     identity,
-    is_less,
     loads,
     replace_terms,
-    select,
     substitute_term,
     unwidened,
     walk,
@@ -30,6 +27,7 @@ from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.cost import attention_costs
 from meshloom.passes.analysis.masks import MaskBound
 from meshloom.passes.analysis.structure import used_by
+from meshloom.passes.analysis.totals import Totals, finished
 from meshloom.passes.schedule.cpu.sums import reduce_in_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.tiler import Tiler, fits_one_tile
@@ -107,15 +105,7 @@ def _stage(tiler: Tiler, match: Attention, tiling: Tiling, at: Callable[[Term], 
         tiler.hold("values", at(value), last=match.widths[0].var)
 
 
-class _Totals(NamedTuple):
-    """The accumulators. In a softmax, `sums` are relative to `top`, the greatest score."""
-
-    top: Term | None
-    sums: list[Term]
-    plain: list[Term]
-
-
-def _accumulate(tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | None) -> _Totals:
+def _accumulate(tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | None) -> Totals:
     """Over this program's keys."""
     dtype, key, tiles = match.dtype, match.keys.var, tiling.tiles
     _prepare(tiler, match, tiling)
@@ -177,37 +167,12 @@ def _accumulate(tiler: Tiler, match: Attention, tiling: Tiling, turn: Axis | Non
             if top:
                 tiler.emit(top, risen)
     tiler.computed = prepared
-    return _Totals(top, list(sums), list(plain))
+    return Totals(top, list(sums), list(plain))
 
 
 def _is_plain_softmax(match: Attention) -> bool:
     """Any other shift may be finite where a score is infinite, as that of a log-sum-exp is."""
     return all(match.is_top(each.shifts) for each in match.sums)
-
-
-def _known(match: Attention, totals: _Totals) -> dict[Term, Term]:
-    """The value of each of the nest's reductions over the keys."""
-    known: dict[Term, Term] = dict(
-        zip((term for term, _ in match.plain), totals.plain, strict=True)
-    )
-    pairs = list(zip(match.sums, totals.sums, strict=True))
-    if match.top and totals.top:
-        # The greatest score weighs 1, unless all are minus infinity.
-        is_hidden = apply("eq", next(total for each, total in pairs if each.is_total), 0)
-        known[match.top] = select(is_hidden, identity("max", match.dtype), totals.top)
-    # Inner sums come first, so a factor such as the softmax's total is known when it is needed.
-    for each, value in pairs:
-        if totals.top and not match.is_top(each.shifts):
-            # One at a time, as the model does: beside a large shift, a small one would be lost.
-            gap = reduce(sub, (replace_terms(shift, known) for shift in each.shifts), totals.top)
-            value = value * apply("exp", gap)
-        for op, factor in each.factors:
-            value = apply(op, value, replace_terms(factor, known))
-        if value not in totals.sums:
-            # A sum over no keys is zero, whatever its factors are.
-            value = select(is_less(0, match.keys.extent), value, const(0, value.dtype))
-        known[each.term] = value
-    return known
 
 
 def write_attention(
@@ -227,7 +192,7 @@ def write_attention(
     with tiler.loop(axes, tiling.tiles, replace(tiling.grid, conditions=conditions, cost=cost)):
         totals = _accumulate(tiler, match, tiling, turn)
         if turn is None:
-            tiler.emit(nest.target, replace_terms(nest.value, _known(match, totals)))
+            tiler.emit(nest.target, replace_terms(nest.value, finished(match, totals)))
             return None
 
         def saved(element: Term) -> Term:
@@ -249,5 +214,7 @@ def write_attention(
     joined = [
         over_splits(combiner, 1, part) for combiner, part in zip(combiners, plain, strict=True)
     ]
-    known = _known(match, _Totals(greatest, [over_splits("sum", 2, part) for part in sums], joined))
+    known = finished(
+        match, Totals(greatest, [over_splits("sum", 2, part) for part in sums], joined)
+    )
     return replace(nest, value=replace_terms(nest.value, known))

@@ -63,7 +63,7 @@ _LEAST_CHUNK, _FEW_PLACES = 64, 4096
 _CROWDED = 256
 """With this many values for a place, floats give up their order for that of the chunks."""
 
-_TILE = 512
+_TILE, _WIDE_MERGE = 512, 16
 _EXACT_IN_F32 = 1 << 24
 
 
@@ -181,8 +181,8 @@ def _sorted(out: Launches, scatter: Scatter, launch: Callable[[Block], None]) ->
 
     sorter = Sorter(k, len(axes) - 1, descending=False)
     if upper_bound(shape[-1]) is None:
-        # The merges for every length that a symbol could take would be thirty kernels to compile.
-        sorter = replace(sorter, longest=_IN_ORDER)
+        # Wider merges are fewer kernels to compile, for every length that a symbol could take.
+        sorter = replace(sorter, fan_in=_WIDE_MERGE)
     keys, order = sorter.sort(Entries(k.compute(shape, key)), shape[-1])
     wanted = k.compute((*shape[:-1], places + 1), lambda i: cast(index_value(i[-1]), dtype))
     kernel = k.finish(order, searchsorted(k, keys, wanted))

@@ -31,7 +31,8 @@ def carry_of(kernel: Kernel, loop: Loop, buffers: Sequence[Buffer]) -> Carry | N
         return None
     if not started.issuperset(buffers) or any(isinstance(s, Bind) for s in kernel.body):
         return None
-    is_associative = running_totals(loop).keys() >= set(buffers)
+    totals = running_totals(loop)
+    is_associative = all(buffer in totals and totals[buffer].is_plain for buffer in buffers)
     return Carry(kernel, position, tuple(buffers), kept, is_associative)
 
 

@@ -55,6 +55,31 @@ def test_a_scan_across_chunks_on_triton(target):
     torch.testing.assert_close(run(lambda x: x.cumsum(1), x, target=target), x.cumsum(1))
 
 
+def extreme_factors():
+    """Rows in which a chunk's own product leaves the range of f64, and the running one does not."""
+    x = torch.ones(5, 1100, dtype=torch.float64)
+    x[0, 3], x[1, :2], x[2, :2], x[3, 7], x[4, 9] = 0, 1e-150, -1e150, 5e-324, torch.nan
+    x[:2, 600:604], x[2, 600:604], x[3, 600:602] = 1e140, 1e-140, -1e300
+    return x
+
+
+@on_all
+def test_running_products_and_log_sum_exps_across_chunks(target):
+    def scans(x, y):
+        return x.cumprod(1), y.logcumsumexp(1)
+
+    x, y = extreme_factors(), 50 * torch.randn(3, 1100, generator=torch.Generator().manual_seed(0))
+    y[0, :700], y[1, 520] = -torch.inf, torch.inf
+    found = run(scans, x, y, target=target)
+    torch.testing.assert_close(found[0], x.cumprod(1), atol=0, rtol=1e-13, equal_nan=True)
+    torch.testing.assert_close(found[1], y.logcumsumexp(1))
+
+
+def test_the_carries_of_a_very_long_scan_are_chunked_too():
+    x = torch.randint(9, (300_000,))
+    assert run(lambda x: x.cumsum(0), x, target="numpy").equal(x.cumsum(0))
+
+
 def test_a_scan_fills_a_gpu():
     module = ml.trace(Function(lambda x: x.cumsum(1)).eval(), (torch.empty(4096, 4096),))
     *_, last = build_executable(module, Target.named("cuda")).steps

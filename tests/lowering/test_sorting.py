@@ -53,6 +53,14 @@ def test_a_symbolic_length(largest):
             np.testing.assert_array_equal(first, order[:, :4])
 
 
+@pytest.mark.parametrize("dtype", [DType.I64, DType.I8], ids=str)
+def test_a_long_row_of_integers_merges_stably(dtype):
+    g, (least, greatest) = Graph(), dtype.limits
+    values = np.random.default_rng(0).choice([least, -3, 0, 5, greatest], (2, 1301))
+    x = g.input("x", 2, 1301, dtype=dtype, values=values)
+    check(g, g.argsort(x, axis=1, descending=dtype is DType.I8), target="numpy", tolerance=0)
+
+
 def test_nothing_to_sort():
     g = Graph(n=0)
     x = g.input("x", N, 3)

@@ -35,7 +35,7 @@ from meshloom.passes.schedule.tiling import Tiling, cover, grid_axes, share, vol
 _BUDGETS = (8192, 2048, 32768)
 """The points of one program, the default first."""
 
-_ROW_TILE, _WINDOW_TILE, _FAR_TILE = 4096, 256, 32
+_ROW_TILE, _WINDOW_TILE, _FAR_TILE = 4096, 256, 16
 """The points that one tile of a reduction takes: of a row, of near rows, and of rows that are each
 a stream of their own for the prefetcher.
 """

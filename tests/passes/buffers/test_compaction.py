@@ -23,6 +23,7 @@ from meshloom.lowering.numpy.printer import numpy_library, print_numpy
 from meshloom.passes.buffers.compact_buffers import CompactBuffers
 from meshloom.passes.buffers.regions import highest, lowest
 from meshloom.passes.schedule import choices, strips
+from meshloom.passes.schedule.cpu import chains
 
 SEEDS = int(os.environ.get("MESHLOOM_SEEDS", "150"))
 MIB = 1 << 20
@@ -116,6 +117,8 @@ def test_random_loops_meet_every_rule():
 def short_strips(monkeypatch):
     """So that small tensors are many strips."""
     monkeypatch.setattr(strips, "_STRIP_ELEMENTS", 128)
+    monkeypatch.setattr(chains, "_TILE", 64)
+    monkeypatch.setattr(chains, "_WIDEST", 8)
     choices._scheduled.cache_clear()
     yield
     choices._scheduled.cache_clear()

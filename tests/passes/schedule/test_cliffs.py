@@ -5,11 +5,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from near_variants import Traffic
+from scheduled_work import scheduled_operations
 from targets import TRITON
+from torch.utils.flop_counter import FlopCounterMode
 
 import meshloom as ml
 from meshloom.core.executable import Launch
-from meshloom.core.sizes import evaluate
+from meshloom.core.sizes import evaluate, leaves
 from meshloom.core.targets import Target
 from meshloom.dialects.tile import TileType
 from meshloom.driver.building import build_executable
@@ -87,6 +90,9 @@ LARGE = {
     "cumsum": (lambda x: x.cumsum(1), (4096, 4096)),
     "cumsum of columns": (lambda x: x.cumsum(0), (4096, 4096)),
     "index_add": (lambda x, at, v: x.index_add(0, at, v), (32000, 512), indices(8192), (8192, 512)),
+    "cumsum of one row": (lambda x: x.cumsum(0), (1 << 24,)),
+    "cumprod": (lambda x: x.cumprod(0), (1 << 24,)),
+    "logcumsumexp": (lambda x: x.logcumsumexp(1), (2, 1 << 23)),
     "histogram": (lambda x: torch.histc(x, 100, -3, 3), (1 << 22,)),
     "softmax of columns": (lambda x: x.softmax(0), (4096, 512)),
     "searchsorted": (torch.searchsorted, (1 << 19,), (1 << 19,)),
@@ -100,6 +106,27 @@ def test_the_heaviest_launch_fills_a_gpu(name):
         n for n, b in zip(counts.programs, counts.bytes, strict=True) if 4 * b >= max(counts.bytes)
     ]
     assert min(heavy) >= SMS
+
+
+@on_both
+def test_the_stages_of_a_sort_share_their_workspace(target):
+    assert Counts(traced(torch.argsort, (1 << 13,)), target).arena < 48 << 13
+
+
+def test_upsampling_gathers_each_row_of_its_input_once():
+    module = traced(lambda x: F.interpolate(x, scale_factor=4, mode="bilinear"), (1, 8, 64, 64))
+    takes = (op for op in module.walk() if op.name == "relax.take")
+    gathered = (op for op in takes if op.options.get("axis") == 3)
+    assert {op.result.type.data.shape for op in gathered} == {(1, 8, 64, 256)}
+
+
+@on_both
+def test_indices_that_are_broadcast_are_checked_without_a_copy(target):
+    def picked(x, at):
+        return x.gather(1, (at // 2)[..., None].expand(-1, -1, 512))
+
+    module = traced(picked, (8, 100, 512), indices(8, 50))
+    assert sum(Counts(module, target).bytes) < 3 * 8 * 50 * 512 * 4
 
 
 @on_both
@@ -149,6 +176,72 @@ def test_a_costly_producer_is_not_repeated_for_each_tap(target):
 
     source = build_executable(traced(pooled, (64, 4096)), Target.named(target)).steps[-1].kernel
     assert "gelu" not in source.name
+
+
+def hashed(x):
+    for _ in range(8):
+        x = (x * 2654435761) ^ (x >> 13)
+    return x
+
+
+REPEATING = {
+    "two matmuls in a third": (
+        lambda x, a, b, c: (x @ a) @ (b @ c),
+        [(512, 16), (16, 2048), (2048, 4096), (4096, 64)],
+    ),
+    "a wide hidden layer": (
+        lambda x, a, b: (x @ a).relu() @ b,
+        [(512, 1024), (1024, 8192), (8192, 1024)],
+    ),
+    "attention on projected values": (
+        lambda q, k, w: (q @ k.mT).softmax(-1) @ (k @ w),
+        [(2048, 64), (2048, 64), (64, 64)],
+    ),
+    "a table under a batch": (
+        lambda x, t: x + costly(costly(costly(t))),
+        [(64, 512, 512), (512, 512)],
+    ),
+    "integers under a window": (
+        lambda x: F.avg_pool1d(hashed(x).float(), 64, 1),
+        [indices(64, 4096)],
+    ),
+}
+
+
+def apart(function, inputs):
+    """The FLOPs of its matmuls, and a few operations for each element that an op touches."""
+    inputs = [x if torch.is_tensor(x) else torch.empty(x) for x in inputs]
+    with FlopCounterMode(display=False) as counter, Traffic() as traffic:
+        function(*(x.to("meta") for x in inputs))
+    return counter.get_total_flops() + 8 * traffic.elements
+
+
+@on_both
+@pytest.mark.parametrize("name", REPEATING)
+def test_fusion_does_not_multiply_work(name, target):
+    function, inputs = REPEATING[name]
+    assert scheduled_operations(traced(function, *inputs), target) < 1.5 * apart(function, inputs)
+
+
+@on_both
+def test_a_dynamic_length_does_not_excuse_repeated_work(target):
+    model, x = Function(lambda x: F.avg_pool1d(costly(x), 64, 1)).eval(), torch.empty(1, 99)
+    module = ml.trace(model, ([x],), dynamic={"x.0": {1: "n"}})
+    assert scheduled_operations(module, target, 1 << 16) < 200 << 16
+
+
+def test_chained_pools_compute_only_their_borders_again_on_a_cpu():
+    module = traced(lambda x: F.max_pool2d(F.max_pool2d(x, 3, 1), 3, 1), (1, 1028, 1028))
+    assert Counts(module.clone(), "cpu").arena == 0
+    assert scheduled_operations(module, "cpu") < 1.5 * 2 * 9 * 1024**2
+
+
+@on_both
+def test_any_score_of_two_dynamic_lengths_is_streamed(target):
+    model, inputs = Function(lambda q, k: (q @ k.mT).sigmoid() @ k).eval(), torch.empty(2, 9, 320)
+    module = ml.trace(model, ([*inputs],), dynamic={"x.0": {0: "m"}, "x.1": {0: "n"}})
+    arena = build_executable(module, Target.named(target)).arena_bytes
+    assert evaluate(arena, dict.fromkeys(leaves(arena), 4096)) < 4096**2 // 100
 
 
 def test_a_costly_producer_is_not_repeated_for_each_tile_of_a_gemm():

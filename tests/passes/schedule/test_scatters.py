@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scheduled_work import scheduled_operations
 from targets import on_triton
 
 import meshloom as ml
@@ -32,6 +33,14 @@ def test_sorted_values_add_in_their_own_order(target):
             x, at = random.standard_normal((3, count), "f"), random.integers(0, 60, count) // 2 * 2
             np.add.at(wanted := np.ones((70, 3), "f"), at, x.T * 3)
             np.testing.assert_array_equal(program(torch.tensor(x), torch.tensor(at)), wanted)
+
+
+def test_a_dynamic_number_of_values_is_sorted_in_about_n_log_n():
+    model = Function(lambda x, at: torch.zeros(50_000).index_add(0, at, x))
+    example, dynamic = (torch.ones(9), torch.ones(9).long()), {"x": {0: "n"}, "at": {0: "n"}}
+    module = ml.trace(model, example, dynamic=dynamic)
+    few, many = (scheduled_operations(module.clone(), "cuda", n) / n for n in (1 << 14, 1 << 24))
+    assert many < 4 * few
 
 
 @on_triton
