@@ -1,9 +1,10 @@
 """Showing a kernel the mask that other ops compute for it, where that makes it a band."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from meshloom.core.bounds import Ranges, is_within
@@ -16,6 +17,7 @@ from meshloom.dialects.rewriting import Kernels, editing_kernels, kernel_name, r
 from meshloom.dialects.tir.kernel import Block, buffers_used
 from meshloom.dialects.tir.terms import (
     Buffer,
+    Const,
     Index,
     Load,
     Subscript,
@@ -81,7 +83,10 @@ class _Inliner:
 
 @dataclass
 class InlineMask(RewritePattern):
+    """The `joined` calls get their masks in any case, so that a ring skips the hidden keys."""
+
     kernels: Kernels
+    joined: Collection[Operation] = ()
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: TensorOp | CallTIROp, rewriter: PatternRewriter) -> None:
@@ -98,7 +103,8 @@ class InlineMask(RewritePattern):
                 if not (isinstance(term, Load) and term.buffer in sources):
                     return term
                 found = inliner.element(sources[term.buffer], term.index, block.axes)
-                return found if any(isinstance(each, Index) for each in walk(found)) else term
+                is_position = any(isinstance(each, Index) for each in walk(found))
+                return found if is_position or isinstance(found, Const) else term
 
             return block.map_terms(rewrite)
 
@@ -107,7 +113,7 @@ class InlineMask(RewritePattern):
         sources |= {buffer: value for value, buffer in inliner.operands.items()}
         used = buffers_used(body)
         masked = replace(kernel, inputs=tuple(b for b in sources if b in used), body=body)
-        if any(strategy.band and not strategy.is_ring for strategy in strategies(masked)):
+        if op in self.joined or any(s.band and not s.is_ring for s in strategies(masked)):
             call = self.kernels.call(kernel_name(op), masked, [sources[b] for b in masked.inputs])
             call.attributes |= op.attributes
             rewriter.replace(op, call)

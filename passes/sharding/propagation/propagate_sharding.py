@@ -17,6 +17,7 @@ from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Partial, R
 from meshloom.dialects.dist import (
     LOCAL_VIEW,
+    TRAINING,
     AnnotateOp,
     DistTensorType,
     ReshardOp,
@@ -32,7 +33,8 @@ from meshloom.dialects.rewriting import editing_kernels, kernel_name, rewrite_gr
 from meshloom.passes.sharding.propagation.f32_partials import RoundAfterwards, needs_other_type
 from meshloom.passes.sharding.propagation.graph import ShardingGraph
 from meshloom.passes.sharding.propagation.inference import Inferred, infer
-from meshloom.passes.sharding.propagation.inline_masks import inline_masks
+from meshloom.passes.sharding.propagation.inline_masks import InlineMask, inline_masks
+from meshloom.passes.sharding.propagation.join_attention import join_attentions
 from meshloom.passes.sharding.propagation.rematerialize_constants import rematerialize_constants
 from meshloom.passes.sharding.propagation.split_stencils import SplitStencil, blocked_stencils
 from meshloom.passes.sharding.propagation.top_k import SelectLocallyFirst, divided_selections
@@ -54,6 +56,10 @@ def _infer(module: ModuleOp, function: func.FuncOp, mesh: Mesh) -> Inferred:
                 rewrite_graphs(module, SelectLocallyFirst(kernels, selections))
             elif stencils := blocked_stencils(inferred):
                 rewrite_graphs(module, SplitStencil(kernels, stencils))
+            elif TRAINING not in module.attributes and (
+                joined := join_attentions(inferred, kernels)
+            ):
+                rewrite_graphs(module, InlineMask(kernels, joined))
             elif not rematerialize_constants(inferred):
                 return inferred
 

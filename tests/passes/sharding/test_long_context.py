@@ -147,3 +147,52 @@ def test_other_bands(allowed, halos):
 
 def test_a_window_that_is_wider_than_a_shard_of_a_dynamic_length():
     assert windowed(sliding, [40, 2, 5, 11], dynamic={name: {1: "n"} for name in "qkv"}) == [3, 3]
+
+
+class WrittenOut(torch.nn.Module):
+    def __init__(self, weigh):
+        super().__init__()
+        self.weigh = weigh
+
+    def forward(self, q, k, v):
+        gap = torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])
+        return self.weigh(q @ k.mT / 4, gap, v)
+
+
+SPELLINGS = {
+    "causal": lambda s, gap, v: s.tanh().masked_fill(gap < 0, -torch.inf).softmax(-1) @ v,
+    "sink": lambda s, gap, v: F.pad(s, (0, 1)).softmax(-1)[..., :-1] @ v,
+    "log-sum-exp": lambda s, gap, v: torch.cat([s.softmax(-1) @ v, s.logsumexp(-1, True)], -1),
+    "divided last": lambda s, gap, v: (w := (s - s.amax(-1, True)).exp()) @ v / w.sum(-1, True),
+}
+
+
+def written_out(weigh, shard, inputs=None):
+    model, inputs = WrittenOut(weigh).eval(), inputs or tuple(torch.randn(3, 1, 41, 8))
+    with ml.compile(model, inputs, mesh=ml.Mesh(tp=3), shard=shard, target="cpu") as program:
+        torch.testing.assert_close(program(*inputs), model(*inputs), equal_nan=True)
+    return program.report
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_attention_that_is_written_out_takes_the_ring(name):
+    assert set(kinds(written_out(SPELLINGS[name], EVERYTHING))) == {"halo_exchange"}
+
+
+def test_a_written_out_window_sends_only_the_keys_that_it_reaches():
+    def weigh(s, gap, v):
+        return s.masked_fill((gap < 0) | (gap > 3), -torch.inf).softmax(-1) @ v
+
+    assert [each.bytes // 32 for each in written_out(weigh, EVERYTHING).collectives] == [3, 3]
+
+
+def test_an_infinite_score_gives_an_infinite_log_sum_exp():
+    q, k, v = torch.rand(3, 1, 9, 8)
+    q[0, 2, 0], q[0, 4, 0] = torch.inf, -torch.inf
+    assert set(kinds(written_out(SPELLINGS["log-sum-exp"], KEYS, (q, k, v)))) == {"all_reduce"}
+
+
+def test_no_worker_holds_its_written_out_scores():
+    inputs = tuple(torch.empty(3, 1, 8192, 8))
+    module = ml.trace(WrittenOut(SPELLINGS["causal"]).eval(), inputs, mesh=TP4, shard=KEYS)
+    assert max(describe(build_executable(module, "cpu"), (), {}).arena_bytes) < 8192 * 2048 // 4
