@@ -15,6 +15,7 @@ from xdsl.traits import Pure
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.executable import ALIGNMENT
 from meshloom.core.sizes import Size
+from meshloom.dialects.identity import ByInheritance
 from meshloom.dialects.relax.function import is_overwritten
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import SizesAttr, TensorType, spec_of
@@ -49,7 +50,7 @@ def view_fault(source: SSAValue, start: Size, result: Attribute) -> str | None:
 
 
 @irdl_op_definition
-class ViewOp(IRDLOperation):
+class ViewOp(IRDLOperation, metaclass=ByInheritance):
     """`%y = relax.view %x at <[0]> : type -> type`: the operand's own memory, from that byte."""
 
     name = "relax.view"

@@ -29,6 +29,7 @@ from meshloom.core.mesh import STAGE_AXIS
 from meshloom.core.placement import REDUCTIONS, Partial, R, Shard
 from meshloom.core.sizes import Size, has_variables, leaves, rank
 from meshloom.dialects.dist import MESH, DistTensorType, MeshAttr
+from meshloom.dialects.identity import ByInheritance
 from meshloom.dialects.relax.types import SizesAttr, TensorType, spec_of
 from meshloom.dialects.stages import pipeline_mesh, stage_of
 from meshloom.dialects.syntax import Spec, parse_size, parse_value, require
@@ -67,7 +68,7 @@ def _verify_same_shape(op: Operation, axis: str, spec: Spec) -> None:
     require(not own, "the workers of a collective must pass the same shape")
 
 
-class CollectiveOp(IRDLOperation):
+class CollectiveOp(IRDLOperation, metaclass=ByInheritance):
     """`%y = ccl.all_reduce sum %x along "tp" : type`, with `root 0` where one worker is special."""
 
     REDUCES: ClassVar[bool] = False
@@ -296,7 +297,7 @@ class HaloExchangeOp(CollectiveOp):
 
 
 @irdl_op_definition
-class SendOp(IRDLOperation):
+class SendOp(IRDLOperation, metaclass=ByInheritance):
     """`ccl.send %x along "pp" to 1 : type`: pairs with a `ccl.recv` in that stage's function.
 
     In a function that all workers along the axis run, it pairs with the next receive along it that
@@ -319,7 +320,7 @@ class SendOp(IRDLOperation):
 
 
 @irdl_op_definition
-class RecvOp(IRDLOperation):
+class RecvOp(IRDLOperation, metaclass=ByInheritance):
     """`%x = ccl.recv along "pp" from 0 : type`: what its `ccl.send` gives."""
 
     name = "ccl.recv"

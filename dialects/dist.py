@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp
@@ -28,7 +29,8 @@ from meshloom.core.memory import parse_limit
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Placement, format_placement, parse_placement
 from meshloom.core.sizes import Expr, symbol
-from meshloom.dialects.relax.function import Annotation
+from meshloom.dialects.identity import ByInheritance
+from meshloom.dialects.relax.function import Annotation, graph_functions
 from meshloom.dialects.relax.types import TensorLike, TensorType, spec_of
 from meshloom.dialects.syntax import Spec, as_parse_error, parse_spec, parse_value, require
 
@@ -121,7 +123,9 @@ class ShardingAttr(Data[Sharding]):
 
 
 @irdl_attr_definition
-class DistTensorType(Data[tuple[Layout, DType]], TypeAttribute, TensorLike):
+class DistTensorType(
+    Data[tuple[Layout, DType]], TypeAttribute, TensorLike, metaclass=ByInheritance
+):
     """`!dist.tensor<[576, 64], f32, mesh<tp=2>, "S[0: 9 x 64]">`, with the global shape."""
 
     name = "dist.tensor"
@@ -130,7 +134,7 @@ class DistTensorType(Data[tuple[Layout, DType]], TypeAttribute, TensorLike):
     def layout(self) -> Layout:
         return self.data[0]
 
-    @property
+    @cached_property
     def spec(self) -> Spec:
         return Spec(self.layout.shape, self.data[1])
 
@@ -150,7 +154,7 @@ class DistTensorType(Data[tuple[Layout, DType]], TypeAttribute, TensorLike):
 
 
 @irdl_op_definition
-class AnnotateOp(IRDLOperation, Annotation):
+class AnnotateOp(IRDLOperation, Annotation, metaclass=ByInheritance):
     """`%w1 = dist.annotate %w mesh<tp=2>, "S[0]"`: the result must have this placement.
 
     If it is the only use of a function argument, the argument arrives with that placement.
@@ -187,7 +191,7 @@ class AnnotateOp(IRDLOperation, Annotation):
 
 
 @irdl_op_definition
-class ReshardOp(IRDLOperation):
+class ReshardOp(IRDLOperation, metaclass=ByInheritance):
     """`%y = dist.reshard %x : type`: the same tensor with another placement."""
 
     name = "dist.reshard"
@@ -222,8 +226,14 @@ def layout_of(value: SSAValue) -> Layout:
 
 
 def has_global_view(module: ModuleOp) -> bool:
-    kinds = {type(value.type) for op in module.walk() for value in (*op.operands, *op.results)}
-    return DistTensorType in kinds
+    return DistTensorType in {type(value.type) for value in _used_or_made(module)}
+
+
+def _used_or_made(module: ModuleOp) -> list[SSAValue]:
+    """The values of its graphs, less the arguments that nothing reads."""
+    blocks = [block for function in graph_functions(module) for block in function.body.blocks]
+    used = [value for block in blocks for value in block.args if value.first_use]
+    return [*used, *(value for block in blocks for op in block.ops for value in op.results)]
 
 
 def expect_local_view(module: ModuleOp, step: str) -> None:
@@ -273,11 +283,11 @@ def mesh_of(module: ModuleOp) -> Mesh:
     """The one mesh that the module names anywhere, or else a single worker."""
     declared = module.attributes.get(MESH)
     meshes = {declared.data} if isinstance(declared, MeshAttr) else set()
-    for op in module.walk():
-        if isinstance(op, AnnotateOp) and op.sharding.data.mesh.axes:
+    for value in _used_or_made(module):
+        if isinstance(op := value.owner, AnnotateOp) and op.sharding.data.mesh.axes:
             meshes.add(op.sharding.data.mesh)
-        types = (*op.operand_types, *op.result_types)
-        meshes |= {t.layout.mesh for t in types if isinstance(t, DistTensorType)}
+        if isinstance(kind := value.type, DistTensorType):
+            meshes.add(kind.layout.mesh)
     if len(meshes) > 1:
         raise ShardingError(f"a module has one mesh, not {' and '.join(sorted(map(repr, meshes)))}")
     return meshes.pop() if meshes else Mesh()

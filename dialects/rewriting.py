@@ -30,7 +30,7 @@ from meshloom.dialects.relax.function import graph_functions
 from meshloom.dialects.relax.marks import OWN_NAME
 from meshloom.dialects.relax.operator import OPS, TensorOp
 from meshloom.dialects.relax.ops import CallTIROp, KernelCallOp, bind_call
-from meshloom.dialects.relax.types import TensorType, spec_of
+from meshloom.dialects.relax.types import TensorType, spec_of, tensor_type
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.text import diagnostics
 from meshloom.dialects.tir.kernel import Kernel
@@ -47,7 +47,7 @@ class _Located(RewritePattern):
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         def locate(new: Operation) -> None:
-            if isinstance(new.location, UnknownLoc):
+            if type(new.location) is UnknownLoc:
                 new.location = op.location
 
         rewriter.operation_insertion_handler.append(locate)
@@ -105,7 +105,7 @@ def _instantiate(kernel: Kernel, actual: tuple[Spec, ...]) -> Kernel:
 
 
 def result_types(kernel: Kernel) -> list[TensorType]:
-    return [TensorType(buffer.spec) for buffer in kernel.outputs]
+    return [tensor_type(buffer.spec) for buffer in kernel.outputs]
 
 
 class Kernels:

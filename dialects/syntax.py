@@ -17,6 +17,7 @@ from meshloom.core import sizes
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import Error
 from meshloom.core.sizes import Shape, Size, format_shape
+from meshloom.dialects.identity import ByInheritance
 
 T = TypeVar("T")
 OpT = TypeVar("OpT", bound=Operation)
@@ -153,7 +154,7 @@ def parse_spec(parser: AttrParser) -> Spec:
     return Spec(shape, parse_dtype(parser))
 
 
-class ShapedType(Data[Spec], TypeAttribute):
+class ShapedType(Data[Spec], TypeAttribute, metaclass=ByInheritance):
     """A type written `<[batch, 64], f32>`."""
 
     @classmethod

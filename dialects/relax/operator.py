@@ -28,9 +28,10 @@ from xdsl.utils.exceptions import VerifyException
 
 from meshloom.core.errors import CompileError, suggestion
 from meshloom.core.precision import PrecisionClass
+from meshloom.dialects.identity import ByInheritance
 from meshloom.dialects.relax.function import is_overwritten, verify_update
 from meshloom.dialects.relax.options import Options, OptionsAttr, parse_options
-from meshloom.dialects.relax.types import TensorType, spec_of
+from meshloom.dialects.relax.types import spec_of, tensor_type
 from meshloom.dialects.syntax import Spec, parse_values, require, with_direct_access
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.kernel import Kernel
@@ -69,7 +70,7 @@ class Operator:
         return _kernel(self, tuple(operands), Options.of(options))
 
 
-class TensorOp(IRDLOperation):
+class TensorOp(IRDLOperation, metaclass=ByInheritance):
     """`%y = relax.sum %x {axes = [1]} : !relax.tensor<[4], f32>`"""
 
     OPERATOR: ClassVar[Operator]
@@ -163,7 +164,7 @@ def build(name: str, *inputs: SSAValue, **options: Any) -> TensorOp:
         for option, value in options.items()
         if option not in Spec._fields and value != definition.signature.parameters[option].default
     }
-    return OPS[name](inputs, Options.of(written), TensorType(kernel.outputs[0].spec))
+    return OPS[name](inputs, Options.of(written), tensor_type(kernel.outputs[0].spec))
 
 
 def is_named(op: object, name: str) -> TypeGuard[TensorOp]:

@@ -31,6 +31,7 @@ from xdsl.utils.exceptions import VerifyException
 from meshloom.core.binding import bind_symbols
 from meshloom.core.bounds import is_nonnegative
 from meshloom.core.sizes import Expr, Size, substitute
+from meshloom.dialects.identity import ByInheritance
 from meshloom.dialects.relax.function import verify_update
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.syntax import (
@@ -74,7 +75,7 @@ def _agree(declared: Spec, actual: Spec) -> bool:
     )
 
 
-class KernelCallOp(IRDLOperation):
+class KernelCallOp(IRDLOperation, metaclass=ByInheritance):
     """A call of a kernel, with `in_place [0]` if it updates operands."""
 
     inputs = var_operand_def()

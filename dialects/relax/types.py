@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from functools import lru_cache
 
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.irdl import irdl_attr_definition
@@ -31,6 +32,10 @@ class TensorType(ShapedType, TensorLike):
     @property
     def spec(self) -> Spec:
         return self.data
+
+
+tensor_type = lru_cache(maxsize=1 << 12)(TensorType)
+"""Attributes are slow to make, and a graph has few distinct types."""
 
 
 def spec_of(value: SSAValue | Attribute) -> Spec:

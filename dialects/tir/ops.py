@@ -31,6 +31,7 @@ from xdsl.traits import (
 
 from meshloom.core.bounds import Axis, Ranges
 from meshloom.core.sizes import Size, symbol
+from meshloom.dialects.identity import ByInheritance
 from meshloom.dialects.syntax import (
     SCALAR_TYPES,
     ShapedType,
@@ -165,7 +166,7 @@ def parameter_spec(parameter: SSAValue) -> Spec:
     return Spec((), dtype)
 
 
-class KernelOp(IRDLOperation):
+class KernelOp(IRDLOperation, metaclass=ByInheritance):
     """What `relax.call_tir` calls: `@name(%input: type) -> (%output: type) { ... }`.
 
     The body's arguments are the inputs, then the outputs. An output that is written without a
@@ -267,7 +268,7 @@ class AllocOp(IRDLOperation):
 
 
 @irdl_op_definition
-class BlockOp(IRDLOperation):
+class BlockOp(IRDLOperation, metaclass=ByInheritance):
     """`tir.block spatial(i: m) reduce(k: 64) { ... }`: scalar ops, then one `tir.store`, at every
     point of the axes, in any order. An extent of zero or less has no points.
 
@@ -380,7 +381,7 @@ class BindOp(IRDLOperation):
 
 
 @irdl_op_definition
-class IndexOp(IRDLOperation):
+class IndexOp(IRDLOperation, metaclass=ByInheritance):
     """`%n = tir.index i + 1`: an index or a size as an i64 value."""
 
     name = "tir.index"
@@ -402,7 +403,7 @@ class IndexOp(IRDLOperation):
 Entries = Sequence["Size | SSAValue"]
 
 
-class AccessOp(IRDLOperation):
+class AccessOp(IRDLOperation, metaclass=ByInheritance):
     """An op on one element, `%buffer[i + 1, %id]`. An entry is a size or an integer value."""
 
     subscript = prop_def(SubscriptAttr)
