@@ -34,8 +34,8 @@ def balance(
         for stage, first in enumerate(earliest):
             costs = best[stage, first : end + 1] + run[first:]
             # Among equal cuts the last is taken, so that an op stays with what it reads.
-            start[stage + 1, end] = end - np.argmin(costs[::-1])
-            best[stage + 1, end] = costs.min() + cut_cost
+            back = costs[::-1].argmin()
+            start[stage + 1, end], best[stage + 1, end] = end - back, costs[-1 - back] + cut_cost
         for item in items[end : end + 1]:
             for weight, nbytes in item.weights.items():
                 held[last_use.get(weight, -1) + 1 : end + 1] += nbytes / share

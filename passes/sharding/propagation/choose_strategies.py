@@ -8,7 +8,7 @@ second forward sweep lets ops share the reshards that the first has paid for.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -27,8 +27,8 @@ from meshloom.passes.sharding.propagation.lookahead import Lookahead
 from meshloom.passes.sharding.propagation.partial_sums import can_stay_partial
 from meshloom.passes.sharding.strategy import Strategy
 
-Move: TypeAlias = tuple[SSAValue, Entry, Entry]
-"""A value, how it is held, and how an op needs it."""
+Reshards: TypeAlias = Mapping[SSAValue, frozenset[tuple[Entry, Entry]]]
+"""For a value, pairs of how it is held and how an op needs it."""
 
 
 @dataclass
@@ -69,9 +69,10 @@ class Chooser:
     banned: Set[tuple[Node, Strategy]]
     mqa: frozenset[SSAValue]
     choice: AxisChoice = field(default_factory=AxisChoice)
+    _answers: dict[Hashable, Strategy] = field(default_factory=dict)
 
     def choose(self) -> AxisChoice:
-        if made := self._sweep_forward(set()):
+        if made := self._sweep_forward({}):
             self._sweep_forward(made)
         entries = self.choice.entries
         demands: dict[SSAValue, set[Entry]] = defaultdict(set)
@@ -90,7 +91,7 @@ class Chooser:
             entries.setdefault(value, entry if isinstance(entry, Shard) and not others else R)
         return self.choice
 
-    def _sweep_forward(self, made: Set[Move]) -> set[Move]:
+    def _sweep_forward(self, made: Reshards) -> Reshards:
         """The reshards in `made` are free. Gives those that only some readers of a value take,
         for the others may do better to share them.
         """
@@ -111,10 +112,9 @@ class Chooser:
             for value, entry in zip(node.operands, strategy.operands, strict=True):
                 taken[value].add(entry)
         return {
-            (value, have, want)
+            value: frozenset((have, want) for want in wants if want != have)
             for value, wants in taken.items()
-            for want in wants
-            if len(wants) > 1 and (have := self._held(value)) not in (want, R)
+            if len(wants) > 1 and (have := self._held(value)) != R
         }
 
     def _held(self, value: SSAValue) -> Entry:
@@ -169,7 +169,7 @@ class Chooser:
         cost = reshard_cost(have, want, nbytes(value), self.graph.mesh.shape[len(self.earlier)])
         return cost + COLLECTIVE_LATENCY_BYTES * (cost > 0 and value in self.graph.weights)
 
-    def _cheapest(self, node: Node, made: Set[Move]) -> Strategy:
+    def _cheapest(self, node: Node, made: Reshards) -> Strategy:
         workers = self.graph.mesh.shape[len(self.earlier)]
         held = list(map(self._held, node.operands))
 
@@ -189,7 +189,11 @@ class Chooser:
 
         def cost(strategy: Strategy) -> tuple[bool, bool, int, bool]:
             moves = set(zip(node.operands, held, strategy.operands, strict=True))
-            shared = {m for m in moves if m[1] != m[2] and not made.isdisjoint([m, (*m[:2], R)])}
+            shared = {
+                (value, have, want)
+                for value, have, want in moves
+                if have != want and {(have, want), (have, R)} & made.get(value, frozenset())
+            }
             now = sum(self._price(*move) for move in moves - shared)
             later = list(map(self.lookahead.after, node.results, strategy.results))
             # A few numbers for each row are sent rather than the rows, whatever the latency.
@@ -205,7 +209,16 @@ class Chooser:
             return sends, stranded and not sends, total, not strategy.axes
 
         found = self._open_strategies(node)
-        return min(list(filter(is_candidate, found)) or found, key=cost)
+        candidates = tuple(filter(is_candidate, found)) or tuple(found)
+        if len(candidates) == 1:
+            return candidates[0]
+        # All that `cost` reads. The layers of a model ask the same few questions.
+        given, weights = node.operands, self.graph.weights
+        operands = ((given.index(v), nbytes(v), v in weights, made.get(v)) for v in given)
+        question = candidates, *held, *operands, *map(self.lookahead.about, node.results)
+        if question not in self._answers:
+            self._answers[question] = min(candidates, key=cost)
+        return self._answers[question]
 
     def _should_stay_partial(self, node: Node, strategy: Strategy, held: list[Entry]) -> bool:
         """A whole operand is made partial only if that saves a later reduction."""

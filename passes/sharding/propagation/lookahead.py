@@ -37,12 +37,20 @@ class _Tensor(NamedTuple):
 _FutureCosts: TypeAlias = tuple[FutureCost, ...]
 
 
+@lru_cache(maxsize=1 << 12)
 def _after(entry: Entry, size: int, future_costs: _FutureCosts, workers: int) -> FutureCost:
     """The best that can be done with a value that is made with this entry."""
     ends: list[tuple[Entry, int]] = [(R, 0)]
     ends += [(Shard(dim), each.extra_cost) for dim, each in enumerate(future_costs)]
     extra_cost = min(reshard_cost(entry, end, size, workers) + rest for end, rest in ends)
     return FutureCost(extra_cost, isinstance(entry, Shard) and future_costs[entry.dim].stranded)
+
+
+def _together(first: _FutureCosts, second: _FutureCosts) -> _FutureCosts:
+    return tuple(
+        FutureCost(a.extra_cost + b.extra_cost, a.stranded or b.stranded)
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 @lru_cache(maxsize=1 << 12)
@@ -97,10 +105,8 @@ class Lookahead:
             self._fix(node)
         for node in reversed(graph.nodes):
             for value, added in zip(node.operands, self._needs_of(node), strict=True):
-                self._future_costs[value] = tuple(
-                    FutureCost(old.extra_cost + new.extra_cost, old.stranded or new.stranded)
-                    for old, new in zip(self._of(value), added, strict=True)
-                )
+                known = self._future_costs.get(value)
+                self._future_costs[value] = added if known is None else _together(known, added)
 
     def _fix(self, node: Node) -> None:
         """An annotation's entry reaches its reader through casts and views."""
@@ -140,5 +146,9 @@ class Lookahead:
         results = tuple(_Tensor(nbytes(value), R, self._of(value)) for value in node.results)
         return _needs(node.strategies, operands, results, self._workers)
 
+    def about(self, value: SSAValue) -> tuple[int, _FutureCosts]:
+        """All that `after` reads of it."""
+        return nbytes(value), self._of(value)
+
     def after(self, value: SSAValue, entry: Entry) -> FutureCost:
-        return _after(entry, nbytes(value), self._of(value), self._workers)
+        return _after(entry, *self.about(value), self._workers)
