@@ -97,7 +97,7 @@ class Worker:
             held = [n for n in tensors if self._executable.holds(self.number, n)]
             sizes = (-(-self._nbytes(n) // ALIGNMENT) * ALIGNMENT for n in held)
             *starts, end = accumulate(sizes, initial=0)
-            block = self._allocate(end)
+            self.device.populate(self.number, block := self._allocate(end))
             self._rooms = {n: self._view(n, block, s) for n, s in zip(held, starts, strict=True)}
         return self._rooms[weight]
 

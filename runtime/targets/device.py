@@ -77,6 +77,10 @@ class Device(Protocol[Buffer]):
         """Puts memory that has just been allocated where this worker reads it fastest."""
         return
 
+    def populate(self, worker: int, memory: Buffer) -> None:
+        """Readies memory that has just been allocated, and is about to be written whole."""
+        return
+
     def bytes_of(self, buffer: Buffer) -> Buffer:
         """The memory that a tensor lies in."""
 

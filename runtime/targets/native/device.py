@@ -4,9 +4,12 @@ import ctypes
 import mmap
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
 from typing import Any
+
+import numpy as np
 
 from meshloom.core.errors import ExecutionError
 from meshloom.runtime.arrays import Array
@@ -21,6 +24,7 @@ from meshloom.runtime.targets.native.recorder import Recorder
 from meshloom.runtime.targets.native.table import Table
 from meshloom.runtime.targets.numpy_device import CpuDevice
 
+_PAGES_PER_THREAD = 1 << 12
 _LONG_SECONDS = 0.25
 _LONG_WORK = 1 << 34
 """A call counts as long if it last took that time, or may take that many bytes and FLOPs."""
@@ -43,6 +47,14 @@ class NativeDevice(CpuDevice):
         if cores := self._cores[worker]:
             with pinned(cores):
                 self.bytes_of(memory)[:: mmap.PAGESIZE] = 0
+
+    def populate(self, worker: int, memory: Array) -> None:
+        # Linux clears each new page, which takes as long as copying a weight into it.
+        pages = self.bytes_of(memory)[:: mmap.PAGESIZE]
+        threads = min(self._threads, len(pages) // _PAGES_PER_THREAD)
+        if threads > 1 and not self._cores[worker]:
+            with ThreadPoolExecutor(threads, "meshloom-pages") as pool:
+                list(pool.map(lambda part: np.copyto(part, 0), np.array_split(pages, threads)))
 
     def record(self, workers: Sequence[int], work: Callable[[Any], object]) -> Recording:
         work(recorder := Recorder())
