@@ -23,7 +23,7 @@ from meshloom.frontends.huggingface.calling import crossed_with, logits_of
 from meshloom.frontends.huggingface.crossing import Crossed
 from meshloom.frontends.huggingface.form import PAGE_SIZE
 from meshloom.frontends.huggingface.model import CausalModel
-from meshloom.frontends.huggingface.repeats import fill_in, skipping
+from meshloom.frontends.huggingface.repeats import declare, fill_in, skipping, unlisted
 from meshloom.frontends.huggingface.selection import add_selection
 from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch import import_torch
@@ -97,10 +97,12 @@ def import_decoder(
     step = _Step(model, slots, pages, context, getattr(torch, cache_dtype.library_name))
     repeats = model.survey.repeats
     # Without its repeated layers, few ops of a trace recur, and caching their shapes only costs.
-    with dynamo_config.patch(fake_tensor_cache_enabled=not repeats):  # type: ignore[attr-defined]
+    uncached = dynamo_config.patch(fake_tensor_cache_enabled=not repeats)  # type: ignore[attr-defined]
+    with uncached, unlisted(model.module, repeats):
         imported = import_torch(step, examples, dynamic, rename=rename)
     function = entry_function(imported.module)
     _check_sizes(function, model, context)
+    declare(function, {rename(path): each for path, each in step.named_parameters()})
     fill_in(function, repeats, {path: _counterparts(model, path, imported) for path in repeats})
     _slice_scored_tokens(function)
     add_selection(imported.module, sampling, truncating=sampling)

@@ -1,5 +1,6 @@
 """Exporting each distinct layer once. A layer that repeats another gets a copy of its ops."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,9 +16,12 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.errors import InternalError
+from meshloom.core.naming import Namer
 from meshloom.dialects.relax.function import parameters, update_signature
-from meshloom.dialects.relax.types import spec_of
+from meshloom.dialects.relax.types import spec_of, tensor_type
+from meshloom.dialects.syntax import Spec
 from meshloom.frontends.graph import Value
+from meshloom.frontends.pytorch.symbols import element_type
 from meshloom.frontends.pytorch.table import Call, Rule, add_rule
 
 _MARK = "<mark>"
@@ -52,11 +56,44 @@ def skipping(
         yield
 
 
+@contextmanager
+def unlisted(model: nn.Module, repeats: Mapping[str, str]) -> Iterator[None]:
+    """The repeats' own parameters are plain attributes meanwhile. Export takes a millisecond for
+    each parameter, and looks at an attribute only if an op reads it.
+    """
+    holders = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    with ExitStack() as undo:
+        for module in (each for path in repeats for each in model.get_submodule(path).modules()):
+            listed = dict(module.named_parameters(recurse=False))
+            own = {name: each.detach() for name, each in listed.items() if holders[id(each)] == 1}
+            if own:
+                undo.enter_context(patch.dict(module._parameters, dict.fromkeys(own)))
+                undo.enter_context(patch.dict(vars(module), own))
+        yield
+
+
+def declare(function: func.FuncOp, weights: Mapping[str, Tensor]) -> None:
+    """Adds arguments for those that it lacks, each after the weight before it."""
+    block, arguments = function.body.block, parameters(function)
+    found = {each.name: each.value for each in arguments}
+    roles = {each.value: each.attributes for each in arguments}
+    namer = Namer(value.name_hint or "" for value in found.values())
+    position = sum(each.role == "input" for each in arguments)
+    for name, weight in weights.items():
+        if name not in found:
+            dtype = element_type(weight.dtype, f'the weight "{name}"')
+            found[name] = block.insert_arg(tensor_type(Spec(tuple(weight.shape), dtype)), position)
+            found[name].name_hint = namer(name)
+            roles[found[name]] = {"relax.weight": StringAttr(name)}
+        position = max(position, found[name].index + 1)
+    update_signature(function, [roles[value] for value in block.args])
+
+
 def fill_in(
     function: func.FuncOp, repeats: Mapping[str, str], names: Mapping[str, Mapping[str, str]]
 ) -> None:
     """Replaces the marks. For each repeat, `names` maps the earlier layer's weights and state to
-    its own, which the trace has taken for weights that nothing reads.
+    its own, which are weights that nothing reads so far.
     """
     marks = {
         op.location.desc.data.removeprefix(_MARK): op
