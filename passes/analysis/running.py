@@ -64,8 +64,10 @@ class RunningTotal(NamedTuple):
             return self.combined(before, apply("log", weights) + shift)
         mantissa, exponent = _split(cast(element, DType.F64))
         mantissa, more = _split(over_steps("prod", mantissa))
-        product = _scaled(cast(before, DType.F64), mantissa, over_steps("sum", exponent) + more)
-        return cast(product, before.dtype)
+        # A zero or an infinity in the run decides its product, whatever the other factors are.
+        is_number = apply("and", apply("ne", mantissa, 0), apply("lt", apply("abs", mantissa), 2))
+        exponent = select(is_number, over_steps("sum", exponent) + more, const(0, DType.I64))
+        return cast(_scaled(cast(before, DType.F64), mantissa, exponent), before.dtype)
 
 
 def _split(value: Term) -> tuple[Term, Term]:

@@ -11,11 +11,10 @@ from meshloom.core.sizes import ceildiv, minimum, var
 from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, buffers_used
 from meshloom.dialects.tir.terms import Buffer, Load, Term, substitute_term
 from meshloom.passes.analysis.running import RunningTotal, running_totals
-from meshloom.passes.analysis.structure import has_at_most
 
 T = TypeVar("T")
 
-_CHUNK, _FEW_ROWS = 512, 3
+_CHUNK = 512
 
 
 def _step_dimension(block: Block, step: Axis) -> int | None:
@@ -36,9 +35,8 @@ def _chunked(kernel: Kernel, position: int, name: Namer, is_native: bool) -> Ker
     totals, steps = running_totals(loop), [s for s in loop.body if isinstance(s, Block)]
     if not totals or len(steps) < len(loop.body) or not all(map(_is_exact, totals.values())):
         return None
-    # With rows to hide each step's latency, a CPU runs the steps faster than it splits exponents.
-    scaled = (each.block.spatial for each in totals.values() if each.is_scaled)
-    if is_native and not all(has_at_most(rows, _FEW_ROWS) for rows in scaled):
+    # On a CPU, splitting the exponents off costs about as much as a few threads would save.
+    if is_native and any(each.is_scaled for each in totals.values()):
         return None
     (step,), results = loop.axes, [block for block in steps if block.buffer not in totals]
     dims = [_step_dimension(block, step) for block in results]

@@ -119,8 +119,9 @@ def test_weights_that_fit_16_bits_only_with_their_factor(target, dtype):
     check(attend, *torch.full((2, 1, 70, 4), 16.0).half(), target=target)
 
 
-def test_a_running_product_that_a_zero_keeps_finite():
-    check(lambda x: x.cumprod(0), torch.arange(1100.0))
+@pytest.mark.parametrize("target", ["cpu", "numpy"])
+def test_a_running_product_that_a_zero_keeps_finite(target):
+    check(lambda x: x.cumprod(0), torch.arange(1100.0), target=target)
 
 
 def test_flattening_rows_of_no_elements():
