@@ -64,17 +64,12 @@ def streamed(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, 
     """The kernel's nests, if some of them stream a matmul with gain and none holds its result.
     `is_plain` says which other nests a schedule can take.
     """
-    found = in_passes(kernel, is_plain) or ()
-    matches = list(filter(None, map(Attention.match, found)))
-    scores = (product(axis.extent for axis in (*match.scored, match.keys)) for match in matches)
-    largest = max(map(expected, scores), default=0)
-    workspace = (nest.buffer for nest in found if nest.buffer not in kernel.parameters)
-    is_lean = all(4 * expected(product(buffer.shape)) <= largest for buffer in workspace)
-    return found if matches and is_lean and all(map(_pays, matches)) else None
+    found = in_passes(kernel, is_plain)
+    return found if found and all(map(_pays, filter(None, map(Attention.match, found)))) else None
 
 
 def in_passes(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, ...] | None:
-    """The kernel as nests, each of which is one pass over some keys or else `is_plain`."""
+    """The same, whether that gains or not."""
     held = {
         block.buffer
         for block in kernel.blocks
@@ -85,20 +80,39 @@ def in_passes(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block,
             break
     else:
         return None
+    size = {block.buffer: expected(product(block.buffer.shape)) for block in kernel.blocks}
+    least = max(map(size.__getitem__, held)) * 3 // 4
+
+    def meets_scores(block: Block, _: object = None) -> bool:
+        touched = (block.buffer, *(read.buffer for read in block.reads))
+        return not block.reduce or any(size.get(buffer, 0) >= least for buffer in touched)
+
+    found = _passes(inline(kernel, lambda *_: True, through_data=True), is_plain)
+    if found or all(map(meets_scores, kernel.blocks)):
+        return found
+    # What prepares the queries or the keys, as their norms do, runs first.
+    return _passes(inline(kernel, meets_scores, through_data=True), is_plain)
+
+
+def _passes(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, ...] | None:
     name, found = Namer(buffer.name for buffer in kernel.buffers), list[Block]()
-    pending = list(map(as_one_term, inline(kernel, lambda *_: True, through_data=True).blocks))
+    pending = list(map(as_one_term, kernel.blocks))
+    most = len(pending) + len(kernel.outputs) * (_MOST_PASSES - 1)
     while pending:
         nest = pending.pop(0)
         nest = replace(nest, value=transform(nest.value, _without_sinks))
         if Attention.match(nest) or (not looping(nest) and is_plain(nest)):
             found.append(nest)
-        elif len(found) + len(pending) < len(kernel.outputs) * _MOST_PASSES and (
-            two := _outlined(nest, name)
-        ):
+        elif len(found) + len(pending) < most and (two := _outlined(nest, name)):
             pending[:0] = two
         else:
             return None
-    return tuple(found)
+    matches = list(filter(None, map(Attention.match, found)))
+    scores = (product(axis.extent for axis in (*match.scored, match.keys)) for match in matches)
+    largest = max(map(expected, scores), default=0)
+    workspace = (nest.buffer for nest in found if nest.buffer not in kernel.parameters)
+    is_lean = all(4 * expected(product(buffer.shape)) <= largest for buffer in workspace)
+    return tuple(found) if matches and is_lean else None
 
 
 def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:
@@ -108,12 +122,18 @@ def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:
     first = found[0]
     part: Term
     inner = (term for term in reductions(first.body) if used_by(term, first.axes))
-    if all(Matmul.match(term, (*nest.spatial, *first.axes)) for term in inner):
-        if first is nest.value:
-            return None
-        part, axes = first, used_by(first, nest.spatial)
-    else:
+    if not all(Matmul.match(term, (*nest.spatial, *first.axes)) for term in inner):
         part, axes = first.body, used_by(first.body, nest.spatial + first.axes)
+    elif first.axes[1:]:
+        # A reduction of all the scores takes each row first.
+        part = replace(first, axes=first.axes[-1:])
+        axes = used_by(part, nest.spatial + first.axes[:-1])
+        by_rows = replace(first, axes=first.axes[:-1], body=part)
+        nest = replace(nest, value=replace_terms(nest.value, {first: by_rows}))
+    elif first is nest.value:
+        return None
+    else:
+        part, axes = first, used_by(first, nest.spatial)
     buffer = Buffer(name("pass"), tuple(point_count(axis.extent) for axis in axes), part.dtype)
     # A reduction's variables are named by its height, which a nest's own axes must not share.
     names = {axis.var: var(f"{buffer.name}.{n}") for n, axis in enumerate(axes)}

@@ -37,6 +37,7 @@ FEW_ROWS = 4
 FEW_QUERIES = 16
 """Up to here, the queries that read the same keys are one tile, and programs split the keys."""
 
+_MANY_KEYS = 8192
 _BARRIER_BYTES = 1024
 _TILE_BYTES_A_WARP = 24 << 10
 """Three quarters of a warp's registers. Tiles that take more leave too few, and spill."""
@@ -214,6 +215,15 @@ def _splits(keys: Axis, least: int, programs: int | None, gpu: Gpu) -> int:
     return max(min(cover(keys, least * 32) // least, wanted), 1)
 
 
+def _long_splits(match: Attention, queries: int, gpu: Gpu) -> int:
+    """For a few tiles of that many queries on very many keys, as a short text's loss has."""
+    programs = -((most_points(match.scored) or 0) // -queries)
+    is_idle = (
+        0 < programs <= gpu.processors // 4 and (most_points((match.keys,)) or 0) >= _MANY_KEYS
+    )
+    return _splits(match.keys, _MANY_KEYS // 8, programs, gpu) if is_idle else 1
+
+
 def each_query(match: Attention, gpu: Gpu) -> list[Tiling]:
     """Flash-Decoding: a program takes one query and some of its keys, without tensor cores."""
 
@@ -258,16 +268,19 @@ def attention(match: Attention, gpu: Gpu) -> list[Tiling]:
             m //= 2
         n, stages = _within_memory(staged, n, min(stages, _most_stages(gpu)), gpu)
         others = tuple(axis for axis in match.scored if axis not in match.queries)
+        splits = (
+            _splits(keys, 256, most_points(others), gpu) if few else _long_splits(match, m, gpu)
+        )
+        is_whole = not few and splits == 1
         grid = Grid(
             warps=warps,
             stages=stages,
-            load_boxes=narrow and gpu.has_descriptors and not few,
-            store_boxes=narrow and gpu.has_descriptors and not few,
+            load_boxes=narrow and gpu.has_descriptors and is_whole,
+            store_boxes=narrow and gpu.has_descriptors and is_whole,
             # The last queries see the most keys, so they should not be left for the last wave.
-            reversed=match.mask_bound() is not None and not few,
+            reversed=match.mask_bound() is not None and is_whole,
         )
         tiles = whole | {query.var: m, keys.var: max(cover(keys, n), 2)}
-        splits = _splits(keys, 256, most_points(others), gpu) if few else 1
-        return Tiling(tiles, grid, splits=splits, apart=narrow and not few)
+        return Tiling(tiles, grid, splits=splits, apart=narrow and is_whole)
 
     return [tiling(*each) for each in choices]

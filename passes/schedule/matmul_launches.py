@@ -15,6 +15,7 @@ from meshloom.passes.fusion.multi_output import MultiOutput
 from meshloom.passes.schedule import gpu_tiles, numpy_tiles
 from meshloom.passes.schedule.launches import Conditions, Launches
 from meshloom.passes.schedule.norm_folding import fold_norms
+from meshloom.passes.schedule.row_launches import after_chunks_of_depth, launch_rows
 
 _LOW_ROWS, _USUAL_TILE = 64, 128
 _BUCKETS = ((_LOW_ROWS, _LOW_ROWS), (1024, 512), (None, 2048))
@@ -25,6 +26,19 @@ def launch_matmuls(out: Launches, work: MultiOutput) -> None:
     if out.target.generator == "numpy":
         out.write_each(work.sides, ())
         out.write(work.main, out.choose(numpy_tiles.matmul(work.main), ()), ())
+        return
+
+    def launch_part(part: Block) -> None:
+        if matmuls(part):
+            launch_matmuls(out, MultiOutput((), part, part))
+        else:
+            launch_rows(out, part)
+
+    if (
+        not work.sides
+        and (rest := after_chunks_of_depth(out, work.main, launch_part)) is not work.main
+    ):
+        launch_part(rest)
         return
     rows = matmuls(work.main)[0].rows
     count, most = product(axis.extent for axis in rows), most_points(rows)

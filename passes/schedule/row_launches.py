@@ -5,11 +5,14 @@ from dataclasses import replace
 
 from meshloom.core.bounds import Axis, Ranges, upper_bound
 from meshloom.core.gpus import Gpu
-from meshloom.core.sizes import Expr, ceildiv, power_of_two, var
+from meshloom.core.sizes import Expr, Size, ceildiv, power_of_two, product, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Reduce,
     Term,
+    apply,
+    cast,
+    const,
     identity,
     is_less,
     reductions,
@@ -17,8 +20,9 @@ from meshloom.dialects.tir.terms import (
     select,
     substitute_term,
     transform,
+    unwidened,
 )
-from meshloom.passes.analysis.structure import has_at_most, most_points, used_by
+from meshloom.passes.analysis.structure import Matmul, has_at_most, matmuls, most_points, used_by
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiling import grid_axes, volume, widest
 
@@ -26,20 +30,54 @@ _LONG_ROW = 1 << 15
 """From here on, one program would take several times as long over a row as another launch does."""
 
 _CHUNK, _MANY_CHUNKS, _MOST_CHUNKS = 2048, 127, 512
-_LEAST_COLUMN = 4096
+_LEAST_COLUMN, _MATMUL_TILE = 4096, 64 * 64
 
 
 def launch_rows(out: Launches, nest: Block) -> None:
     is_gpu = out.target.generator == "triton"
     nest = _with_own_axes(nest) if is_gpu else nest
+    if is_gpu and (dynamic := _dynamic_length(out, nest)):
+        length, longest = dynamic
+        with out.only_if(((length, longest),)):
+            _launch(out, nest, None)
+        with out.only_if(((longest + 1, length),)):
+            _launch(out, nest, _CHUNK, is_dynamic=True)
+        return
     least = _chunk_of_columns(out, nest) if is_gpu else None
-    if split := is_gpu and (least is not None or _would_idle(nest, out.target.gpu)):
+    _launch(out, nest, least or (_CHUNK if is_gpu and _would_idle(nest, out.target.gpu) else None))
+
+
+def _launch(out: Launches, nest: Block, least: int | None, is_dynamic: bool = False) -> None:
+    """With `least`, its reductions run over chunks of at least so many points."""
+    if least:
         chunked: list[Block] = []
-        nest = after_chunks(out, nest, chunked.append, _leading, least or _CHUNK)
+        nest = after_chunks(out, nest, chunked.append, _leading, least, is_dynamic)
         for independent in _waves(chunked):
             with out.as_one():
                 out.write_each(independent, ())
-    out.write(nest, out.choose(out.row_tilings(nest), ()), (), spread=split)
+    out.write(nest, out.choose(out.row_tilings(nest), ()), (), spread=bool(least))
+
+
+def _dynamic_length(out: Launches, nest: Block) -> tuple[Size, int] | None:
+    """If few programs would reduce a length that is a symbol: that, and the most to leave them."""
+    axes, found = grid_axes(nest), reductions(nest.value)
+    lengths = {product(dict(t.axes).values()) for t in found if most_points(t.axes) is None}
+    if len(lengths) != 1 or not (count := most_points(axes)):
+        return None
+    width = volume(out.row_tilings(nest)[0].tiles, axes)
+    is_idle = -(count // -width) <= out.target.gpu.processors // 4
+    return (lengths.pop(), max(_LONG_ROW // width, _LEAST_COLUMN)) if is_idle else None
+
+
+def after_chunks_of_depth(out: Launches, nest: Block, launch: Callable[[Block], None]) -> Block:
+    """Split-K, for matmuls whose results would give programs to few of the SMs."""
+    depths = [most_points(match.term.axes) or 0 for match in matmuls(nest)]
+    programs, sms = -((most_points(nest.spatial) or 0) // -_MATMUL_TILE), out.target.gpu.processors
+    if min(depths) < _LONG_ROW or not 0 < programs <= sms // 4:
+        return nest
+    return after_chunks(
+        out, nest, launch, _leading, max(_CHUNK, min(depths) * programs // (4 * sms))
+    )
 
 
 def _with_own_axes(nest: Block) -> Block:
@@ -108,30 +146,46 @@ def _waves(nests: list[Block]) -> list[list[Block]]:
     return waves
 
 
+def _masked(inside: Term, factor: Term) -> Term:
+    narrow = unwidened(factor)
+    return cast(select(inside, narrow, const(0, narrow.dtype)), factor.dtype)
+
+
 def after_chunks(
     out: Launches,
     nest: Block,
     launch: Callable[[Block], None],
     cut: Callable[[Ranges], Ranges] = widest,
     least: int = _CHUNK,
+    is_dynamic: bool = False,
 ) -> Block:
     """Each reduction gets a launch over chunks of the rows. What reads it combines the chunks.
     `cut` picks the axis to divide, into chunks of at `least` so many points. A shorter reduction
-    stays where it is.
+    stays where it is, and so does one of unknown length, unless that `is_dynamic`.
     """
     combined: dict[Term, Term] = {}
     for term in reductions(nest.value):
-        if (most_points(term.axes) or 0) <= least:
+        points = most_points(term.axes)
+        if not is_dynamic if points is None else points <= least:
             continue
-        (axis,) = cut(term.axes)
-        length = upper_bound(axis.extent) or 1
-        size = power_of_two(length // min((most_points(term.axes) or 0) // least, _MOST_CHUNKS))
-        chunk = Axis(var("chunk.number"), ceildiv(length, size))
+        if points is None:
+            axis, count = next(a for a in term.axes if most_points((a,)) is None), _MOST_CHUNKS
+            size = ceildiv(axis.extent, count)
+        else:
+            (axis,) = cut(term.axes)
+            length = upper_bound(axis.extent) or 1
+            size = power_of_two(length // min(points // least, _MOST_CHUNKS))
+            count = -(length // -size)
+        chunk = Axis(var("chunk.number"), count)
         inner = tuple(Axis(a.var, size) if a == axis else a for a in term.axes)
         at, axes = chunk.var * size + axis.var, (*used_by(term, nest.spatial), chunk)
         body = substitute_term(replace_terms(term.body, combined), {axis.var: at})
         inside = is_less(at, axis.extent, (chunk, *inner))
-        body = select(inside, body, identity(term.combiner, term.dtype))
+        if Matmul.match(term, nest.spatial):
+            # With the mask on its factors, it stays a matmul.
+            body = apply("mul", *(_masked(inside, factor) for factor in body.operands))
+        else:
+            body = select(inside, body, identity(term.combiner, term.dtype))
         saved = out.new_workspace("chunks", term, axes)
         launch(Block(axes, saved, Reduce(term.dtype, term.combiner, inner, body)))
         over = Axis(var(f"{axis.var.leaf.name}.chunk"), chunk.extent)

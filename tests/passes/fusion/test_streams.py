@@ -82,6 +82,8 @@ SPELLINGS = {
     "sigmoid": lambda q, k, v: scores(q, k).sigmoid() @ v / LENGTH,
     "causal relu": lambda q, k, v: scores(q, k).relu().tril() @ v / LENGTH,
     "nearest key": lambda q, k, v: (scores(q, k).amax(-1), scores(q, v).amin(-1)),
+    "cosine": lambda q, k, v: (F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).mT).softmax(-1) @ v,
+    "mean of all": lambda q, k, v: F.logsigmoid(scores(q, k)).mean(),
     "entropy": entropy,
     "cross-entropy": cross_entropy,
 }

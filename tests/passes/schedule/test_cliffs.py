@@ -1,6 +1,9 @@
 """What can be counted in the scheduled program stays near what the source needs."""
 
 import math
+import os
+import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -18,6 +21,7 @@ from meshloom.dialects.tile import TileType
 from meshloom.driver.building import build_executable
 from meshloom.driver.pass_manager.pipeline import pipeline
 from meshloom.driver.pass_manager.runner import run_passes
+from meshloom.passes.schedule import gpu_tiles, row_launches
 
 on_both = pytest.mark.parametrize("target", ["cpu", "cuda"])
 SMS = Target.named("cuda").gpu.processors
@@ -95,6 +99,11 @@ LARGE = {
     "logcumsumexp": (lambda x: x.logcumsumexp(1), (2, 1 << 23)),
     "histogram": (lambda x: torch.histc(x, 100, -3, 3), (1 << 22,)),
     "softmax of columns": (lambda x: x.softmax(0), (4096, 512)),
+    "a deep matmul": (lambda x, y: x.T @ y, (1 << 20, 16), (1 << 20, 16)),
+    "the loss of a short text": (
+        lambda x, w, y: F.cross_entropy(x @ w.T, y),
+        *[(256, 64), (50_000, 64), indices(256)],
+    ),
     "searchsorted": (torch.searchsorted, (1 << 19,), (1 << 19,)),
 }
 
@@ -223,6 +232,22 @@ def test_fusion_does_not_multiply_work(name, target):
     assert scheduled_operations(traced(function, *inputs), target) < 1.5 * apart(function, inputs)
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MESHLOOM_SEEDS", "4"))))
+def test_random_trees_of_matmuls_do_not_multiply_work(seed):
+    draw = random.Random(seed)
+    sizes = [draw.choice((16, 64, 64, 512, 2048, 8192)) for _ in range(5)]
+    order, between = [draw.randrange(n) for n in (3, 2, 1)], draw.choice((torch.relu, torch.clone))
+
+    def tree(*factors):
+        factors = list(factors)
+        for at in order:
+            factors[at : at + 2] = [between(factors[at] @ factors[at + 1])]
+        return factors[0]
+
+    module, limit = traced(tree, *pairwise(sizes)), 2 * apart(tree, pairwise(sizes))
+    assert all(scheduled_operations(module.clone(), each) < limit for each in ("cpu", "cuda"))
+
+
 @on_both
 def test_a_dynamic_length_does_not_excuse_repeated_work(target):
     model, x = Function(lambda x: F.avg_pool1d(costly(x), 64, 1)).eval(), torch.empty(1, 99)
@@ -293,3 +318,29 @@ def test_long_columns_are_reduced_in_chunks(target):
     with ml.compile(model, (inputs,), target=target) as program:
         assert program.report.launches == 3
         torch.testing.assert_close(program(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("target", TRITON)
+def test_a_dynamic_length_is_reduced_in_chunks_once_it_is_long(target, monkeypatch):
+    for name, value in ("_MOST_CHUNKS", 4), ("_LONG_ROW", 64), ("_LEAST_COLUMN", 64):
+        monkeypatch.setattr(row_launches, name, value)
+    model, x = Function(lambda x: x.log_softmax(0)).eval(), torch.randn(101, 17)
+    with ml.compile(model, ([x[:9]],), target=target, dynamic={"x.0": {0: "n"}}) as program:
+        for given, launches in ([x[:9]], 1), ([x], 3):
+            torch.testing.assert_close(program(given), model(given))
+            assert len(program.profile(given).steps) == launches
+
+
+@pytest.mark.parametrize("target", TRITON)
+def test_programs_split_a_long_depth_and_many_keys(target, monkeypatch):
+    monkeypatch.setattr(row_launches, "_LONG_ROW", 256)
+    monkeypatch.setattr(row_launches, "_CHUNK", 64)
+    monkeypatch.setattr(gpu_tiles, "_MANY_KEYS", 256)
+
+    def both(q, k):
+        return k[0].exp().T @ k[0].cos() + 1, F.scaled_dot_product_attention(q, k, k)
+
+    inputs = [torch.randn(1, 35, 16), torch.randn(1, 301, 16)]
+    with ml.compile(Function(both).eval(), (inputs,), target=target) as program:
+        assert program.report.launches == 4
+        torch.testing.assert_close(program(inputs), both(*inputs), atol=1e-3, rtol=1e-4)
