@@ -22,13 +22,19 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 import meshloom as ml
 from meshloom.core.errors import InternalError
 
 VERDICTS = ("passed", "refused", "wrong", "crashed", "unbuilt")
 """An architecture is unbuilt if transformers itself cannot run it at these sizes."""
+
+CAUSAL = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MULTIMODAL = [
+    n for n in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if n not in CAUSAL
+]
+"""The others that write text from images and text."""
 
 TOLERANCE = 2e-4
 """Of the greatest logit."""
@@ -65,7 +71,7 @@ _SIZES = {
     r"(mamba_)?chunk_size": 4,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 64,
 }
-_LAYERS = r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers"
+_LAYERS = r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers|depth"
 _NEEDED = r"num_key_value_heads|.*experts.*|head_dim|indexer_.*"
 """These get their size even where the default is to have none."""
 _UNDECLARED = {"rope_theta"}
@@ -79,7 +85,9 @@ _VARIANTS: tuple[dict[str, Any], ...] = (
     {"head_dim": 16},
     {"layer_types": ["conv", "full_attention"]},
     {"head_dim": 16, "index_layers": None, "kv_source_layers": None, "mlp_only_layers": None},
-    {"num_key_value_heads": 4, "head_dim": 4, "per_layer_config": {0: {"q_lora_rank": 16}}},
+    {"num_key_value_heads": 4, "per_layer_config": {0: {"q_lora_rank": 16}}},
+    {"mrope_section": [2, 1, 1]},
+    {"mrope_section": [1, 1, 0]},
     {"rope_theta": 1e4, "clip_qkv": 2.0},
     {"default_language": "en_XX"},
     {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}}},
@@ -102,6 +110,8 @@ def small_settings(config: Any, layers: int, variant: dict[str, Any]) -> dict[st
             settings[key] = {"model_type": inner.model_type} | own
         elif key in variant:
             settings[key] = variant[key]
+        elif key == "rope_parameters" and "mrope_section" in variant and value:
+            settings[key] = value | variant
         elif re.fullmatch(_LAYERS, key):
             settings[key] = layers
         elif key.endswith("token_id") and isinstance(value, int):
@@ -204,7 +214,7 @@ def _form(decoder: Any) -> str:
     return (" and ".join(kinds) or "fixed") + (", recurrent" if decoder.recurrent else "")
 
 
-def table(outcomes: dict[str, Outcome]) -> str:
+def table(outcomes: dict[str, Outcome], names: Sequence[str]) -> str:
     """The architectures by their form of step, or by the reason for which they are refused."""
     groups: dict[tuple[int, str], list[str]] = {}
     for name, (verdict, message) in sorted(outcomes.items()):
@@ -214,7 +224,7 @@ def table(outcomes: dict[str, Outcome]) -> str:
         label = f"{verdict}: {reason}" if verdict != "unbuilt" else "not built small"
         groups.setdefault((VERDICTS.index(verdict), label), []).append(name)
     rows = [f"| {key[1]} | {len(own)} | {', '.join(own)} |" for key, own in sorted(groups.items())]
-    if rest := sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - outcomes.keys()):
+    if rest := sorted({*names} - outcomes.keys()):
         rows.append(f"| not measured | {len(rest)} | {', '.join(rest)} |")
     return "\n".join(["| outcome | count | `model_type` |", "| --- | --- | --- |", *rows])
 
@@ -222,6 +232,7 @@ def table(outcomes: dict[str, Outcome]) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", default=["*"], help="globs of model types")
+    parser.add_argument("--multimodal", action="store_true", help="the other models with images")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--slots", type=int, default=1)
@@ -233,7 +244,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     known = json.loads(flags.record.read_text()) if flags.record and flags.record.exists() else {}
     outcomes = {name: Outcome(*each) for name, each in known.items()}
-    for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    names = MULTIMODAL if flags.multimodal else CAUSAL
+    for name in names:
         is_done = flags.resume and name in outcomes and outcomes[name].verdict == "passed"
         if not is_done and any(fnmatch.fnmatch(name, glob) for glob in flags.only):
             outcomes[name] = outcome = check(name, flags.workers, flags.target, flags.slots)
@@ -241,7 +253,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             if flags.record:
                 flags.record.write_text(json.dumps(outcomes, indent=0))
     counts = Counter(outcome.verdict for outcome in outcomes.values())
-    print(table(outcomes), ", ".join(f"{counts[each]} {each}" for each in VERDICTS), sep="\n\n")
+    print(
+        table(outcomes, names), ", ".join(f"{counts[each]} {each}" for each in VERDICTS), sep="\n\n"
+    )
     return int(counts["wrong"] + counts["crashed"] > 0)
 
 

@@ -205,7 +205,8 @@ def _run(model: nn.Module, found: Survey, past: int | None, tokens: int) -> _Rec
         if (shape := found.form.source) is not None:
             source = torch.empty(1, *shape, device="meta") if shape else ids.new_zeros(1, _SOURCE)
             found.crossed = crossed_with(model, source)
-        logits = logits_of(model, ids, cache, crossed=found.crossed, scans=found.scans)
+        with _only_causal_layers_append(model, cache):
+            logits = logits_of(model, ids, cache, crossed=found.crossed, scans=found.scans)
     if masks and not any(masks) and found.sequences:
         raise ModelError("its attention is not causal, so it cannot generate text")
     crossed = found.crossed.tensors.values() if found.crossed and not found.form.source else ()
@@ -245,6 +246,24 @@ def _noting_masks(windows: dict[Tensor, int]) -> Iterator[list[bool]]:
     makers: dict[str, Any] = AttentionMaskInterface._global_mapping
     with patch.dict(makers, {name: partial(noted, make) for name, make in makers.items()}):
         yield kinds
+
+
+@contextmanager
+def _only_causal_layers_append(model: Any, cache: _Recorder) -> Iterator[None]:
+    """Transformers drops a causal mask where it can, and the layer's `is_causal` then decides."""
+
+    def watched(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        before, result = len(cache.lengths), forward(*args, **options)
+        if len(cache.lengths) > before:
+            raise ModelError("its attention is not causal, so a prompt cannot go step by step")
+        return result
+
+    with ExitStack() as undo:
+        for layer in model.modules():
+            kind = getattr(getattr(layer, "config", model.config), "_attn_implementation", None)
+            if getattr(layer, "is_causal", True) is False and kind == "sdpa":
+                undo.enter_context(patch.object(layer, "forward", partial(watched, layer.forward)))
+        yield
 
 
 @contextmanager

@@ -212,6 +212,13 @@ def test_the_form_follows_from_the_models_code(tmp_path, model_type, is_stepwise
     assert (form.stepwise, form.growing) == (is_stepwise, False)
 
 
+def test_a_prompt_that_is_read_in_both_directions_is_refused(tmp_path):
+    """The model asks for a causal mask all the same, as PaliGemma's does."""
+    sweep.build("gemma", use_bidirectional_attention=True).config.save_pretrained(tmp_path)
+    with pytest.raises(ml.Error, match="its attention is not causal"):
+        CausalModel.read(tmp_path, None)
+
+
 def test_a_conversion_that_only_drops_the_last_rows_needs_no_rule(tmp_path):
     theirs = saved(tmp_path, "inkling2_text", unpadded_vocab_size=90)
     opened = Pretrained(locate(str(tmp_path), print))
