@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import tokenizers
@@ -137,6 +138,7 @@ def build(model_type: str, **changes: Any) -> Any:
     """
     kind = transformers.CONFIG_MAPPING[model_type]
     is_whole = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind.sub_configs
+    is_whole = is_whole or model_type in MULTIMODAL
     auto: Any = transformers.AutoModelForImageTextToText
     auto = auto if is_whole else transformers.AutoModelForCausalLM
     failure: Exception | None = None
@@ -166,8 +168,14 @@ def save(model: Any, folder: Path) -> None:
 
 
 def uncached(model: Any, tokens: Sequence[int]) -> Any:
-    with torch.no_grad():
+    with torch.no_grad(), patch.object(torch.Tensor, "topk", _earliest_top_k):
         return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1].numpy()
+
+
+def _earliest_top_k(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, **_: Any) -> Any:
+    """A small indexer gives many keys the same score, and PyTorch leaves their order open."""
+    ordered = x.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ordered])
 
 
 def check(

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import signature
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -109,7 +110,7 @@ def _check_positions(model: nn.Module) -> None:
 def _cause(error: Exception) -> str:
     if isinstance(error, ModelError):
         return str(error)
-    if _Recorder.__name__ in str(error):
+    if any(kind.__name__ in str(error) for kind in (_Recorder, SimpleNamespace)):
         return "it needs a cache of a class of its own"
     if "meta" in str(error).lower() or "data-independent" in str(error):
         return "its control flow or a shape depends on the values in a tensor"
