@@ -72,13 +72,14 @@ _SIZES = {
     r"(mamba_)?chunk_size": 4,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 64,
 }
-_LAYERS = r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers|depth"
+_LAYERS = r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers|depth|num_blocks"
 _NEEDED = r"num_key_value_heads|.*experts.*|head_dim|indexer_.*"
 """These get their size even where the default is to have none."""
 _UNDECLARED = {"rope_theta"}
 """A model may read these though its config has no default for them."""
 
-# Configs tie their sizes together in different ways. The first of these that runs is taken.
+# Configs tie their sizes together in different ways. The first of these that runs is taken,
+# if possible one that also runs with its own cache.
 _VARIANTS: tuple[dict[str, Any], ...] = (
     {},
     {"num_key_value_heads": 4},
@@ -92,6 +93,7 @@ _VARIANTS: tuple[dict[str, Any], ...] = (
     {"rope_theta": 1e4, "clip_qkv": 2.0},
     {"default_language": "en_XX"},
     {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}}},
+    {"hidden_size": 128, "embedding_dim": 128},
 )
 
 
@@ -142,6 +144,7 @@ def build(model_type: str, **changes: Any) -> Any:
     auto: Any = transformers.AutoModelForImageTextToText
     auto = auto if is_whole else transformers.AutoModelForCausalLM
     failure: Exception | None = None
+    first = None
     for layers, variant in product((2, 4), _VARIANTS):
         try:
             config = kind(**small_settings(kind(), layers, variant) | changes)
@@ -154,10 +157,15 @@ def build(model_type: str, **changes: Any) -> Any:
                 spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.1
                 weight.data += torch.randn_like(weight) * spread
             uncached(model, [1, 1, 1])
+            first = model if first is None else first
+            with torch.no_grad():
+                model(input_ids=torch.tensor([[1]]), use_cache=True)
             return model
         except Exception as error:
             failure = failure or error
-    raise ValueError(failure)
+    if first is None:
+        raise ValueError(failure)
+    return first
 
 
 def save(model: Any, folder: Path) -> None:

@@ -27,10 +27,12 @@ def logits_of(
     gives_positions: bool = True,
     crossed: Crossed | None = None,
     scans: bool = False,
+    call: Callable[[nn.Module, dict[str, Any], StepCache], Any] | None = None,
 ) -> Tensor:
     """`[rows, tokens, vocabulary]`, for at least the last token, or for the last `keep`.
 
-    With `scans`, recurrent layers take any number of tokens.
+    With `scans`, recurrent layers take any number of tokens. `call` makes the call of a model that
+    keeps state by itself.
     """
     takes, name = inspect.signature(model.forward).parameters, _cache_argument(model)
     arguments: dict[str, Any] = {"input_ids": tokens, name: cache}
@@ -51,8 +53,9 @@ def logits_of(
             if gives_positions and "position_ids" in takes:
                 positions = cache.positions
                 arguments["position_ids"] = positions[None] if positions.dim() == 1 else positions
-        logits: Tensor = model(**arguments, use_cache=True, return_dict=True).logits
-    return last(logits)
+        arguments |= {"use_cache": True, "return_dict": True}
+        outputs = call(model, arguments, cache) if call else model(**arguments)
+    return last(outputs.logits)
 
 
 @contextmanager

@@ -278,6 +278,7 @@ class _Step(nn.Module):
         self._context, self._paged = context, set[str]()
         found, self._repeats = model.survey, model.survey.repeats
         self._owned, self._scans = found.owned, found.scans
+        self._call = found.own.step if found.own else None
         self._chunk = found.form.chunk(context) or context
         self._least_pages = found.form.least_pages(context)
         for name, (heads, width, window) in found.sequences.items():
@@ -331,7 +332,14 @@ class _Step(nn.Module):
         with skipping(self.model, self._repeats, lambda path: cache.keep_states(self._owned[path])):
             crossed = None if source is None else cache.cross(crossed_with(self.model, source))
             logits = logits_of(
-                self.model, tokens, cache, length, keep, crossed=crossed, scans=self._scans
+                self.model,
+                tokens,
+                cache,
+                length,
+                keep,
+                crossed=crossed,
+                scans=self._scans,
+                call=self._call,
             )
         cache.keep_states(cache.states)
         return logits[:, -1] if scored is None else (logits[:, -1], logits)

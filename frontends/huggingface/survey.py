@@ -4,7 +4,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import signature
 from types import SimpleNamespace
@@ -24,8 +24,9 @@ from meshloom.frontends.huggingface.crossing import Crossed
 from meshloom.frontends.huggingface.form import Form
 from meshloom.frontends.huggingface.stand_ins import rotary
 from meshloom.frontends.huggingface.stand_ins.adapting import exportable
+from meshloom.frontends.huggingface.stand_ins.own_state import OwnState
 from meshloom.frontends.huggingface.stand_ins.recurrent import OwnRecurrence
-from meshloom.frontends.huggingface.traces import Tracer
+from meshloom.frontends.huggingface.traces import Route, Tracer
 from meshloom.frontends.huggingface.windows import windows_of
 
 _EARLIER, _SOURCE = 3, 7
@@ -50,7 +51,8 @@ class Survey:
 
     `repeats` has the path of each layer that does what an earlier one does, with that one's.
     `owned` has each layer's sequences and states, and `crossed` what an encoder gives for a source.
-    Unless it `scans`, the model updates a state by code of its own, one token at a time.
+    Unless it `scans`, the model updates a state by code of its own.
+    `own` has the states that it keeps outside transformers' cache.
     """
 
     form: Form = field(default_factory=Form)
@@ -62,6 +64,7 @@ class Survey:
     owned: dict[str, list[str]] = field(default_factory=dict)
     crossed: Crossed | None = None
     scans: bool = True
+    own: OwnState | None = None
 
     def kind_of(self, name: str) -> object:
         """Of a sequence or a state: all but its values."""
@@ -75,18 +78,62 @@ def survey(
 
     `computed` are the values of its constant buffers, and `source` is that of its `Form`.
     """
-    if source is None:
-        with suppress(Exception):
-            if "position_ids" in signature(model.forward).parameters:
-                _check_positions(model)
-            return _survey(model, computed, past=None)
     try:
-        return _survey(model, computed, _EARLIER, source)
+        try:
+            return _in_either_form(model, computed, Survey(Form(source=source)))
+        except Exception:
+            if source is not None or (own := _own_state(model)) is None:
+                raise
+        return _in_either_form(model, computed, Survey(own=own))
     except Exception as error:
         raise ModelError(f"{type(model).__name__} is not supported: {_cause(error)}") from error
 
 
-def _check_positions(model: nn.Module) -> None:
+def _in_either_form(model: nn.Module, computed: Mapping[str, Tensor], start: Survey) -> Survey:
+    if start.form.source is None:
+        with suppress(Exception):
+            if "position_ids" in signature(model.forward).parameters:
+                _check_positions(model, start)
+            if start.own and not _takes_several(model, _fresh(start), None, (2, 1)):
+                raise ModelError("its code for one token mixes the rows of a batch")
+            return _survey(model, computed, None, start)
+    return _survey(model, computed, _EARLIER, start)
+
+
+def _fresh(start: Survey) -> Survey:
+    return Survey(start.form, states=dict(start.own.states if start.own else {}), own=start.own)
+
+
+def _own_state(model: nn.Module) -> OwnState | None:
+    ids, needs_own = torch.zeros((1, 1), dtype=torch.int64, device="meta"), False
+    for takes_cache in True, False:
+        own, cache = OwnState(), _Recorder(Survey(), ids[0], 0)
+        try:
+            with _without_values(model):
+                logits_of(model, ids, cache, call=partial(own.find, takes_cache))
+        except Exception as error:
+            if own.held or needs_own:
+                raise
+            needs_own = _Recorder.__name__ in str(error)
+        if own.states:
+            return own
+    return None
+
+
+def _takes_several(
+    model: nn.Module, found: Survey, past: int | None, shape: tuple[int, int]
+) -> bool:
+    """Whether, from a state, its code goes the same way for these rows and tokens as for one."""
+    one, two = Route(model), Route(model)
+    with suppress(Exception):
+        for (rows, tokens), route in ((1, 1), one), (shape, two):
+            with route:
+                _run(model, replace(found, sequences={}), past, tokens, rows)
+        return one.places == two.places
+    return False
+
+
+def _check_positions(model: nn.Module, start: Survey) -> None:
     """Raises unless its `position_ids` are the tokens' indices. If it is given none, such a model
     adds the number of earlier tokens to a range, or needs none.
     """
@@ -101,10 +148,10 @@ def _check_positions(model: nn.Module) -> None:
             return NotImplemented
 
     ids = torch.zeros((1, 1), dtype=torch.int64, device="meta")
-    cache = _Recorder(Survey(), ids[0], None)
+    cache = _Recorder(_fresh(start), ids[0], None)
     counting = patch.object(cache, "get_seq_length", lambda *_: Earlier())
     with suppress(Counted), counting, _without_values(model):
-        logits_of(model, ids, cache, gives_positions=False)
+        logits_of(model, ids, cache, gives_positions=False, call=start.own and start.own.step)
 
 
 def _cause(error: Exception) -> str:
@@ -121,12 +168,13 @@ def _survey(
     model: nn.Module,
     computed: Mapping[str, Tensor],
     past: int | None,
-    source: tuple[int, ...] | None = None,
+    start: Survey,
 ) -> Survey:
+    source = start.form.source
     try:
-        cache = _run(model, found := Survey(Form(source=source)), past, tokens=2)
+        cache = _run(model, found := _fresh(start), past, tokens=1 if start.own else 2)
     except OwnRecurrence:
-        _run(model, found := Survey(Form(source=source), scans=False), past, tokens=1)
+        _run(model, found := replace(_fresh(start), scans=False), past, tokens=1)
         # With a state to start from, a model goes another way.
         cache = _run(model, found, past, tokens=1)
     if not (found.sequences or found.states):
@@ -143,7 +191,8 @@ def _survey(
     narrowest = min(filter(None, (each.window for each in found.sequences.values())), default=None)
     # An indexer's choice among the keys has sizes that are only simple for one token.
     is_indexed = any(map(is_index, found.sequences))
-    stepwise = not found.scans or is_indexed
+    is_own = bool(found.own) or not found.scans
+    stepwise = is_indexed or (is_own and not _takes_several(model, found, past, (1, 2)))
     least_span = _LEAST_INDEXED if is_indexed else _LEAST_LATENT if cache.reads_all else None
     rescaling = rotary.rescaling(model)
     found.form = Form(past is not None, stepwise, narrowest, *rescaling, source, least_span)
@@ -163,9 +212,9 @@ class _Recorder(StepCache):
     whatever the model has made of them on the way, and if it shares them between layers.
     """
 
-    def __init__(self, found: Survey, positions: Tensor, past: int | None) -> None:
+    def __init__(self, found: Survey, positions: Tensor, past: int | None, rows: int = 1) -> None:
         super().__init__(positions, _ENDLESS, past)
-        self._found, self._layers = found, dict[str, int]()
+        self._found, self._layers, self._rows = found, dict[str, int](), rows
         self.tracer = Tracer()
         self.lengths: dict[str, int] = {}
         self.windows: dict[int, set[int | None]] = {}
@@ -174,7 +223,7 @@ class _Recorder(StepCache):
 
     def append(self, name: str, new: Tensor) -> Tensor:
         rows, heads, tokens, width = new.shape
-        if (rows, tokens) != (1, len(self.positions)):
+        if (rows, tokens) != (self._rows, len(self.positions)):
             raise ModelError("its cache does not have one entry for each token")
         self._found.sequences[name] = Sequence(heads, width)
         own = self._layers.setdefault(name.partition(".")[0], _FIRST_LENGTH + len(self._layers))
@@ -182,7 +231,7 @@ class _Recorder(StepCache):
         if (trace := self.tracer.current) is not None:
             trace.owned.append(name)
             trace.keys = own
-        self._given.add(held := new.new_empty((1, heads, self.lengths[name], width)))
+        self._given.add(held := new.new_empty((rows, heads, self.lengths[name], width)))
         return held
 
     def recall(self, name: str) -> Tensor | None:
@@ -190,7 +239,7 @@ class _Recorder(StepCache):
         if (trace := self.tracer.current) is not None:
             trace.is_closed &= self._found.scans
             trace.owned += [name] * (name not in trace.owned)
-        return None if known is None else known.clone()
+        return None if known is None else known.expand(self._rows, *known.shape[1:]).clone()
 
     def note_keys(self, keys: Tensor, values: Tensor, window: int | None) -> None:
         self.reads_all |= not {keys, values} <= self._given
@@ -199,21 +248,26 @@ class _Recorder(StepCache):
         self.windows.setdefault(count, set()).add(window)
 
 
-def _run(model: nn.Module, found: Survey, past: int | None, tokens: int) -> _Recorder:
-    ids = torch.zeros((1, tokens), dtype=torch.int64, device="meta")
-    cache = _Recorder(found, ids[0], past)
+def _run(
+    model: nn.Module, found: Survey, past: int | None, tokens: int, rows: int = 1
+) -> _Recorder:
+    ids = torch.zeros((rows, tokens), dtype=torch.int64, device="meta")
+    cache = _Recorder(found, ids[0], past, rows)
     with _without_values(model), _noting_masks(cache.masks) as masks, cache.tracer.watching(model):
         if (shape := found.form.source) is not None:
             source = torch.empty(1, *shape, device="meta") if shape else ids.new_zeros(1, _SOURCE)
             found.crossed = crossed_with(model, source)
+        call = found.own.check if found.own else None
         with _only_causal_layers_append(model, cache):
-            logits = logits_of(model, ids, cache, crossed=found.crossed, scans=found.scans)
+            logits = logits_of(
+                model, ids, cache, crossed=found.crossed, scans=found.scans, call=call
+            )
     if masks and not any(masks) and found.sequences:
         raise ModelError("its attention is not causal, so it cannot generate text")
     crossed = found.crossed.tensors.values() if found.crossed and not found.form.source else ()
     if any(each.shape[2] != _SOURCE for each in crossed):
         raise ModelError("its encoder does not give one result for each token")
-    if logits.dim() != 3 or len(logits) != 1:
+    if logits.dim() != 3 or len(logits) != rows:
         raise ModelError("it does not give one row of logits for each token")
     held = model.state_dict(keep_vars=True)
     found.used = {name for name, tensor in held.items() if id(tensor) in cache.tracer.tensors}

@@ -5,7 +5,10 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import currentframe
 from itertools import chain
+from traceback import walk_stack
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -119,6 +122,22 @@ class Tracer(TorchFunctionMode):
             case int() if trace is not None and given == trace.keys:
                 return "keys"
         return _plain(given)
+
+
+class Route(TorchFunctionMode):
+    """The `places` in a model's code from which it calls PyTorch."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.places: set[tuple[CodeType, int]] = set()
+        self._files = {type(each).__module__ for each in model.modules()}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        frames = (each for each, _ in walk_stack(currentframe()))
+        own = (each for each in frames if each.f_globals.get("__name__") in self._files)
+        self.places.update((each.f_code, each.f_lasti) for each in own)
+        return func(*args, **kwargs or {})
 
 
 def _plain(given: object) -> Hashable:

@@ -8,6 +8,8 @@ import pytest
 import tiny_llama
 import torch
 import transformers
+from transformers.models.recurrent_gemma.modeling_recurrent_gemma import RecurrentGemmaMlp
+from transformers.models.rwkv.modeling_rwkv import RwkvFeedForward
 
 import meshloom as ml
 from meshloom.core.dtypes import DType
@@ -45,6 +47,11 @@ TOKENS = np.random.default_rng(1).integers(3, 90, 60).tolist()
             "stepwise and growing, recurrent",
             id="an index of compressed groups",
         ),
+        pytest.param("minimax", {"target": "numpy"}, "fixed, recurrent", id="a cache of its own"),
+        pytest.param(
+            "recurrent_gemma", {"target": "numpy"}, "stepwise, recurrent", id="state in attributes"
+        ),
+        pytest.param("jetmoe", {"target": "numpy"}, "fixed", id="experts that split their rows"),
         pytest.param("bloom", {}, "growing", id="ALiBi by hand"),
         pytest.param("roberta", {}, "growing", id="positions that start elsewhere"),
     ],
@@ -203,10 +210,13 @@ def test_a_repeated_layer_is_what_its_own_export_would_be(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "is_stepwise"), [("zamba", True), ("gemma4_unified", False)]
+    ("model_type", "is_stepwise"),
+    [("zamba", False), ("zaya", False), ("xlstm", True), ("gemma4_unified", False)],
 )
 def test_the_form_follows_from_the_models_code(tmp_path, model_type, is_stepwise):
-    """One scans each head by itself. The other masks for images, though text has none."""
+    """They scan each head by itself, update a state by their own code, branch on the number of
+    tokens, and mask for images, though text has none.
+    """
     sweep.build(model_type).config.save_pretrained(tmp_path)
     form = CausalModel.read(tmp_path, None).survey.form
     assert (form.stepwise, form.growing) == (is_stepwise, False)
@@ -237,10 +247,65 @@ def test_a_layer_that_runs_in_a_loop_has_keys_for_each_pass(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "message"),
     [
-        ("rwkv", "keeps nothing in transformers' cache"),
-        ("recurrent_gemma", 'conv1d_state" between steps, outside its cache'),
+        ("openai-gpt", "keeps nothing in transformers' cache"),
     ],
 )
 def test_a_refusal_gives_the_reason(model_type, message):
     verdict, reason = sweep.check(model_type)
     assert verdict == "refused" and message in reason
+
+
+def test_a_state_starts_as_the_model_makes_it_and_weights_are_as_it_edits_them(tmp_path):
+    """With keys this far below zero, a greatest key that started from zero would give 0 / 0."""
+    model = sweep.build("rwkv", rescale_every=1)
+    for block in model.rwkv.blocks:
+        block.attention.key.weight.data *= 200
+    sweep.save(model, tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    options = {"context": 8, "sampling": False, "target": "numpy", "precision": "f32"}
+    with ml.compile_generator(tmp_path, **options) as ours:
+        assert ours.decoder.growing, "its code for one token would mix the rows of a batch"
+        for tokens in (TOKENS[:4], TOKENS[4:7]):
+            ours.reset()
+            wanted = sweep.uncached(theirs, tokens)
+            np.testing.assert_allclose(ours.prefill(0, tokens), wanted, atol=2e-3)
+
+
+def counting(layer, hidden):
+    layer.calls = getattr(layer, "calls", 0) + 1
+
+
+def remembering_the_first(layer, hidden):
+    layer.first = layer.first if hasattr(layer, "first") else hidden[:, :, :5]
+
+
+def keeping_zeros(layer, hidden):
+    layer.table = layer.table if hasattr(layer, "table") else hidden.new_zeros(1, 7)
+
+
+def decaying_a_weight(layer, hidden):
+    next(layer.parameters()).mul_(0.9)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "effect", "message"),
+    [
+        ("rwkv", RwkvFeedForward, counting, 'calls" changes its value or shape'),
+        ("rwkv", RwkvFeedForward, decaying_a_weight, "changes a weight in every step"),
+        ("recurrent_gemma", RecurrentGemmaMlp, remembering_the_first, "starts from no one number"),
+        ("recurrent_gemma", RecurrentGemmaMlp, keeping_zeros, "no later step updates"),
+    ],
+)
+def test_what_no_step_could_repeat_is_refused(
+    tmp_path, monkeypatch, model_type, kind, effect, message
+):
+    def forward(layer, hidden, **options):
+        with torch.no_grad():
+            effect(layer, hidden)
+        return plain(layer, hidden, **options)
+
+    saved(tmp_path, model_type)
+    plain = kind.forward
+    monkeypatch.setattr(kind, "forward", forward)
+    with pytest.raises(ml.Error, match=message):
+        CausalModel.read(tmp_path, None)

@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.huggingface.stand_ins.experts import is_experts, mix_experts
+from meshloom.frontends.huggingface.stand_ins.groups import grouping
 from meshloom.frontends.huggingface.stand_ins.own_experts import stand_in_for
 
 
@@ -24,7 +25,7 @@ def exportable(model: nn.Module, drops_cache: bool = True) -> Iterator[None]:
 
     The cache is dropped from the results, and not switched off, since the model may read it itself.
     """
-    with ExitStack() as undo:
+    with ExitStack() as undo, grouping():
         modules = model.modules() if drops_cache else ()
         if any(isinstance(each, transformers.PreTrainedModel) for each in modules):
             undo.enter_context(model.register_forward_hook(_without_cache, with_kwargs=True))

@@ -40,6 +40,7 @@ def scanning(model: nn.Module, cache: Any) -> Iterator[None]:
             for name in functions.keys() & vars(file).keys():
                 undo.enter_context(patch.object(file, name, functions[name]))
         undo.enter_context(patch.object(cache, "get_recurrent_state", scans.withhold))
+        undo.enter_context(patch.object(cache, "update_recurrent_state", scans.keep))
         for name in ("get_conv_state", "update_conv_state", "get_compression_tail"):
             undo.enter_context(patch.object(cache, name, _refuse))
         yield
@@ -56,13 +57,24 @@ class _Scans:
 
     def __init__(self, cache: Any) -> None:
         self._extend, self._recall = cache.update_conv_state, cache.get_recurrent_state
+        self._update = cache.update_recurrent_state
         self.withheld: list[Tensor | None] = []
+        self._finals: list[Tensor] = []
 
     def withhold(self, layer_idx: int, state_idx: int = 0) -> None:
         """Given a state, a model asks if there is one token, and the step would serve only one
         answer. So it gets none, and the scan that it then calls starts from the state itself.
         """
         self.withheld.append(self._recall(layer_idx, state_idx))
+
+    def keep(self, recurrent_states: Tensor, *args: Any, **options: Any) -> Any:
+        """A layer that scans each of its heads by itself has their states along dimension 1."""
+        finals, state = self._finals, recurrent_states
+        if len(finals) > 1 and (state := torch.stack(finals, 1)).shape != recurrent_states.shape:
+            _refuse()
+        if finals:
+            self.withheld, self._finals = [], []
+        return self._update(state, *args, **options)
 
     def convolve(
         self,
@@ -101,7 +113,7 @@ class _Scans:
         dt = softplus(dt) if delta_softplus else dt
         query, key = (each.transpose(1, 2)[:, :, None] for each in (C, B))
         state = self._start(x, A.shape)
-        y, state = _linear_scan(state, (dt[..., None] * A).exp(), query, key, x * dt)
+        y, state = self._ended(*_linear_scan(state, (dt[..., None] * A).exp(), query, key, x * dt))
         y = (y if D is None else y + x * D).transpose(1, 2)
         return y if z is None else y * silu(z), state
 
@@ -126,7 +138,7 @@ class _Scans:
         dt = (softplus(dt) if dt_softplus else dt).clamp(*dt_limit)[..., None]
         query, key = (_for_each_head(each, x)[:, :, :, None] for each in (C, B))
         state, decay = self._start(x, (*x.shape[2:], B.shape[-1])), (dt * A[:, None]).exp()
-        y, state = _linear_scan(state, decay[..., None], query, key, x * dt)
+        y, state = self._ended(*_linear_scan(state, decay[..., None], query, key, x * dt))
         return y if D is None else y + x * D[:, None], state
 
     def delta_rule(
@@ -148,14 +160,20 @@ class _Scans:
         )
         decay = (g if g.dim() == key.dim() else g[..., None]).exp()
         state = self._start(value, (*key.shape[2:], value.shape[-1]))
-        return _delta_scan(state, decay[..., None], query[..., None], key[..., None], value, beta)
+        decay, query, key = (each[..., None] for each in (decay, query, key))
+        return self._ended(*_delta_scan(state, decay, query, key, value, beta))
 
     def _start(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
         """The survey's cache has no state yet."""
         if len(self.withheld) != 1:
             _refuse()
-        state = self.withheld.pop()
-        return rows.new_zeros(rows.shape[0], *shape) if state is None else state
+        if (state := self.withheld[0]) is None:
+            return rows.new_zeros(rows.shape[0], *shape)
+        return state[:, len(self._finals)] if state.dim() > 1 + len(shape) else state
+
+    def _ended(self, outputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        self._finals.append(state)
+        return outputs, state
 
 
 def _linear_scan(

@@ -7,12 +7,10 @@ item. A loop that turns out to be no recurrence is traced step by step, like any
 
 from __future__ import annotations
 
-import builtins
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -43,6 +41,7 @@ from meshloom.frontends.pytorch.loops.frames import (
     models_frame,
     starting,
 )
+from meshloom.frontends.pytorch.loops.items import Builtin, Items
 from meshloom.frontends.pytorch.loops.layers import stand_in_for
 from meshloom.frontends.pytorch.loops.recording import Recording
 from meshloom.frontends.pytorch.loops.scans import STAND_INS, Recorder
@@ -60,47 +59,6 @@ _UNBINDING = Tensor.unbind, torch.unbind
 
 class _Finished(BaseException):
     """Leaves a run that was only a check, before anything keeps its effects."""
-
-
-@dataclass(frozen=True)
-class _Items:
-    """A sequence of `length` items, which may be negative for none. `plain` gives the real one.
-
-    With `is_reversed`, the items come from the last to the first.
-    """
-
-    loops: Loops
-    length: Any
-    item: Callable[[Any], Any]
-    plain: Callable[[], Iterable[Any]]
-    is_reversed: bool = False
-
-    def __iter__(self) -> Iterator[Any]:
-        """Only a `for` statement that takes the items itself gets a symbolic one."""
-        frame = sys._getframe(1)
-        if frame.f_code is Tensor.__iter__.__code__ and frame.f_back:
-            frame = frame.f_back
-        if (statement := starting(frame)) and frame.f_lasti == statement.header[-1]:
-            return self.loops.iterate(self, frame, statement)
-        return iter(self.plain())
-
-    def __reversed__(self) -> _Items:
-        def plain() -> Iterable[Any]:
-            return list(self.plain())[::-1]
-
-        return _Items(self.loops, self.length, self.item, plain, not self.is_reversed)
-
-    def __len__(self) -> int:
-        return len(list(self.plain()))
-
-    def __getitem__(self, index: Any) -> Any:
-        return reversed(self) if index == slice(None, None, -1) else list(self.plain())[index]
-
-    def at(self, position: Any, is_reversed: bool) -> Any:
-        """The item beside the one at that position of a sequence in that direction."""
-        return self.item(
-            position if is_reversed == self.is_reversed else self.length - 1 - position
-        )
 
 
 class Loops(TorchFunctionMode):
@@ -179,7 +137,7 @@ class Loops(TorchFunctionMode):
             own = {"range": self._range, "zip": self._zip, "enumerate": self._enumerate}
             for names in self._watched.values():
                 for name in own.keys() - names.keys():
-                    names[name] = _Builtin(name, own[name])
+                    names[name] = Builtin(name, own[name])
                     undo.callback(names.pop, name)
             undo.callback(self._stop_recording)
             undo.enter_context(self)
@@ -279,7 +237,7 @@ class Loops(TorchFunctionMode):
             if len(seen) >= LONG - 1:
                 self._watch(frame)
 
-    def _slices(self, input: Tensor, dim: int = 0) -> _Items | None:
+    def _slices(self, input: Tensor, dim: int = 0) -> Items | None:
         if not (input.ndim and self._is_long(length := input.shape[dim])):
             return None
         if not starting(frame := models_frame()):
@@ -291,7 +249,7 @@ class Loops(TorchFunctionMode):
         def plain() -> list[Tensor]:
             return [input.select(dim, position) for position in range(length)]
 
-        return _Items(self, length, partial(input.select, dim), plain)
+        return Items(self._iterate, length, partial(input.select, dim), plain)
 
     def _is_wanted(self) -> bool:
         frame = models_frame()
@@ -318,25 +276,25 @@ class Loops(TorchFunctionMode):
             number = least + gap * position
             return self._playback.value(number) if self._playback else number
 
-        return _Items(self, length, item, partial(range, *bounds), stride < 0)
+        return Items(self._iterate, length, item, partial(range, *bounds), stride < 0)
 
     def _zip(self, *sequences: Any, strict: bool = False) -> Any:
         plain = partial(zip, *sequences, strict=strict)
         if not (sequences and self._is_wanted()):
             return plain()
         found: list[Any] = [self._slices(x) if isinstance(x, Tensor) else x for x in sequences]
-        if not all(isinstance(each, _Items) and each.length == found[0].length for each in found):
+        if not all(isinstance(each, Items) and each.length == found[0].length for each in found):
             return plain()
-        first: _Items = found[0]
+        first: Items = found[0]
 
         def item(position: Any) -> tuple[Any, ...]:
             return tuple(each.at(position, first.is_reversed) for each in found)
 
-        return _Items(self, first.length, item, plain, first.is_reversed)
+        return Items(self._iterate, first.length, item, plain, first.is_reversed)
 
     def _enumerate(self, iterable: Any, start: int = 0) -> Any:
         is_tensor = isinstance(iterable, Tensor) and self._is_wanted()
-        if not isinstance(found := self._slices(iterable) if is_tensor else iterable, _Items):
+        if not isinstance(found := self._slices(iterable) if is_tensor else iterable, Items):
             return enumerate(iterable, start)
         return self._zip(self._range(start, start + found.length), found)
 
@@ -347,13 +305,13 @@ class Loops(TorchFunctionMode):
         site.is_dynamic |= not expression(length).is_number
         return site
 
-    def iterate(self, items: _Items, frame: FrameType, statement: For) -> Iterator[Any]:
+    def _iterate(self, items: Items, frame: FrameType, statement: For) -> Iterator[Any]:
         site = self._site_at(frame, items.length)
         if site.reason or self._is_stepping:
             return iter(items.plain())
         return self._once(items, frame, statement, site)
 
-    def _once(self, items: _Items, frame: FrameType, statement: For, site: Site) -> Iterator[Any]:
+    def _once(self, items: Items, frame: FrameType, statement: For, site: Site) -> Iterator[Any]:
         length, first = items.length, 0
         if site.is_peeled:
             self._site = site
@@ -414,19 +372,6 @@ class Loops(TorchFunctionMode):
         return self._call(
             record, args, partial(record, Recorder(site, tape, on_tape, self._run), *args)
         )
-
-
-class _Builtin:
-    """Calls `function`, and is the built-in type of that name to `isinstance`."""
-
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._type, self._function = getattr(builtins, name), function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
-
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, self._type)
 
 
 def _is_plain(body: GraphModule) -> bool:

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymInt, Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
 from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.symbols import expression
 
 _DETACHING = Tensor.detach, torch.detach
 _PLAIN = (
@@ -87,6 +89,15 @@ def _is_basic(entry: object) -> bool:
     return all(type(part) in (NoneType, EllipsisType, int, SymInt) for part in parts)
 
 
+def _by_position(entry: Any) -> tuple[Any, ...]:
+    """`t : t + 1` as `t, None`, since PyTorch cannot tell that such a slice has one element."""
+    if isinstance(entry, slice) and isinstance(entry.start, SymInt) and entry.step is None:
+        is_one = entry.stop is not None and expression(entry.stop) - expression(entry.start) == 1
+        if is_one and entry.start.node.hint is None and statically_known_true(entry.start >= 0):
+            return entry.start, None
+    return (entry,)
+
+
 class Tape:
     """`operands` are the slots of what the calls use and do not make, and `constants` those of
     them that required no gradient then. It `cuts_gradients` if a call passes none on.
@@ -126,6 +137,7 @@ class Tape:
         if function in (Tensor.__getitem__, Tensor.__setitem__):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             if all(map(_is_basic, index)):
+                index = tuple(part for entry in index for part in _by_position(entry))
                 function, args = _assigned if args[2:] else _viewed, (args[0], index, *args[2:])
         others, given = [], tensors_in((args, kwargs))
 

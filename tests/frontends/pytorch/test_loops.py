@@ -207,9 +207,17 @@ def asking_for_types(a, b):
     return torch.stack(outputs) * isinstance(outputs, list)
 
 
+def slicing(a, b):
+    state, out, outputs = torch.zeros_like(a[0])[None], torch.zeros_like(a), []
+    for t in range(a.shape[0]):
+        out[t : t + 1] = state = a[t : t + 1] * state + b[t : t + 1]
+        outputs.append(state * 2)
+    return out, torch.cat(outputs)
+
+
 SPELLINGS = [
     *(backwards, reading_its_results, through_the_last_item, starting_from_none),
-    *(branching_on_the_first, swapping, in_place, in_layers, asking_for_types),
+    *(branching_on_the_first, swapping, in_place, in_layers, asking_for_types, slicing),
 ]
 
 
