@@ -33,6 +33,7 @@ from meshloom.passes.sharding.halos import Interval, Reach, Window
 from meshloom.passes.sharding.strategy import Band, Strategy
 
 _POSITIONS = (DType.I64, DType.I32)
+_ARITHMETIC = "min", "max", "floordiv", "cast", "add", "sub", "mul"
 
 
 def _size(term: Term | None) -> Size | None:
@@ -41,7 +42,8 @@ def _size(term: Term | None) -> Size | None:
         return None
     if isinstance(term, Const | Index):
         return term.size if isinstance(term, Index) else int(term.value)
-    if not isinstance(term, Apply):
+    # Bits that are mixed, as a generator's are, reach the same terms by very many paths.
+    if not (isinstance(term, Apply) and term.op in _ARITHMETIC):
         return None
     op, left, right = term.op, _size(term.args[0]), _size(term.args[-1])
     if left is None or right is None:
