@@ -82,6 +82,22 @@ class Launches:
                 for each in (*also, nest):
                     tiler.emit(each.target, each.value)
 
+    def write_updates(self, nest: Block, blocks: Sequence[Block]) -> None:
+        """One launch for the blocks that `nest` joins. A new value waits in registers while a later
+        block reads it, so that no load has to wait behind a store's barrier.
+        """
+        tiler, tiling = self.tiler, self.choose(self.row_tilings(nest), ())
+        cost = bytes_moved(nest.spatial, nest.target, nest.value), flops(nest)
+        tiler.computed, held = {}, dict[Load, Load]()
+        with tiler.loop(grid_axes(nest), tiling.tiles, replace(tiling.grid, cost=cost)):
+            for done, block in enumerate(blocks, 1):
+                new = tiler.allocate("new", block.target)
+                tiler.emit(new, block.value)
+                tiler.computed[block.target] = held[block.target] = new
+                if not any(read in held for later in blocks[done:] for read in later.reads):
+                    while held:
+                        tiler.emit(*held.popitem())
+
     def write_each(self, nests: Sequence[Block], conditions: Conditions) -> None:
         """With the default tiles, for nests that hold no matmul."""
         for nest in nests:

@@ -43,7 +43,10 @@ def schedule(kernel: Kernel, target: Target, choose: Choose) -> Kernel:
     if stages := in_strips(kernel, generator):
         (launch_chain if generator == "numpy" else launch_tiled_chain)(out, stages)
     elif kernel.blocks[1:] and (joint := as_one_nest(kernel)):
-        launch(joint)
+        if generator == "triton":
+            out.write_updates(joint, kernel.blocks)
+        else:
+            launch(joint)
     elif kernel.is_flat:
         kernel = recomputed(kernel)
         # A native launch costs well under a microsecond, so it is not worth computing values again.
