@@ -238,7 +238,7 @@ class _Graph:
     ) -> tuple[_Loaded, bool]:
         """For the forward pass, and whether it takes sizes that vary."""
         captured, load = self._captured, partial(self._loaded, instance, args, backward)
-        if captured.is_dynamic and instance.is_dynamic and captured.can_vary(args):
+        if captured.is_dynamic and instance.is_dynamic:
             inputs = captured.inputs(args, is_dynamic=True)
             try:
                 loaded = load(is_dynamic=True)

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import families
 import pytest
 import torch
-from own_backward import Mixed
+from own_backward import Mixed, reverse
 from torch import nn
 from torch._dynamo import graph_break
 from torch._higher_order_ops import scan
@@ -219,13 +219,15 @@ def test_gradients_pass_through_views_and_writes():
 
 
 def test_a_backward_that_the_model_writes_itself_gives_the_gradient():
-    model, x = Mixed(), torch.randn(5, 10, requires_grad=True)
+    model, norm, x = Mixed(), nn.LayerNorm(10), torch.randn(5, 10, requires_grad=True)
 
-    def gradients(model):
-        y = checkpoint(torch.sin, model(x), use_reentrant=False)
-        return torch.autograd.grad(y.sum(), [x, *model.parameters()], allow_unused=True)
+    def loss(x, factor):
+        return reverse(checkpoint(lambda x: model(norm(x)), x, use_reentrant=False), factor).sum()
 
-    close(gradients(compiled(model)), gradients(model))
+    def gradients(loss):
+        return torch.autograd.grad(loss(x, 0.7), [x, *model.parameters()], allow_unused=True)
+
+    close(gradients(compiled(loss, dynamic=True, target="numpy")), gradients(loss))
 
 
 def test_a_step_is_one_forward_and_one_backward_and_activations_stay_sharded(monkeypatch):

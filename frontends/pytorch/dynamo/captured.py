@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._ops import HigherOrderOperator
 
 from meshloom.core.errors import ModelError
 from meshloom.core.naming import Namer
@@ -19,6 +20,8 @@ from meshloom.frontends.imported import Imported
 from meshloom.frontends.pytorch.dynamo.names import Caller, path_of, prefixes
 from meshloom.frontends.pytorch.dynamo.results import SET_GRAD_MODE, Results, example_of, symbol_of
 from meshloom.frontends.pytorch.frontend import import_torch
+
+_PORTS = "placeholder", "output"
 
 
 class Captured:
@@ -41,9 +44,7 @@ class Captured:
         for position, node in enumerate(self._nodes):
             if not isinstance(example := example_of(node), torch.Tensor):
                 others.append(position)
-            elif origins[position].pass_arg_as_tensor and all(
-                u.target == "item" for u in node.users
-            ):
+            elif origins[position].pass_arg_as_tensor and all(map(_takes_number, node.users)):
                 self.floats.append(position)
             elif position not in self.results.written and _is_weight(node, examples[position]):
                 self.weights.append(position)
@@ -66,13 +67,15 @@ class Captured:
         shapes = (example_of(self._nodes[position]).shape for position in self.tensors)
         return any(map(self._symbol, self.counts)) or not all(map(_is_static, shapes))
 
-    def can_vary(self, args: Sequence[Any]) -> bool:
-        return all(args[n] >= 0 for n in self.counts if self._symbol(n))
+    def _varying(self, args: Sequence[Any], is_dynamic: bool) -> list[int]:
+        """The counts that are not compiled in. Code often treats zero apart, as in `x[-0:]`."""
+        return [n for n in self.counts if is_dynamic and self._symbol(n) and args[n] > 0]
 
     def compiled_in(self, args: Sequence[Any], is_dynamic: bool) -> Hashable:
         """What a program depends on, beyond what Dynamo checks before it calls this graph."""
         floats = tuple(repr(args[n].item()) for n in self.floats)
-        fixed = tuple(repr(args[n]) for n in self.counts if not (is_dynamic and self._symbol(n)))
+        varying = self._varying(args, is_dynamic)
+        fixed = tuple(None if n in varying else repr(args[n]) for n in self.counts)
         return floats, fixed, None if is_dynamic else tuple(args[n].shape for n in self.tensors)
 
     def names(self, args: Sequence[Any], caller: Caller) -> dict[int, list[str]]:
@@ -91,7 +94,7 @@ class Captured:
 
     def inputs(self, args: Sequence[Any], is_dynamic: bool) -> list[torch.Tensor]:
         """A count that varies travels as the length of an empty tensor."""
-        counts = [args[n] for n in self.counts if self._symbol(n)] if is_dynamic else []
+        counts = [args[n] for n in self._varying(args, is_dynamic)]
         return [*(args[n] for n in self.tensors), *(torch.empty(count, 0) for count in counts)]
 
     def imported(
@@ -104,7 +107,7 @@ class Captured:
         """The graph, whose results are those of `self.results.computed`, and its name for each
         tensor. `training` is that of `import_torch`.
         """
-        counts = [n for n in self.counts if is_dynamic and self._symbol(n)]
+        counts = self._varying(args, is_dynamic)
         module, ports = self._rewritten(args, names, counts, training), [*self.tensors, *counts]
         labels: dict[str, str] = {}
         dynamic = {}
@@ -162,7 +165,7 @@ class Captured:
             elif n in self.results.written:
                 values[node] = graph.call_method("clone", (ports[n],))
             elif n in self.floats:
-                values |= dict.fromkeys(node.users, args[n].item())
+                values[node] = graph.call_function(_Number, (args[n].item(),))
             elif n in counts:
                 values[node] = graph.call_method("size", (ports[n], 0))
             elif n in self.tensors:
@@ -177,20 +180,42 @@ class Captured:
         places = prefixes([self.sources[n] for n in self.weights], [names[n] for n in self.weights])
         if training:
             graph.call_function(SET_GRAD_MODE, (self._starts_with_grad,))
-        for node in self._module.graph.nodes:
-            if node in values or node.op in ("placeholder", "output"):
-                continue
-            if node.target is SET_GRAD_MODE and not training:
-                values[node] = None
-                continue
-            if node.op in ("get_attr", "call_module"):
-                held[node.target] = attrgetter(node.target)(self._module)
-            values[node] = graph.node_copy(node, values.__getitem__)
-            values[node].meta = _origin(node, places)
+
+        def copy(module: fx.GraphModule, prefix: str) -> None:
+            """The compiler decides what to recompute, so a checkpointed call is inlined."""
+            for node in (each for each in module.graph.nodes if each.op not in _PORTS):
+                if node.target is SET_GRAD_MODE and not training:
+                    values[node] = None
+                elif node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                    path, *given = node.args
+                    body = attrgetter(path.target)(module)
+                    taken = body.graph.find_nodes(op="placeholder")
+                    values.update(zip(taken, fx.map_arg(given, values.__getitem__), strict=True))
+                    copy(body, f"{prefix}{path.target}_")
+                    values[node] = fx.map_arg(body.graph.output_node().args[0], values.__getitem__)
+                else:
+                    values[node] = new = graph.node_copy(node, values.__getitem__)
+                    new.meta = _origin(node, places)
+                    if node.op in ("get_attr", "call_module"):
+                        new.target = prefix + node.target
+                        held[new.target] = attrgetter(node.target)(module)
+
+        copy(self._module, "")
         if training:
             graph.call_function(SET_GRAD_MODE, (True,))
         graph.output(tuple(values[node] for node in self.results.computed))
         return fx.GraphModule(held, graph)
+
+
+class _Number(float):
+    """For the tensor in which Dynamo passes a float, here and to the bodies of its calls."""
+
+    def item(self) -> float:
+        return float(self)
+
+
+def _takes_number(user: fx.Node) -> bool:
+    return user.target == "item" or isinstance(user.target, HigherOrderOperator)
 
 
 def _is_static(shape: Sequence[Any]) -> bool:

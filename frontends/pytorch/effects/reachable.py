@@ -135,6 +135,9 @@ def _name(path: str, holder: Holder, key: object) -> str:
     owner, _, last = path.rpartition(".")
     if last in _TABLES:
         return f"{owner}.{key}".lstrip(".")
+    # The key of a hook is new each time that it is registered.
+    if last.endswith("_hooks") and type(key) is int and key in (hooks := holder.read()):
+        key = list(hooks).index(key)
     if type(key) is ReferenceType:
         key = id(key())
     return holder.label.format(path=path, key=key).lstrip(".")
