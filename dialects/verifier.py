@@ -22,6 +22,7 @@ from xdsl.utils.exceptions import DiagnosticException, VerifyException
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import CompileError, suggestion
 from meshloom.dialects import plugins, stages
+from meshloom.dialects.accumulation import ACCUMULATOR
 from meshloom.dialects.arena import ARENA, OFFSETS, offsets_of
 from meshloom.dialects.dist import (
     ARENAS,
@@ -80,6 +81,7 @@ _ARGUMENT_ATTRIBUTES: _Attributes = {
     QUANTIZED: QuantizedAttr,
     ENCODING: EncodingAttr,
     AUTO: UnitAttr,
+    ACCUMULATOR: IntegerAttr,
     **marks.ON_WEIGHT,
 }
 

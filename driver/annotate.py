@@ -12,6 +12,7 @@ from meshloom.core.errors import ShardingError, suggestion
 from meshloom.core.layout import place
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Placement, parse_placement
+from meshloom.dialects.accumulation import ACCUMULATOR
 from meshloom.dialects.dist import (
     AUTO,
     MEMORY_LIMIT,
@@ -117,7 +118,8 @@ def annotate(
     if mesh.axes:
         module.attributes[MESH] = MeshAttr(mesh)
     function = entry_function(module)
-    arguments, returned = {p.name: p.value for p in parameters(function)}, return_op(function)
+    arguments = {p.name: p.value for p in parameters(function) if ACCUMULATOR not in p.attributes}
+    returned = return_op(function)
     outputs = [f"output.{position}" for position in range(len(returned.operands))]
     wanted = dict.fromkeys(arguments, shard) if isinstance(shard, str) else shard or {}
     chosen = _resolve(wanted, {**{name: name for name in arguments}, **aliases}, outputs)

@@ -1,7 +1,9 @@
 """From a lowered module to the executable that the runtime reads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
+from itertools import chain
 from typing import TypeAlias
 
 from xdsl.dialects import func
@@ -14,9 +16,10 @@ from meshloom.core.cpus import Cpu
 from meshloom.core.errors import CompileError
 from meshloom.core.gpus import Gpu
 from meshloom.core.mesh import STAGE_AXIS
-from meshloom.core.sizes import Size, leaves, maximum, minimum, rank, substitute, total
+from meshloom.core.sizes import Expr, Size, leaves, maximum, minimum, rank, substitute, total
 from meshloom.core.targets import Target, TargetName
 from meshloom.dialects import ccl, tile
+from meshloom.dialects.accumulation import ACCUMULATOR, MICROBATCH, Accumulation
 from meshloom.dialects.arena import ARENA, Lifetimes, ViewOp, offsets_of
 from meshloom.dialects.dist import mesh_of
 from meshloom.dialects.locations import module_paths
@@ -29,6 +32,7 @@ from meshloom.dialects.relax.function import (
     parameters,
     result_attributes,
     return_op,
+    updated_by,
 )
 from meshloom.dialects.relax.marks import left_as_floats
 from meshloom.dialects.relax.ops import CallTIROp, bind_call
@@ -84,12 +88,17 @@ class _Sources:
 def _bound(kernel: ex.KernelCode, op: tile.KernelOp, call: CallTIROp) -> ex.KernelCode:
     """The launch in terms of the caller's sizes."""
     values = bind_call([parameter_spec(value) for value in (*op.inputs, *op.outputs)], call.specs)
+    return _substituted(kernel, values)
 
+
+def _substituted(kernel: ex.KernelCode, values: Mapping[Expr, Size]) -> ex.KernelCode:
     def bound(*sizes: Size) -> tuple[Size, ...]:
         return tuple(substitute(size, values) for size in sizes)
 
-    programs, moved, flops = bound(kernel.programs, kernel.bytes, kernel.flops)
-    kernel = replace(kernel, programs=programs, bytes=moved, flops=flops)
+    programs, moved, flops, scratch = bound(
+        kernel.programs, kernel.bytes, kernel.flops, kernel.scratch
+    )
+    kernel = replace(kernel, programs=programs, bytes=moved, flops=flops, scratch=scratch)
     return replace(kernel, sizes=bound(*kernel.sizes), conditions=bound(*kernel.conditions))
 
 
@@ -117,10 +126,10 @@ def _check_plan(function: func.FuncOp, lifetimes: Lifetimes, arena: Size) -> Non
             if (
                 clashes
                 or span.stop > typical(arena)
-                or lifetimes.last_use[value] is return_op(function)
+                or lifetimes.last_use[lifetimes.storage[value]] is return_op(function)
             ):
                 raise CompileError("the memory plan does not fit this graph; run plan-memory again")
-            live[value] = span
+            live[lifetimes.storage[value]] = span
         for value in ending:
             live.pop(value, None)
 
@@ -147,6 +156,14 @@ def _steps(
     raise diagnostics.at(op, CompileError(f"{op.name} cannot be run; no pass has lowered it"))
 
 
+def _runs(functions: list[func.FuncOp]) -> list[list[Operation | Transfer]]:
+    """In order, the ops that run for each microbatch, and last those that run once."""
+    ops, (updates, length, count) = list(ordered(functions)), Accumulation.of(functions[0])
+    if any(updated_by(op) and op not in updates.values() for op in ops[:length]):
+        raise CompileError("a state is updated before the last accumulator, in every microbatch")
+    return [*[ops[:length]] * count, ops[length:]]
+
+
 def entry_ops(module: ModuleOp) -> list[Operation]:
     return [op for function in entry_functions(module) for op in function.body.block.ops]
 
@@ -155,7 +172,7 @@ def step_origins(module: ModuleOp, target: TargetName) -> list[int]:
     """For each of the executable's steps, the position among `entry_ops` of the op that it runs."""
     written, origins = Kernels(module).written, []
     positions = {op: position for position, op in enumerate(entry_ops(module))}
-    for op in ordered(entry_functions(module)):
+    for op in chain.from_iterable(_runs(entry_functions(module))):
         kernel = written[op.kernel_name] if isinstance(op, CallTIROp) else None
         # One NumPy function runs all of a kernel's grids. Other targets launch each.
         launches = kernel.body.ops if kernel and target != "numpy" else [op]
@@ -180,9 +197,10 @@ class _Tensors:
             p.value: number(p.attributes, PORT) for p in parameters(function)
         }
         offsets: dict[SSAValue, Size | None] = {
-            value: offset
+            lifetimes.storage[value]: offset
             for op in function.body.block.ops
             for value, offset in zip(op.results, offsets_of(op), strict=False)
+            if offset is not None
         }
         for owner in dict.fromkeys(lifetimes.storage.values()):
             at, port = len(self.tensors), ports.get(owner)
@@ -194,6 +212,37 @@ class _Tensors:
         for view, start in lifetimes.views.items():
             self.tensors.append(ex.Tensor(*spec_of(view), start, stages, self.position[view]))
             self.position[view] = len(self.tensors) - 1
+
+    def anew(self, ops: Sequence[Operation | Transfer]) -> dict[SSAValue, int]:
+        """The positions for one more run of these ops. What they make in the arena is other tensors
+        at the same places, so that each tensor is written once.
+        """
+        calls = [op for op in ops if isinstance(op, Operation)]
+        kept = {self.position[op.operands[n]] for op in calls for n in updated_by(op)}
+        copies: dict[int, int] = {}
+        for at in (self.position[value] for op in calls for value in op.results):
+            tensor = self.tensors[at]
+            if tensor.base in copies:
+                tensor = replace(tensor, base=copies[tensor.base])
+            elif tensor.base is not None or tensor.offset is None or at in kept:
+                continue
+            copies[at] = len(self.tensors)
+            self.tensors.append(tensor)
+        return {value: copies.get(at, at) for value, at in self.position.items()}
+
+
+def _all_steps(
+    functions: list[func.FuncOp], sources: _Sources, table: _Tensors
+) -> Iterator[ex.Launch | ex.Collective]:
+    """What follows the microbatches reads the tensors of the last."""
+    runs = _runs(functions)
+    for microbatch, ops in enumerate(runs):
+        tensor = table.anew(ops) if microbatch < len(runs) - 2 else table.position
+        numbered = cache(partial(_substituted, values={MICROBATCH: microbatch}))
+        for step in (step for op in ops for step in _steps(op, sources, tensor)):
+            if isinstance(step, ex.Launch) and microbatch < len(runs) - 1:
+                step = replace(step, kernel=numbered(step.kernel))
+            yield step
 
 
 def _on_stage(size: Size, stage: int | None, count: int) -> Size:
@@ -228,7 +277,7 @@ def assemble(module: ModuleOp, target: Target) -> ex.Executable:
         faults = tuple(each.data for each in given) if isinstance(given, ArrayAttr) else ()
         return ex.Port(name, layout, table.position[value], bound, faults)
 
-    given = [p for function in functions for p in parameters(function)]
+    given = [p for f in functions for p in parameters(f) if ACCUMULATOR not in p.attributes]
     for p in given:
         if LINK in p.attributes:
             raise CompileError("the stages are not connected; run connect-stages first")
@@ -240,7 +289,7 @@ def assemble(module: ModuleOp, target: Target) -> ex.Executable:
     returned = (zip(return_op(f).operands, result_attributes(f), strict=True) for f in functions)
     results = _in_order([("", value, a) for pairs in returned for value, a in pairs])
     requires = (size for f in functions for size in _sizes(f.attributes.get(REQUIRES)))
-    sources = _Sources(kernels, target)
+    steps = tuple(_all_steps(functions, _Sources(kernels, target), table))
     return ex.Executable(
         whole,
         target.name,
@@ -256,7 +305,7 @@ def assemble(module: ModuleOp, target: Target) -> ex.Executable:
             port(f"output.{n}", v, a) for n, (_, v, a) in enumerate(results) if CHECK not in a
         ),
         checks=tuple(port("a computed index", v, a) for _, v, a in results if CHECK in a),
-        steps=tuple(s for op in ordered(functions) for s in _steps(op, sources, table.position)),
+        steps=steps,
         arena_bytes=total(arenas),
         requires=tuple(requires),
         left_as_floats=tuple(left_as_floats(module).items()),

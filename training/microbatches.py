@@ -1,8 +1,9 @@
 """Gradient accumulation, as data parallelism in time.
 
-The function is sharded by batch over a mesh of its own, and the workers' programs are then written
-out one after another, with a running sum for each all-reduce. So the results are those of the whole
-batch whatever the loss is. Where the rows are independent, one microbatch is done before the next.
+The function is sharded by batch over a mesh of its own, and each all-reduce becomes a running sum.
+So the results are those of the whole batch whatever the loss is. If the workers would all do the
+same and wait for nothing, their one program is repeated. Otherwise their programs are written out
+one after another.
 """
 
 from collections.abc import Iterator
@@ -24,8 +25,15 @@ from meshloom.dialects.ccl import (
     ReduceScatterOp,
 )
 from meshloom.dialects.dist import GLOBAL, LOCAL_VIEW, MESH, AnnotateOp, MeshAttr, Sharding
-from meshloom.dialects.relax.function import CHECK, parameters, result_attributes, return_op
-from meshloom.dialects.relax.marks import PARTIAL_SUMS, keep_mark
+from meshloom.dialects.relax.function import (
+    CHECK,
+    parameters,
+    result_attributes,
+    return_op,
+    unannotated,
+)
+from meshloom.dialects.relax.marks import BACKWARD, PARTIAL_SUMS, keep_mark
+from meshloom.dialects.relax.operator import TensorOp, is_named
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import (
@@ -41,6 +49,7 @@ from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalV
 from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
 from meshloom.training.editing import Ending
 from meshloom.training.placements import pin_uses
+from meshloom.training.repeating import can_repeat, repeat
 
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -57,6 +66,8 @@ def in_microbatches(module: ModuleOp, count: int) -> None:
     batch = next(
         filter(None, (spec_of(p.value).shape[:1] for p in given if p.role == "input")), None
     )
+    with editing_kernels(module) as kernels:
+        counts = _counts(graph, kernels)
     for parameter in given:
         uses, whole = list(parameter.value.uses), AnnotateOp(parameter.value, Sharding(mesh, (R,)))
         Rewriter.insert_op(whole, InsertPoint.at_start(graph.function.body.block))
@@ -64,13 +75,53 @@ def in_microbatches(module: ModuleOp, count: int) -> None:
             use.operation.operands[use.index] = whole.result
         if parameter.role == "input" and spec_of(parameter.value).shape[:1] == batch:
             pin_uses(whole.result, Sharding(mesh, (Shard(0),)))
+        for op in counts:
+            op.operands = [
+                whole.result if unannotated(x) is parameter.value else x for x in op.operands
+            ]
     module.attributes[MESH] = MeshAttr(mesh)
     for step in PropagateSharding(), LegalizeOps(), LowerGlobalViewToLocalView():
         step.apply(Context(), module)
     del module.attributes[MESH], module.attributes[LOCAL_VIEW]
     with editing_kernels(module) as kernels:
-        _Unrolling(graph, kernels, mesh).run()
+        # A gradient joins its sum as soon as it is computed.
+        for op in list((block := graph.function.body.block).ops):
+            if isinstance(op, CollectiveOp) and isinstance(source := op.source.owner, Operation):
+                Rewriter.insert_op(block.detach_op(op), InsertPoint.after(source))
+        if can_repeat(graph.function, kernels, mesh):
+            repeat(graph, kernels, mesh)
+        else:
+            _Unrolling(graph, kernels, mesh).run()
     rewrite_graphs(module)
+
+
+def _counts(graph: Ending, kernels: Kernels) -> list[Operation]:
+    """Copies the ops of each sum that follows from the batch with no matmul, such as the number of
+    labels in a mean. It is taken from the whole batch, so that no microbatch waits for the others.
+    """
+    light: set[SSAValue] = {
+        p.value
+        for p in parameters(graph.function)
+        if p.role == "input" or not spec_of(p.value).shape[1:]
+    }
+    copies: dict[SSAValue, SSAValue] = {}
+    made: list[Operation] = []
+    for op in list(graph.function.body.block.ops):
+        if not isinstance(op, TensorOp | CallTIROp) or BACKWARD in op.attributes:
+            continue
+        is_light = not any(block.reduce and block.reads[1:] for block in kernels.of(op).blocks)
+        if is_light and light.issuperset(op.operands):
+            light.update(op.results)
+            made.append(copy := op.clone(copies))
+            copy.location = op.location
+            Rewriter.insert_op(copy, InsertPoint.after(op))
+            if is_named(op, "sum") and not spec_of(op.result).shape:
+                op.result.replace_all_uses_with(copy.results[0])
+                light.update(copy.results)
+    for op in reversed(made):
+        if not any(value.uses for value in op.results):
+            Rewriter.erase_op(op)
+    return [op for op in made if op.parent]
 
 
 class _Unrolling:
@@ -82,10 +133,6 @@ class _Unrolling:
 
     def run(self) -> None:
         returned = return_op(function := self._graph.function)
-        # A gradient joins its sum as soon as it is computed.
-        for op in list(function.body.block.ops):
-            if isinstance(op, CollectiveOp) and isinstance(source := op.source.owner, Operation):
-                Rewriter.insert_op(function.body.block.detach_op(op), InsertPoint.after(source))
         *ops, _ = function.body.block.ops
         # What only the results need, such as the loss, waits for the last microbatch.
         early: set[object] = set()

@@ -30,7 +30,7 @@ def place_arguments(module: ModuleOp, options: CompileOptions, aliases: Mapping[
     """No glob shards a scalar, such as the key or a norm's count of batches."""
     shard = options.shard
     if isinstance(shard, Mapping):
-        given = parameters(entry_function(module))
+        given = (p for p in parameters(entry_function(module)) if p.role != "state")
         shard = {p.name: "R" for p in given if not spec_of(p.value).shape} | dict(shard)
     annotate(module, options.mesh, shard, aliases, options.memory_limit)
 

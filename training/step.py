@@ -13,6 +13,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
+from meshloom.core.placement import Shard
 from meshloom.dialects.dist import AUTO, TRAINING
 from meshloom.dialects.relax.function import (
     CHECK,
@@ -21,6 +22,7 @@ from meshloom.dialects.relax.function import (
     result_attributes,
     return_op,
 )
+from meshloom.dialects.relax.operator import is_named
 from meshloom.dialects.relax.ops import CallTIROp
 from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import editing_kernels, kernel_name, rewrite_graphs
@@ -97,11 +99,18 @@ def _add_gradients(module: ModuleOp, setup: Setup) -> list[str]:
 
 
 def _place_microbatches(argument: SSAValue) -> None:
-    """Each microbatch of an input lies as the input does, so that all workers have a part of it."""
-    if annotation := placed(argument):
-        for user in [use.operation for use in annotation.result.uses]:
-            if isinstance(user, CallTIROp) and kernel_name(user) == "local_part":
-                pin_uses(user.results[0], annotation.sharding.data)
+    """Each microbatch of an input lies as the input does, so that all workers have a part of it.
+    The only operator that is left to read an input stacks them.
+    """
+    if not (annotation := placed(argument)):
+        return
+    sharding = annotation.sharding.data
+    stacked = tuple(Shard(e.dim + 1) if isinstance(e, Shard) else e for e in sharding.placement)
+    for user in [use.operation for use in annotation.result.uses]:
+        if is_named(user, "reshape"):
+            pin_uses(user.result, sharding._replace(placement=stacked))
+        elif isinstance(user, CallTIROp) and kernel_name(user).startswith("local_part"):
+            pin_uses(user.results[0], sharding)
 
 
 class _Optimizer:

@@ -30,6 +30,7 @@ from meshloom.passes.precision.to_mixed_precision import ConvertMarked
 from meshloom.passes.schedule.chain_launches import ChainLaunches
 from meshloom.passes.schedule.cpu.vectorize import VectorizeBlocks
 from meshloom.passes.schedule.schedule_kernels import ScheduleKernels
+from meshloom.passes.sharding.accumulate_locally import AccumulateLocally
 from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView
 from meshloom.passes.sharding.merge_collectives import MergeCollectives
 from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
@@ -54,8 +55,8 @@ def graph_passes(target: Target, precision: Precision | DType | None) -> list[Mo
         passes += [ConvertMarked(precision), Canonicalize()]
     passes.append(PlanSharding.of(target))
     passes += [PropagateSharding(), SplitStages(strict=False)]
-    passes += [LegalizeOps(), LowerGlobalViewToLocalView(), CheckArithmetic(), MergeCollectives()]
-    passes.append(GroupMatmuls())
+    passes += [LegalizeOps(), LowerGlobalViewToLocalView(), CheckArithmetic(), AccumulateLocally()]
+    passes += [MergeCollectives(), GroupMatmuls()]
     passes += [FuseKernels.of(target), LiftWeightTransforms()]
     passes += [ConnectStages(), MergeCollectives(), JoinUpdates()]
     return _with_added([*passes, *[JoinLaunches()] * (target.generator == "triton")])

@@ -33,6 +33,7 @@ from meshloom.passes.precision.to_mixed_precision import ToMixedPrecision
 from meshloom.passes.schedule.chain_launches import ChainLaunches
 from meshloom.passes.schedule.cpu.vectorize import VectorizeBlocks
 from meshloom.passes.schedule.schedule_kernels import ScheduleKernels
+from meshloom.passes.sharding.accumulate_locally import AccumulateLocally
 from meshloom.passes.sharding.local_view.lower_to_local_view import LowerGlobalViewToLocalView
 from meshloom.passes.sharding.merge_collectives import MergeCollectives
 from meshloom.passes.sharding.propagation.propagate_sharding import PropagateSharding
@@ -76,6 +77,7 @@ PASSES: dict[str, type[ModulePass]] = {
         LegalizeOps,
         LowerGlobalViewToLocalView,
         CheckArithmetic,
+        AccumulateLocally,
         MergeCollectives,
         GroupMatmuls,
         FuseKernels,

@@ -13,6 +13,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from meshloom.core.bounds import TYPICAL_SIZE
 from meshloom.core.sizes import Expr, Size, in_order, leaves
+from meshloom.dialects.accumulation import Accumulation
 from meshloom.dialects.arena import ARENA, OFFSETS, Lifetimes
 from meshloom.dialects.ccl import AllReduceOp, RecvOp, SendOp, crosses_stages
 from meshloom.dialects.dist import expect_local_view, usual_sizes_of
@@ -52,6 +53,14 @@ def extents_of(function: func.FuncOp, kernels: Kernels) -> tuple[list[Extent], d
     lifetimes, returned = Lifetimes(function, kernels), return_op(function)
     steps = {op: step for step, op in enumerate(function.body.block.ops)}
     extents, home = list[Extent](), dict[SSAValue, int]()
+    # An accumulator is in use from the first microbatch's first op to the last one's last.
+    accumulation = Accumulation.of(function)
+    for state in (
+        each for each in accumulation.updates if lifetimes.last_use[each] is not returned
+    ):
+        last = max(steps[lifetimes.last_use[state]], accumulation.length)
+        home[state] = len(extents)
+        extents.append(Extent(0, last, spec_of(state).nbytes))
     for op, first in _births(function):
         read = [lifetimes.storage[value] for value in op.operands]
         dying = {
@@ -59,6 +68,7 @@ def extents_of(function: func.FuncOp, kernels: Kernels) -> tuple[list[Extent], d
             for value, owner in zip(op.operands, read, strict=True)
             if owner in home and lifetimes.last_use[owner] is op and read.count(owner) == 1
             if spec_of(value).nbytes == spec_of(owner).nbytes
+            if owner not in accumulation.updates or steps[op] >= accumulation.length
         }
         for result in op.results:
             if lifetimes.storage[result] is not result or lifetimes.last_use[result] is returned:
@@ -103,8 +113,8 @@ class PlanMemory(ModulePass):
     liveness.
 
     An all-reduce overwrites an operand that is dead after it, and so does a kernel that reads each
-    element only to write the same one. Arguments and results are never in the arena. With symbolic
-    sizes, the offsets are formulas.
+    element only to write the same one. Results are never in the arena, and of the arguments only
+    accumulators are. With symbolic sizes, the offsets are formulas.
     """
 
     name = "plan-memory"
@@ -116,5 +126,7 @@ class PlanMemory(ModulePass):
             extents, home = extents_of(function, kernels)
             *starts, size = pack(extents, _samples(extents, usual_sizes_of(op)))
             offsets |= {value: starts[at] for value, at in home.items()}
+            for state, update in Accumulation.of(function).updates.items():
+                offsets |= {update.results[0]: offsets[state]} if state in offsets else {}
             function.attributes[ARENA] = SizesAttr((size,))
         rewrite_graphs(op, WriteOffsets(offsets))

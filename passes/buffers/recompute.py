@@ -19,6 +19,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from meshloom.core.bounds import typical
 from meshloom.core.sizes import Size, product, substitute, total
+from meshloom.dialects.accumulation import ACCUMULATOR
 from meshloom.dialects.arena import Lifetimes, ViewOp
 from meshloom.dialects.ccl import AllGatherOp, CollectiveOp
 from meshloom.dialects.dist import (
@@ -237,7 +238,8 @@ class Recompute(ModulePass):
                 break
         if (limit := memory_limit_of(op)) is None:
             return
-        held = (size(spec_of(p.value).nbytes) for p in parameters(function) if p.role != "input")
+        kept = (p for p in parameters(function) if ACCUMULATOR not in p.attributes)
+        held = (size(spec_of(p.value).nbytes) for p in kept if p.role != "input")
         room, target, peaks = limit - sum(held), timeline.peak, list[int]()
         for timeline in rounds():
             peaks.append(timeline.peak)

@@ -7,10 +7,11 @@ import peft
 import tiny_llama
 import torch
 import transformers as hf
+from offline import compile_launch, resources
 from targets import on_host, on_triton
 from torch import nn
 from torch.nn import functional as F
-from trained import WithLoss, batches, follow, mlp, sgd
+from trained import WithLoss, adamw, batches, follow, mlp, sgd
 
 import meshloom as ml
 
@@ -104,7 +105,6 @@ def test_a_mixture_of_experts_with_its_balancing_loss():
     config = hf.MixtralConfig(**sizes, **heads, num_local_experts=3, output_router_logits=True)
     shard = {"input_ids": "S[0]", "labels": "S[0]"}
     model, data = hf.MixtralForCausalLM(config), tokens([(3, 5)] * 2)
-    model(**data[0])  # The first call installs the hooks that collect the routers' logits.
     follow(model, data, mesh=ml.Mesh(dp=2), shard=shard)
 
 
@@ -123,3 +123,22 @@ def test_the_example_saves_a_model_that_has_learnt_its_text(tmp_path):
     ids = torch.tensor([hf.AutoTokenizer.from_pretrained(tmp_path / "out").encode(text[:64])])
     tuned = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert max(losses[-1], tuned(ids, labels=ids).loss) < losses[0] / 4
+
+
+def test_a_step_compiles_for_a_gpu_and_holds_no_scores():
+    class Attending(nn.Linear):
+        def forward(self, x, y):
+            q = super().forward(x)[:, None]
+            mixed = F.scaled_dot_product_attention(q, q, q, dropout_p=0.1, is_causal=True)
+            return F.cross_entropy(mixed.flatten(0, 2), y.flatten())
+
+    model, tokens = Attending(64, 64, bias=False, device="meta"), 4096
+    batch = torch.randn(2, tokens, 64), torch.randint(64, (2, tokens))
+    options = {"optimizer": adamw(model), "precision": "bf16", "microbatches": 2}
+    trainer = ml.compile_training(model, batch, target="interpret", **options)
+    assert trainer.report.arena_bytes[0] < tokens * tokens
+    executable = trainer._run.compiled.description.executable
+    launches = {step.kernel.name: step for step in executable.steps}
+    (update,) = (step for name, step in launches.items() if "update_parameter" in name)
+    assert resources(compile_launch(executable, update))[1] == 0
+    assert update.kernel.source.count("tl.store(") == 3

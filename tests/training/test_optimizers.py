@@ -86,9 +86,10 @@ def weighted(scores, classes):
     ],
     ids=["weighted mean", "sum", "rows that mix"],
 )
-def test_microbatches_and_uneven_shards_give_the_whole_batchs_step(model, classes):
+@pytest.mark.parametrize("rows", [11, 9], ids=["written out", "repeated"])
+def test_microbatches_and_uneven_shards_give_the_whole_batchs_step(model, classes, rows):
     options = {"mesh": ml.Mesh(dp=2), "shard": BY_BATCH, "microbatches": 3, "target": "numpy"}
-    follow(model(), batches(2, rows=11, classes=classes), **options)
+    follow(model(), batches(2, rows=rows, classes=classes), **options)
 
 
 def test_microbatches_of_a_dynamic_batch_may_be_empty():

@@ -72,6 +72,20 @@ def test_microbatches_shrink_the_arena_and_add_no_collective():
     assert len(parts.collectives) == len(whole.collectives) == 1
 
 
+def test_equal_microbatches_are_compiled_once():
+    class Ops(ml.Instrument):
+        def after_pass(self, step, module):
+            counts[-1].append(len(list(module.walk())))
+
+    counts = []
+    for count in 2, 64:
+        counts.append([])
+        with ml.PassContext(instruments=[Ops()]):
+            report = report_of(256, 8, microbatches=count, mesh=ml.Mesh(dp=2), shard=BY_BATCH)
+        assert [each.kind for each in report.collectives] == ["all_reduce"]
+    assert counts[0] and max(counts[1]) <= 1.1 * max(counts[0])
+
+
 def test_recomputing_under_a_limit_keeps_every_bit(monkeypatch):
     monkeypatch.setenv("MESHLOOM_CHECK_MEMORY", "1")
     model, (batch, _), reports, states, limit = deep(64), data(512, 64), [], [], None

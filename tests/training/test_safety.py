@@ -102,3 +102,22 @@ def test_ctrl_c_lets_the_step_finish_unless_it_is_repeated(monkeypatch, tmp_path
             trainer.save(tmp_path)
     with ml.load(tmp_path) as again:
         assert again.steps == 1
+
+
+def test_repeated_microbatches_keep_to_their_memory_and_are_each_checked(monkeypatch, tmp_path):
+    monkeypatch.setenv("MESHLOOM_CHECK_MEMORY", "1")
+    model, ((x, y),) = mlp(nn.Dropout(0.3), loss=F.cross_entropy), batches(1, 12, classes=True)
+    y[:3], states = -100, []
+    for count in 1, 3:
+        options = {"optimizer": sgd(model), "microbatches": count, "target": "cpu"} | ON_TWO
+        with ml.compile_training(model, (x, y), **options) as trainer:
+            for row, label in (4, 9), (3, -2):
+                with pytest.raises(ml.Error, match=f"index {label}, outside"):
+                    trainer.step(x, y.index_fill(0, torch.tensor(row), label))
+            trainer.step(x, y)
+            trainer.save(tmp_path)
+            states.append(trainer.state_dict())
+    assert any("accumulate" in each.name for each in trainer.report.kernels)
+    torch.testing.assert_close(*states)
+    with ml.load(tmp_path, mesh=ml.Mesh(dp=3), target="numpy") as again:
+        assert_same_bits(again.state_dict(), states[1])

@@ -13,6 +13,8 @@ from meshloom.core.errors import ShardingError
 from meshloom.core.layout import Layout, place
 from meshloom.core.mesh import Mesh
 from meshloom.core.placement import Cut, Entry, Placement, R, Segment, Shard
+from meshloom.core.sizes import leaves
+from meshloom.dialects.accumulation import MICROBATCH
 from meshloom.dialects.ccl import CollectiveOp
 from meshloom.dialects.dist import AUTO, AnnotateOp, DistTensorType
 from meshloom.dialects.local_call import stated_types
@@ -32,6 +34,7 @@ from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels, describe_location, kernel_name
 from meshloom.dialects.text.diagnostics import at, blaming
 from meshloom.dialects.tir.kernel import Kernel
+from meshloom.dialects.tir.terms import sizes_in
 from meshloom.passes.precision.views import is_view, sources
 from meshloom.passes.sharding.axis_graph import strategies
 from meshloom.passes.sharding.exactness import (
@@ -74,7 +77,20 @@ class Node:
 
     @cached_property
     def strategies(self) -> tuple[Strategy, ...]:
-        return tuple(filter(self._is_exact, strategies(self.kernel))) if self.kernel else ()
+        found = filter(self._is_exact, strategies(self.kernel)) if self.kernel else ()
+        return tuple(filter(self._serves_every_microbatch, found))
+
+    def _serves_every_microbatch(self, strategy: Strategy) -> bool:
+        """A dimension in which each reads its own place would be cut differently for each."""
+        if not self.kernel or MICROBATCH not in self.kernel.leaves:
+            return True
+        entries = dict(zip(self.kernel.inputs, strategy.operands, strict=True))
+        return not any(
+            isinstance(entry := entries.get(read.buffer), Shard)
+            and MICROBATCH in leaves(*sizes_in(read.index[entry.dim : entry.dim + 1]))
+            for block in self.kernel.blocks
+            for read in block.reads
+        )
 
     def _is_exact(self, strategy: Strategy) -> bool:
         if not (self.kernel and (strategy.passes_partials or strategy.reducing)):
