@@ -306,6 +306,13 @@ def test_numbers_that_change_between_calls():
         assert len(programs()) == loaded
 
 
+def test_a_count_of_zero_leaves_the_sizes_dynamic():
+    run = compiled(lambda x, last: x[slice(-last, None)] * 2, dynamic=True, target="numpy")
+    for rows in 4, 6:
+        close(run(x := torch.randn(rows), 0), x * 2)
+    assert len(programs()) == 1
+
+
 def test_precision_with_a_rule_for_a_module_in_another_graph():
     model, x = Stack(), torch.randn(3, 4)
     precision = ml.Precision("bf16", overrides={"layers.1.up": "never"})
