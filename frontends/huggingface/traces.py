@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from meshloom.frontends.huggingface.shapes import Shapes
+
 _ITS_NUMBER = re.compile(r"layer_(idx|id|number)")
 
 
@@ -45,6 +47,7 @@ class Tracer(TorchFunctionMode):
         self.current: Trace | None = None
         self._makers: dict[int, Trace] = {}
         self._versions: dict[int, int] = {}
+        self._shapes = Shapes()
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
@@ -68,7 +71,7 @@ class Tracer(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         operands = self._described((args, kwargs))
-        result = func(*args, **kwargs or {})
+        result = self._shapes.call(func, args, kwargs or {})
         if (trace := self.current) is not None:
             trace.steps.append((func, operands))
             for made in result if isinstance(result, tuple | list) else [result]:
