@@ -118,10 +118,10 @@ def _check_plan(function: func.FuncOp, lifetimes: Lifetimes, arena: Size) -> Non
             if offset is None:
                 continue
             span = range(typical(offset), typical(offset + spec_of(value).nbytes))
-            clashes = any(
-                max(span.start, held.start) < min(span.stop, held.stop)
+            clashes = span and any(
+                held and not (other in ending and held == span)
                 for other, held in live.items()
-                if not (other in ending and held == span)
+                if span.start < held.stop and held.start < span.stop
             )
             if (
                 clashes

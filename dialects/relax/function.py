@@ -105,7 +105,8 @@ def argument_attributes(value: SSAValue) -> Mapping[str, Attribute]:
 
 def role_of(value: SSAValue) -> Role:
     """What a function argument is. Any other value counts as an input."""
-    attributes = argument_attributes(value)
+    if not (attributes := argument_attributes(value)):
+        return "input"
     return next((role for role in ROLES if f"relax.{role}" in attributes), "input")
 
 

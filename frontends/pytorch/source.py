@@ -4,7 +4,7 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
@@ -31,8 +31,12 @@ def frames_in(trace: str) -> list[tuple[str, str, str]]:
 
 def frame_of(node: Node) -> tuple[str, str, str] | None:
     """The user's innermost frame, or else the innermost."""
-    frames = frames_in(node.stack_trace or "")
-    frames = [frame for frame in frames if not Path(frame[0]).is_relative_to(_FRONTEND)]
+    return _innermost(node.stack_trace or "")
+
+
+@lru_cache(maxsize=1 << 12)
+def _innermost(trace: str) -> tuple[str, str, str] | None:
+    frames = [frame for frame in frames_in(trace) if not Path(frame[0]).is_relative_to(_FRONTEND)]
     return max(reversed(frames), key=lambda frame: is_users(frame[0]), default=None)
 
 

@@ -76,7 +76,7 @@ class _Timeline:
     def __init__(
         self, function: func.FuncOp, kernels: Kernels, size: Callable[[Size], int]
     ) -> None:
-        self._kernels, self._size = kernels, size
+        self._kernels, self._size, self._time = kernels, size, cache(self._time_of)
         self.ops = list(function.body.block.ops)
         self._at = {op: position for position, op in enumerate(self.ops)}
         self._owner = Lifetimes(function, kernels).storage
@@ -175,7 +175,7 @@ class _Timeline:
     def _moved(self, op: Operation) -> int:
         return sum(map(self.nbytes, (*op.operands, *op.results)))
 
-    def _time(self, op: Operation) -> float:
+    def _time_of(self, op: Operation) -> float:
         """In that of moving one byte."""
         if not isinstance(op, CallTIROp):
             return _LINK_SLOWNESS * self._moved(op) * isinstance(op, CollectiveOp)

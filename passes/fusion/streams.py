@@ -29,39 +29,47 @@ def has_matmul(kernel: Kernel) -> bool:
     return kernel.is_flat and any(map(matmuls, nests(kernel)))
 
 
+def _readers(seed: Call, kernels: Kernels) -> set[Operation] | None:
+    """With the seed. Most groups fail here, before a walk to a reader in a far backward pass."""
+    least = _elements(seed.results[0]) * 3 // 4
+    waiting = [use.operation for use in seed.results[0].uses]
+    found: set[Operation] = {seed}
+    for op in waiting:
+        if op not in found:
+            if not isinstance(op, Call) or len(found) == _MOST_CALLS:
+                return None
+            found.add(op)
+            large = [] if has_matmul(kernels.of(op)) else op.results
+            waiting += [use.operation for v in large if _elements(v) >= least for use in v.uses]
+    return found
+
+
 def stream_group(seed: Call, kernels: Kernels) -> list[Call] | None:
     """The calls that read the result or something as large that is made from it, and those that
     lie between them, in order. A second matmul ends a path.
     """
-    least = _elements(seed.results[0]) * 3 // 4
-    waiting = {use.operation for use in seed.results[0].uses}
-    members: set[Operation] = {seed}
+    if (members := _readers(seed, kernels)) is None:
+        return None
     later: dict[Operation, None] = {seed: None}
     op: Operation | None = seed
+    waiting = members - {seed}
     while waiting and op and (op := op.next_op):
+        waiting.discard(op)
         if any(value.owner in later for value in op.operands):
             later[op] = None
-        if op in waiting:
-            if not isinstance(op, Call) or len(members) == _MOST_CALLS:
-                return None
-            waiting.remove(op)
-            members.add(op)
-            large = [] if has_matmul(kernels.of(op)) else op.results
-            waiting |= {u.operation for v in large if _elements(v) >= least for u in v.uses}
     for op in reversed(later):
         if op in members:
             members.update(
                 v.owner for v in op.operands if isinstance(v.owner, Operation) and v.owner in later
             )
     calls = [op for op in later if op in members and isinstance(op, Call)]
+    if not 1 < len(calls) == len(members) <= _MOST_CALLS:
+        return None
     # All of them, and what reads them on the way, will run where the last one does.
     is_movable = not any(
         is_overwritten(value) for op in later for value in (*op.operands, *op.results)
     )
-    is_flat = all(kernels.of(call).is_flat for call in calls)
-    return (
-        calls if 1 < len(calls) == len(members) <= _MOST_CALLS and is_movable and is_flat else None
-    )
+    return calls if is_movable and all(kernels.of(call).is_flat for call in calls) else None
 
 
 def _fuse(calls: list[Call], kernels: Kernels) -> None:
