@@ -8,7 +8,7 @@ from meshloom.core.bounds import Axis, is_nonnegative, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import ceildiv, minimum, var
-from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, buffers_used
+from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement, buffers_used
 from meshloom.dialects.tir.terms import Buffer, Load, Term, substitute_term
 from meshloom.passes.analysis.running import RunningTotal, running_totals
 
@@ -84,7 +84,7 @@ def _chunked(kernel: Kernel, position: int, name: Namer, is_native: bool) -> Ker
         return replace(block, spatial=axes, target=target, value=value).map_terms(with_states)
 
     within = Loop((Axis(step.var, minimum(_CHUNK, step.extent)),), tuple(map(in_chunk, steps)))
-    body = (*sums, Loop((chunk,), tuple(passing)), *starts, within)
+    body: tuple[Statement, ...] = (*sums, Loop((chunk,), tuple(passing)), *starts, within)
     kernel = replace(
         kernel,
         body=(*kernel.body[:position], *body, *kernel.body[position + 1 :]),

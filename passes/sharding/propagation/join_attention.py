@@ -65,11 +65,9 @@ def _with_accumulators(nest: Block, match: Attention) -> Kernel:
 
     def reduced(name: str, combiner: str, axes: Ranges, over: Ranges, body: Term) -> Term:
         element = k.buffer(tuple(a.extent for a in axes), body.dtype, name)[tuple(dict(axes))]
-        renamed = {match.keys.var: key.var}
-        block = Block(axes, element, replace_terms(body, held), over, combiner)
-        target, value = (substitute_term(term, renamed) for term in (element, block.value))
-        spatial, over = (tuple(key if a == match.keys else a for a in x) for x in (axes, over))
-        k.add(replace(block, spatial=spatial, target=target, value=value, reduce=over))
+        spatial, depth = (tuple(key if a == match.keys else a for a in x) for x in (axes, over))
+        value = substitute_term(replace_terms(body, held), {match.keys.var: key.var})
+        k.add(Block(spatial, element.buffer[tuple(dict(spatial))], value, depth, combiner))
         return element
 
     for term in (each.term for each in match.matmuls):
