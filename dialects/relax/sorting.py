@@ -142,6 +142,41 @@ class Sorter:
         slots = self._select(keys.shape, self._ordinals(keys), count, _LONGEST_RUN)
         return Sorted(self._taken(keys, slots), slots)
 
+    def at_rank(self, x: Buffer, ranks: Buffer) -> Buffer:
+        """Each element's sign against the one that would stand at its row's rank. The ordinal of
+        that one is found a bit at a time, by counting those below a trial.
+        """
+        keys = self._stored(x.shape, lambda i: self._ordinals(x)(i, i[self.axis]), "ordinals")
+        bits, least = 8 * keys.dtype.itemsize, int(keys.dtype.limits[0])
+        counter = DType.I32 if _is_at_most(x.shape[self.axis], (1 << 31) - 1) else DType.I64
+        found = self.k.compute(ranks.shape, lambda _: const(least, keys.dtype), "found")
+
+        def refined(known: Buffer, bit: int) -> Buffer:
+            def trial(i: Shape) -> Term:
+                return apply("xor", known[i], least if bit == bits - 1 else 1 << bit)
+
+            def is_below(i: Shape, r: Shape) -> Term:
+                return cast(apply("lt", self._row(keys)(i, r[0]), trial(i)), counter)
+
+            def kept(i: Shape) -> Term:
+                return select(
+                    apply("le", cast(below[i], ranks.dtype), ranks[i]), trial(i), known[i]
+                )
+
+            below = self.k.reduce("sum", ranks.shape, (x.shape[self.axis],), is_below, "below")
+            return self._stored(ranks.shape, kept, "found")
+
+        for bit in reversed(range(bits)):
+            found = refined(found, bit)
+
+        def sign(i: Shape) -> Term:
+            own, other = keys[i], self._row(found)(i, 0)
+            return cast(apply("lt", other, own), DType.I32) - cast(
+                apply("lt", own, other), DType.I32
+            )
+
+        return self.k.compute(x.shape, sign)
+
     def _row(self, buffer: Buffer) -> _Row:
         return lambda i, slot: buffer[reindexed(i, self.axis, (slot,))]
 
@@ -372,6 +407,17 @@ def argsort(k: KernelBuilder, x: Buffer, *, axis: int, descending: bool = False)
     NaN is the greatest.
     """
     return topk(k, x, shape=x.shape, axis=axis, largest=descending)
+
+
+@operator(FOLLOW)
+def compare_to_rank(k: KernelBuilder, x: Buffer, ranks: Buffer, *, axis: int) -> Buffer:
+    """-1, 0 or 1 as `i32`, for an element that is less than, equal to or greater than the one at
+    its row's rank, were the rows along `axis` sorted. NaN is the greatest. The work is linear.
+    """
+    axis = dimension(x, axis)
+    shape = resized(x.shape, axis, 1)
+    expect(ranks.spec == (shape, DType.I64), f"the ranks must be {format_shape(shape)} of i64")
+    return Sorter(k, axis, descending=False).at_rank(x, ranks)
 
 
 @operator(NEVER)

@@ -108,6 +108,13 @@ def test_a_long_sort_is_stable(target, length):
     assert run(order, x, target=target).equal(order(x))
 
 
+def test_the_median_of_a_long_row_has_pytorchs_position_among_ties():
+    x = torch.randn(300, 3, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    x[[7, 90], 1] = torch.nan
+    found = run(lambda x: tuple(x.median(0)), x, target="cpu")
+    torch.testing.assert_close(found, tuple(x.median(0)), atol=0, rtol=0, equal_nan=True)
+
+
 def test_searchsorted_holds_no_table_of_comparisons():
     rows, values = torch.randn(60_000).sort().values, torch.randn(60_000)
     with ml.compile(Function(torch.searchsorted).eval(), (rows, values), target="cpu") as program:

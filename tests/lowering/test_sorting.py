@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import Graph, N, awkward, check, topk
-from targets import on_every_target
+from targets import TRITON, on_every_target
 
 import meshloom as ml
 from meshloom.core.bounds import typical
@@ -59,6 +59,14 @@ def test_a_long_row_of_integers_merges_stably(dtype):
     values = np.random.default_rng(0).choice([least, -3, 0, 5, greatest], (2, 1301))
     x = g.input("x", 2, 1301, dtype=dtype, values=values)
     check(g, g.argsort(x, axis=1, descending=dtype is DType.I8), target="numpy", tolerance=0)
+
+
+@pytest.mark.parametrize("target", ["numpy", *TRITON])
+def test_comparing_to_a_rank(target):
+    g = Graph()
+    ranks = g.input("ranks", 3, 1, dtype=DType.I64, values=[[0], [11], [28]])
+    x = g.input("x", 3, 29, values=awkward(3, 29))
+    check(g, g.compare_to_rank(x, ranks, axis=1), target=target, tolerance=0)
 
 
 def test_nothing_to_sort():

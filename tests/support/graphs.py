@@ -122,6 +122,11 @@ def topk(x, shape, axis, largest=True):
     return argsort(x, axis, largest).take(np.arange(shape[axis]), axis)
 
 
+def compare_to_rank(x, ranks, axis):
+    places = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    return np.sign(places - np.take_along_axis(np.sort(places, axis), ranks, axis))
+
+
 def searchsorted(rows, values, after_equals=False):
     side = "right" if after_equals else "left"
     search = np.vectorize(lambda row, own: row.searchsorted(own, side), signature="(n),(m)->(m)")
@@ -225,6 +230,7 @@ REFERENCE = {
     "topk": topk,
     "argsort": argsort,
     "searchsorted": searchsorted,
+    "compare_to_rank": compare_to_rank,
     "cumsum": np.cumsum,
     "cumprod": np.cumprod,
     "cummin": np.minimum.accumulate,
