@@ -35,8 +35,9 @@ def test_every_intrinsic(dtype):
     ramp = g.arange(shape=(N,), dtype=DType.I64, start=N * N, step=-1)
     flipped = g.reshape(g.slice(x, shape=(N, 24), axis=0, start=N - 1, step=-1), shape=(24, N))
     results = floats, g.floor_divide(ramp, ids), g.argmin(flipped, axes=(1,)), g.prod(x, axes=(0,))
-    # One more checks that no integer is divided by zero.
-    assert len(compiled(g, *results)) == len(results) + 1
+    # One more checks that no integer is divided by zero. For a long `n`, that one and the product
+    # have two more each, which run in chunks, and the arg-min has three.
+    assert len(compiled(g, *results)) == len(results) + 1 + 7
 
 
 def test_attention_with_wide_heads():
@@ -59,8 +60,8 @@ def test_scatters_scans_remainders_and_bytes():
     x, ids = g.input("x", N, 24), g.input("ids", N, 1, dtype=DType.I64, values=[[1]] * 5)
     small = g.input("small", N, 24, dtype=DType.U8, values=np.ones((5, 24)))
     results = g.scatter_sum(x, ids, x, axis=0), g.cummax(small, axis=1), g.fmod(x, g.atan(x))
-    # The scatter also sorts its places, which takes ten launches.
-    assert len(compiled(g, *results)) == len(results) + 10
+    # The scatter also sorts its places, which takes twenty launches.
+    assert len(compiled(g, *results)) == len(results) + 20
 
 
 def test_convolution():
