@@ -182,8 +182,8 @@ def uncached(model: Any, tokens: Sequence[int]) -> Any:
 
 def _earliest_top_k(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, **_: Any) -> Any:
     """A small indexer gives many keys the same score, and PyTorch leaves their order open."""
-    ordered = x.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ordered])
+    values, indices = x.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 def check(

@@ -83,7 +83,7 @@ def import_decoder(
         shapes["source"] = ("sources", *(form.source or ("source_seq",)))
     if scoring:
         shapes["scored"] = (1 if form.stepwise else "scored",)
-    sizes: dict[int | str, int] = defaultdict(lambda: 2, span=least_pages + 1)
+    sizes = defaultdict(lambda: 2, span=least_pages + 1)
     examples = {
         name: torch.zeros([sizes[n] if isinstance(n, str) else n for n in shape], dtype=torch.int64)
         for name, shape in shapes.items()
