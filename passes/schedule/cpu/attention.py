@@ -6,7 +6,7 @@ prefilled with others.
 
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block, Grid
-from meshloom.passes.analysis.attention import MAX_HEAD_WIDTH, Attention
+from meshloom.passes.analysis.attention import Attention
 from meshloom.passes.analysis.reindex import capped, merge_axes
 from meshloom.passes.analysis.structure import has_at_most, most_points
 from meshloom.passes.schedule.attention_launches import grouped, matched, unbounded
@@ -46,9 +46,7 @@ def _launch(out: Launches, nest: Block, conditions: Conditions) -> None:
     # A few queries do so little with a tile of keys that they would wait for the next.
     grid = Grid(reversed=is_causal, stages=2 if has_at_most(match.queries, _QUERIES[0]) else 1)
     tilings = []
-    # A wide tile of keys leaves the first cache, so more queries share the cost of staging it.
-    is_wide = (most_points(match.widths) or 0) > MAX_HEAD_WIDTH
-    for count in _QUERIES[:: -1 if is_wide else 1]:
+    for count in _QUERIES:
         own = {axis.var: even_tile(axis.extent, count, rows) for axis in widest(match.queries)}
         is_shared = (most_points(match.queries) or count) > rows
         tilings.append(Tiling(tiles | own, grid, staging="both" if is_shared else "keys"))
