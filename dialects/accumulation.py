@@ -32,12 +32,12 @@ def accumulating(spec: Spec, combiner: str) -> Kernel:
 
 class Accumulation(NamedTuple):
     """`updates` has the op that updates each accumulator, in order. The first `length` ops of the
-    function run `count` times.
+    function run once for each of the `microbatches`.
     """
 
     updates: dict[SSAValue, Operation]
     length: int = 0
-    count: int = 1
+    microbatches: int = 1
 
     @staticmethod
     def of(function: func.FuncOp) -> "Accumulation":

@@ -68,10 +68,11 @@ class CompileOptions:
     @staticmethod
     def from_keywords(given: Mapping[str, Any]) -> "CompileOptions":
         """From the arguments of a public function, by the names that they have in `compile`."""
-        own = {each.name: given.get(each.name, each.default) for each in fields(CompileOptions)}
+        own = {each.name: given[each.name] for each in fields(CompileOptions) if each.name in given}
         check_arguments(given["progress"], session=own["session"])
         workers = map(given.get, ("devices", "timeout", "threads"))
-        return CompileOptions(**own | {"session": choose_session(own["session"], *workers)})
+        own["session"] = choose_session(own["session"], *workers)
+        return CompileOptions(**own)
 
     @property
     def session_options(self) -> SessionOptions:

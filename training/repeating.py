@@ -17,7 +17,7 @@ from meshloom.dialects.relax.types import spec_of
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.tir.builder import KernelBuilder
 from meshloom.dialects.tir.kernel import Block, Kernel
-from meshloom.dialects.tir.terms import Buffer, Const
+from meshloom.dialects.tir.terms import Buffer, Const, sizes_in
 from meshloom.training.editing import Ending
 
 
@@ -94,7 +94,7 @@ def _is_batch(op: CallTIROp, kernel: Kernel, mesh: Mesh) -> bool:
     (whole,), (part,), (block,) = kernel.inputs, kernel.outputs, kernel.blocks
     if not part.shape or whole.shape != (part.shape[0] * mesh.size, *part.shape[1:]):
         return False
-    row, *others = block.target.index
+    row, *others = sizes_in(block.target.index)
     return block.value is whole[(mesh.ranks[0] * part.shape[0] + row, *others)]
 
 

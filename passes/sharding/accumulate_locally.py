@@ -35,8 +35,8 @@ def _reduce_afterwards(update: Operation, kernels: Kernels) -> None:
         update.operands[1] = op.source
         update.outputs[0].replace_all_uses_with(op.result)
         op.operands = update.outputs
-        op.detach()
-        Rewriter.insert_op(op, InsertPoint.after(update))
+        after = InsertPoint.after(update)
+        Rewriter.insert_op(after.block.detach_op(op), after)
 
 
 def _check_each(function: func.FuncOp, kernels: Kernels, found: Accumulation) -> None:
@@ -52,7 +52,7 @@ def _check_each(function: func.FuncOp, kernels: Kernels, found: Accumulation) ->
             continue
         for combiner in ("max",) if FAULTS in given else ("max", "min"):
             arguments.append({"relax.state": StringAttr(f"check.{len(arguments)}")})
-            arguments[-1] |= {ACCUMULATOR: IntegerAttr(found.count, 64)}
+            arguments[-1] |= {ACCUMULATOR: IntegerAttr(found.microbatches, 64)}
             arguments[-1] |= {GLOBAL: given[GLOBAL]} if GLOBAL in given else {}
             operands = block.insert_arg(value.type, len(block.args)), value
             update = kernels.call("accumulate", accumulating(spec_of(value), combiner), operands)
