@@ -151,7 +151,9 @@ def _check_positions(model: nn.Module, start: Survey) -> None:
     cache = _Recorder(_fresh(start), ids[0], None)
     counting = patch.object(cache, "get_seq_length", lambda *_: Earlier())
     with suppress(Counted), counting, _without_values(model):
-        logits_of(model, ids, cache, gives_positions=False, call=start.own and start.own.step)
+        logits_of(
+            model, ids, cache, gives_positions=False, call=start.own.step if start.own else None
+        )
 
 
 def _cause(error: Exception) -> str:
