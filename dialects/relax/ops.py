@@ -117,7 +117,7 @@ class KernelCallOp(IRDLOperation, metaclass=ByInheritance):
         module, name = self.parent_op(), self.kernel_name
         while module and not isinstance(module, ModuleOp):
             module = module.parent_op()
-        for op in module.ops if module and not self.callee.nested_references else ():
+        for op in module.regions[0].ops if module and not self.callee.nested_references else ():
             is_named = getattr(op.properties.get("sym_name"), "data", None) == name
             if is_named and isinstance(op, KernelOp):
                 return op

@@ -97,7 +97,7 @@ def import_decoder(
     step = _Step(model, slots, pages, context, getattr(torch, cache_dtype.library_name))
     repeats = model.survey.repeats
     # Without its repeated layers, few ops of a trace recur, and caching their shapes only costs.
-    uncached = dynamo_config.patch(fake_tensor_cache_enabled=not repeats)  # type: ignore[attr-defined]
+    uncached = dynamo_config.patch(fake_tensor_cache_enabled=not repeats)
     with uncached, unlisted(model.module, repeats):
         imported = import_torch(step, examples, dynamic, rename=rename)
     function = entry_function(imported.module)
