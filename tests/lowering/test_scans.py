@@ -115,6 +115,18 @@ def test_the_median_of_a_long_row_has_pytorchs_position_among_ties():
     torch.testing.assert_close(found, tuple(x.median(0)), atol=0, rtol=0, equal_nan=True)
 
 
+def test_rows_and_columns_that_are_looked_up_apart_are_both_checked():
+    def looked_up(x, at):
+        return x[at[:4, None], at[4:]], x.gather(1, at[None, 4:].abs().expand(3, -1))
+
+    x, at = torch.randn(3, 5), torch.tensor([2, -1, 0, 0, 4, -2])
+    with ml.compile(Function(looked_up).eval(), (x, at), target="cpu") as program:
+        torch.testing.assert_close(program(x, at), looked_up(x, at), atol=0, rtol=0)
+        for place, index in (1, 3), (4, -6), (5, -5):
+            with pytest.raises(ml.Error, match="holds the index"):
+                program(x, at.index_fill(0, torch.tensor(place), index))
+
+
 def test_searchsorted_holds_no_table_of_comparisons():
     rows, values = torch.randn(60_000).sort().values, torch.randn(60_000)
     with ml.compile(Function(torch.searchsorted).eval(), (rows, values), target="cpu") as program:
