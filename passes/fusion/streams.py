@@ -25,6 +25,10 @@ def _elements(value: SSAValue) -> int:
     return expected(product(spec_of(value).shape))
 
 
+def is_large(value: SSAValue) -> bool:
+    return _elements(value) >= _LARGE
+
+
 def has_matmul(kernel: Kernel) -> bool:
     return kernel.is_flat and any(map(matmuls, nests(kernel)))
 
@@ -87,6 +91,6 @@ def fuse_streams(function: func.FuncOp, kernels: Kernels) -> None:
     for op in list(function.body.block.ops):
         if not (op.parent and isinstance(op, CallTIROp) and len(op.outputs) == 1):
             continue
-        is_seed = _elements(op.outputs[0]) >= _LARGE and has_matmul(kernels.of(op))
+        is_seed = is_large(op.outputs[0]) and has_matmul(kernels.of(op))
         if is_seed and (calls := stream_group(op, kernels)):
             _fuse(calls, kernels)

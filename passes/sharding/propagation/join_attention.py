@@ -33,7 +33,7 @@ from meshloom.passes.analysis.structure import used_by
 from meshloom.passes.analysis.totals import Totals, finished
 from meshloom.passes.fusion.groups import Call, composed, ends_of, replace_group
 from meshloom.passes.fusion.inlining import inline_pointwise
-from meshloom.passes.fusion.streams import has_matmul, stream_group
+from meshloom.passes.fusion.streams import has_matmul, is_large, stream_group
 from meshloom.passes.sharding.propagation.inference import Inferred
 from meshloom.passes.sharding.reshard_steps import sends
 
@@ -131,7 +131,10 @@ def join_attentions(inferred: Inferred, kernels: Kernels) -> set[Operation]:
         node.op
         for node, needs in inferred.needs.items()
         if any(sends(inferred.layouts[v], n) for v, n in zip(node.operands, needs, strict=True))
-        or any(choice.strategies[node].exchanges for choice in inferred.choices)
+        or (
+            any(choice.strategies[node].exchanges for choice in inferred.choices)
+            and any(map(is_large, node.operands))
+        )
     }
     ops, joined = [node.op for node in inferred.graph.nodes] if sending else [], set[Operation]()
     for top in (op for op in ops if op.parent and isinstance(op, Call)):

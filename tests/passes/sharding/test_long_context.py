@@ -189,7 +189,8 @@ def test_a_written_out_window_sends_only_the_keys_that_it_reaches():
 def test_an_infinite_score_gives_an_infinite_log_sum_exp():
     q, k, v = torch.rand(3, 1, 9, 8)
     q[0, 2, 0], q[0, 4, 0] = torch.inf, -torch.inf
-    assert set(kinds(written_out(SPELLINGS["log-sum-exp"], KEYS, (q, k, v)))) == {"all_reduce"}
+    report = written_out(SPELLINGS["log-sum-exp"], EVERYTHING, (q, k, v))
+    assert set(kinds(report)) == {"halo_exchange"}
 
 
 def test_no_worker_holds_its_written_out_scores():
