@@ -136,7 +136,8 @@ GRAPHS = {
     "one column": partial(matmul, layout="NN", rows=83, columns=1),
     "several tiles of rows": partial(matmul, layout="NT", rows=541, depth=19, columns=35),
     "panels that are packed once": partial(matmul, layout="TN", rows=541, depth=19, columns=35),
-    "split depth": partial(matmul, layout="TN", rows=29, depth=3 * 4099, columns=19),
+    "split depth of many rows": partial(matmul, layout="NN", rows=29, depth=2 * 4099, columns=19),
+    "split depth": partial(matmul, layout="TN", rows=17, depth=3 * 4099, columns=19),
     **{
         f"{name} convolution": partial(convolution, x=x, weight=weight, lengths=lengths, **options)
         for name, (x, weight, lengths, options) in _CONVOLUTIONS.items()

@@ -2,7 +2,7 @@
 
 import math
 
-from meshloom.core.bounds import typical, upper_bound
+from meshloom.core.bounds import typical
 from meshloom.core.cpus import Cpu
 from meshloom.core.dtypes import DType
 from meshloom.core.sizes import ceildiv, product
@@ -10,7 +10,13 @@ from meshloom.dialects.tir.kernel import Grid
 from meshloom.dialects.tir.terms import loads, reductions
 from meshloom.passes.analysis.structure import most_points, result_mask, used_by
 from meshloom.passes.schedule.cpu.accesses import even_tile, is_contiguous, strides
-from meshloom.passes.schedule.cpu.matmul_sides import USUAL_ROWS, Sides, depth_axes, is_panel
+from meshloom.passes.schedule.cpu.matmul_sides import (
+    USUAL_ROWS,
+    Sides,
+    depth_axes,
+    is_packed,
+    is_panel,
+)
 from meshloom.passes.schedule.tiling import Tiling
 
 DEPTH = 256
@@ -60,7 +66,7 @@ def depth_chunks(sides: Sides, cpu: Cpu) -> int:
     if others or sides.rounded or not sides.rows or result_mask(nest, sides.columns):
         return 1
     is_static = all(isinstance(axis.extent, int) for axis in (*nest.spatial, *term.axes))
-    if not is_static or nest.target.operands or has_few_rows(upper_bound(sides.rows[-1].extent)):
+    if not is_static or nest.target.operands or is_packed(term, cpu):
         return 1
     wanted = -(_MANY_PROGRAMS // -max(_programs(sides, _LARGE, cpu), 1))
     most = min(wanted, (most_points(term.axes) or 0) // _LEAST_CHUNK)

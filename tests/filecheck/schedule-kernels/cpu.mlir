@@ -57,9 +57,9 @@ func.func @tall_gemm_packs_its_panels_once(%x: !t, %w: !relax.tensor<[300, 300],
 // CHECK:       tir.grid
 // CHECK:       tir.load %chunks[
 // CHECK-LABEL: @long_depth_is_split
-func.func @long_depth_is_split(%a: !relax.tensor<[64, 16384], f32>, %b: !relax.tensor<[16384, 64], f32>) -> !relax.tensor<[64, 64], f32> {
-  %y = relax.matmul %a, %b : !relax.tensor<[64, 64], f32>
-  func.return %y : !relax.tensor<[64, 64], f32>
+func.func @long_depth_is_split(%a: !relax.tensor<[16, 16384], f32>, %b: !relax.tensor<[16384, 64], f32>) -> !relax.tensor<[16, 64], f32> {
+  %y = relax.matmul %a, %b : !relax.tensor<[16, 64], f32>
+  func.return %y : !relax.tensor<[16, 64], f32>
 }
 
 // -----
