@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 
 from meshloom.compiler import compile
-from meshloom.core.errors import Error, ModelError
+from meshloom.core.errors import Error, ExecutionError, ModelError
 from meshloom.dialects.relax.function import entry_function, parameters
 from meshloom.dialects.relax.types import spec_of
 from meshloom.driver.gradients import forward_model, split_passes
@@ -87,6 +87,11 @@ class _Loaded:
     def is_closed(self) -> bool:
         return self.program.session.is_closed
 
+    @property
+    def checksums(self) -> Mapping[str, object]:
+        """Of the weights in the last run. Frozen ones have none."""
+        return self._held if self._marks is checksums else {}
+
     def takes(self, inputs: Sequence[Tensor]) -> bool:
         """Tracing may have assumed more of the sizes than Dynamo checks."""
         try:
@@ -101,7 +106,7 @@ class _Loaded:
         if marks != self._held:
             stale = {name for name in marks if marks[name] != self._held[name]}
             # If loading fails, nothing is known of what the workers hold of these.
-            self._held |= dict.fromkeys(stale)
+            self._held = self._held | dict.fromkeys(stale)
             self.program.session.reload_weights(_Tensors(weights), stale)
             self._held = marks
         session = self.program.session
@@ -157,6 +162,7 @@ class _Call(NamedTuple):
     backward: _Backward | None
     loaded: _Loaded | None
     is_dynamic: bool
+    checksums: Mapping[str, object]
 
 
 class _Graph:
@@ -206,7 +212,9 @@ class _Graph:
             key = torch.randint(2**62, (), device="cpu") if loaded.is_random else _NO_KEY
         inputs = [*self._captured.inputs(args, is_dynamic), *[key] * loaded.takes_key]
         results = loaded.run(instance.weights(args, self._captured.weights), inputs)
-        call = _Call(instance, key, backward, loaded if backward else None, is_dynamic)
+        call = _Call(
+            instance, key, backward, loaded if backward else None, is_dynamic, loaded.checksums
+        )
         return call, loaded.targets, results
 
     def _backward(
@@ -219,7 +227,7 @@ class _Graph:
     ) -> dict[int, Tensor]:
         """If the call has saved nothing for these cotangents, it runs again first, from its key."""
         captured, instance, args, saved = self._captured, call.instance, kept[:count], kept[count:]
-        backward = _Backward(tuple(cotangents), tuple(wanted))
+        backward, before = _Backward(tuple(cotangents), tuple(wanted)), call.checksums
         with self._lock:
             if call.backward != backward or not call.loaded or call.loaded.is_closed:
                 call, targets, results = self._run(instance, args, call.key, backward)
@@ -231,7 +239,14 @@ class _Graph:
             weights = instance.weights(args, captured.weights)
             assert call.loaded and call.loaded.backward
             loaded = call.loaded.backward(inputs, weights)
-            return dict(zip(loaded.targets, loaded.run(weights, inputs), strict=True))
+            gradients = loaded.run(weights, inputs)
+            # Autograd sees no write through `.data`, and the backward pass repeats work on weights.
+            for name in (name for name in before if before[name] != loaded.checksums[name]):
+                raise ExecutionError(
+                    f'"{name}" has changed between the forward pass and its backward pass; '
+                    "change it before the one or after the other"
+                )
+            return dict(zip(loaded.targets, gradients, strict=True))
 
     def _program(
         self, instance: _Instance, args: Sequence[Any], backward: _Backward | None

@@ -260,6 +260,19 @@ def test_other_results_may_get_the_cotangents_in_each_backward_pass():
     close(ours.state_dict(), theirs.state_dict())
 
 
+def test_a_weight_may_not_change_before_the_backward_pass_even_unseen_by_autograd():
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.Sigmoid()), torch.randn(4, 3)
+    run = compiled(model, target="numpy")
+    # The first call saves no activations, and the second does.
+    for _ in range(2):
+        loss = run(x).sum()
+        model[0].bias.data.add_(1)
+        with pytest.raises(ml.Error, match=r'"0\.bias" has changed between the forward pass and'):
+            loss.backward()
+        assert model[0].weight.grad is None
+    close(*(torch.autograd.grad(each(x).sum(), model[0].weight) for each in (run, model)))
+
+
 def views_and_writes(x, log):
     row, both = x[1], (x * 2).t()
     first, second = both.chunk(2)

@@ -97,7 +97,7 @@ cubed.register_fake(torch.empty_like)
 cubed_kernel.bind(cubed)
 
 
-def test_a_custom_op_gets_its_gradient_from_its_kernel_unless_it_has_a_formula():
+def test_a_custom_op_gets_its_gradient_from_its_kernel():
     model, reference = (mlp(Apply(f)) for f in (lambda x, _: cubed(x), lambda x, _: x**3))
     (batch,) = batches(1)
     reference.load_state_dict(model.state_dict())
@@ -105,9 +105,6 @@ def test_a_custom_op_gets_its_gradient_from_its_kernel_unless_it_has_a_formula()
     with ml.compile_training(model, batch, optimizer=adamw(model), target="numpy") as trainer:
         trainer.step(*batch)
         torch.testing.assert_close(trainer.state_dict(), dict(reference.state_dict()))
-    cubed.register_autograd(lambda context, gradient: gradient)
-    with pytest.raises(ml.Error, match="whose own backward would never run"):
-        ml.compile_training(model, batch, optimizer=adamw(model), target="numpy")
 
 
 def clamping(x, layer):

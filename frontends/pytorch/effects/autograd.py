@@ -6,6 +6,7 @@ written out. What would change a gradient in any other way is refused.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from meshloom.core.errors import ModelError
+from meshloom.frontends.pytorch.effects.formulas import with_formula
 from meshloom.frontends.pytorch.effects.functions import traced_functions
 from meshloom.frontends.pytorch.effects.watching import Around, written_by
 from meshloom.frontends.pytorch.source import place_here
@@ -25,14 +27,15 @@ _DIFFERENTIATING = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _VIEWS = [getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real")]
 """The attributes that are ops."""
 _REQUIRES_GRAD: Any = Tensor.requires_grad
+_GRAD: Any = Tensor.grad
 _GRAD_FN: Any = Tensor.grad_fn
 _BELOW = Tensor.lt, Tensor.__lt__, torch.lt
 
 
 def with_autograd(around: Around) -> Around:
     def run(call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with _Autograd(), traced_functions(), torch.enable_grad():
-            return around(call, args, kwargs)
+        with _Autograd(), traced_functions() as calls, torch.enable_grad():
+            return around(partial(calls.checked, call), args, kwargs)
 
     return run
 
@@ -75,6 +78,11 @@ def _refuse_unseen(function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
             f"the model takes a gradient itself, which cannot be trained through{place_here()}\n"
             "  write the gradient out in tensor ops"
         )
+    if function == _GRAD.__set__ and args[1] is not None:
+        raise ModelError(
+            f"the model assigns to a tensor's grad, which no optimiser would see{place_here()}\n"
+            "  return the gradient from the backward of a torch.autograd.Function"
+        )
     if function in (Tensor.detach_, torch.detach_):
         is_wanted = False
     elif function in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__):
@@ -111,6 +119,13 @@ class _Autograd(TorchFunctionMode):
             return (node := function(*args)) and _GradFn(node)
         if function in _DETACHING:
             return self._detach(args[0])
+        if (
+            torch.is_grad_enabled()
+            and (own := with_formula(function))
+            and _needs_gradient(args, kwargs)
+        ):
+            with self:
+                return own(*args, **kwargs)
         # LayerDrop branches on this, even where its probability is zero.
         is_drawn = function in _BELOW and id(args[0]) in self._uniform and not args[0].ndim
         if is_drawn and [type(x) in (int, float) and x <= 0 for x in args[1:]] == [True]:
