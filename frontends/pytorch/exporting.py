@@ -60,8 +60,12 @@ class Example:
         self._dimensions = named_dimensions(by_full_names(dynamic, signature), self._tensors)
         self._device = next((t.device for t in chain(model.parameters(), model.buffers())), "cpu")
 
-    def export(self, orders: Mapping[str, Sequence[int]], around: Around) -> ExportedProgram:
-        """An input is traced as contiguous, unless `orders` gives its order in memory."""
+    def export(
+        self, orders: Mapping[str, Sequence[int]], around: Around, training: bool = False
+    ) -> ExportedProgram:
+        """An input is traced as contiguous, unless `orders` gives its order in memory. In
+        `training` it requires a gradient if its example does, so that `no_grad` can stop that.
+        """
         shapes: Any = ShapesCollection()  # type: ignore[no-untyped-call]
         # Export reads no values, and would merge two inputs whose examples are one tensor.
         empty = {}
@@ -71,6 +75,7 @@ class Example:
             dtype = getattr(torch, element_type(example.dtype, f'the input "{name}"').library_name)
             order = tuple(orders.get(name, range(len(shape))))
             empty[name] = torch.empty_permuted(shape, order, dtype=dtype, device=self._device)
+            empty[name].requires_grad_(training and getattr(example, "requires_grad", False))
             shapes[empty[name]] = dict.fromkeys(axes, Dim.AUTO)
         bound, model = self._with(empty), self._model
         dynamic = shapes if self._dimensions else None

@@ -111,7 +111,7 @@ def import_torch(
 
     def export(around: Around, is_checked: bool = False) -> ExportedProgram:
         around = with_autograd(around) if training else around
-        return loops.export(partial(example.export, orders), around, is_checked)
+        return loops.export(partial(example.export, orders, training=training), around, is_checked)
 
     def traced() -> _Trace:
         with recorded_decisions() as decisions:

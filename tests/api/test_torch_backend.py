@@ -230,6 +230,29 @@ def test_a_backward_that_the_model_writes_itself_gives_the_gradient():
     close(gradients(compiled(loss, dynamic=True, target="numpy")), gradients(loss))
 
 
+def stopped(x):
+    with torch.no_grad():
+        gate = x.sigmoid()
+    return x * gate
+
+
+def in_a_scan(function):
+    def step(state, item):
+        return (function(state) + item).tanh(), state.sin()
+
+    return lambda x: scan(step, x[0].clone(), x)[1]
+
+
+@pytest.mark.parametrize("function", [stopped, lambda x: reverse(x, 0.5).sin()])
+def test_an_input_s_gradient_can_be_stopped_or_replaced_also_in_a_scan(function):
+    x, scanning = torch.randn(3, 4, requires_grad=True), in_a_scan(function)
+
+    def loss(x):
+        return (function(x) + scanning(x)).sum()
+
+    close(*(torch.autograd.grad(each(x), x) for each in (compiled(loss, target="numpy"), loss)))
+
+
 def test_a_step_is_one_forward_and_one_backward_and_activations_stay_sharded(monkeypatch):
     model = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 4), nn.Tanh())
     run = compiled(model, mesh=TP, shard={"0.weight": "S[0]", "output": "R"})

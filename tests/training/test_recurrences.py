@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from own_backward import reverse
 from torch import nn
 from torch._higher_order_ops import scan
 
@@ -74,7 +75,7 @@ def partly_without_gradients(model, a, b, c):
         with torch.no_grad():
             gate = doubled.sigmoid()
         state = state * gate + a[:, t]
-    return state
+    return reverse(state, 0.5)
 
 
 def scanning(model, a, b, c):
@@ -85,7 +86,8 @@ def scanning(model, a, b, c):
 
 
 def lstm(model, a, b, c):
-    return model.lstm(a)[0]
+    """It keeps a list of its weights, so the model is traced again to compare two calls."""
+    return reverse(model.lstm(a)[0], 0.5)
 
 
 def looking_up(model, a, b, c):
@@ -133,3 +135,13 @@ def test_a_step_with_a_gradient_of_its_own_is_unrolled(function):
 
     with pytest.raises(ml.Error, match=r"recurrences.py:\d+ fixes its length"):
         trained(using)
+
+
+def test_a_function_keeps_its_backward_in_a_scan():
+    def using(model, a, b, c):
+        def step(state, item):
+            return Halving.apply(state).tanh() + item, state.sin()
+
+        return scan(step, c[:, 0].clone(), a.transpose(0, 1))[1]
+
+    trained(using, (3,), is_dynamic=False)

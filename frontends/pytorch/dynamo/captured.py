@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._higher_order_ops import scan
 from torch._ops import HigherOrderOperator
 
 from meshloom.core.errors import ModelError
@@ -196,6 +197,8 @@ class Captured:
                 else:
                     values[node] = new = graph.node_copy(node, values.__getitem__)
                     new.meta = _origin(node, places)
+                    if training and node.target is torch.ops.higher_order.scan:
+                        new.target = _scan
                     if node.op in ("get_attr", "call_module"):
                         new.target = prefix + node.target
                         held[new.target] = attrgetter(node.target)(module)
@@ -212,6 +215,17 @@ class _Number(float):
 
     def item(self) -> float:
         return float(self)
+
+
+def _scan(body: fx.GraphModule, initial: Any, xs: Any, others: Sequence[Any]) -> Any:
+    """As the model has called it, so that training sees where a step stops or changes gradients."""
+
+    def step(state: list[torch.Tensor], items: list[torch.Tensor]) -> tuple[Any, Any]:
+        results = body.forward(*state, *items, *others)
+        return list(results[: len(state)]), list(results[len(state) :])
+
+    state, outputs = scan(step, list(initial), list(xs))
+    return *state, *outputs
 
 
 def _takes_number(user: fx.Node) -> bool:

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from meshloom.core.errors import ModelError
 from meshloom.frontends.pytorch.effects.formulas import with_formula
-from meshloom.frontends.pytorch.effects.functions import traced_functions
+from meshloom.frontends.pytorch.effects.functions import with_functions
 from meshloom.frontends.pytorch.effects.watching import Around, written_by
 from meshloom.frontends.pytorch.source import place_here
 
@@ -34,8 +34,8 @@ _BELOW = Tensor.lt, Tensor.__lt__, torch.lt
 
 def with_autograd(around: Around) -> Around:
     def run(call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with _Autograd(), traced_functions() as calls, torch.enable_grad():
-            return around(partial(calls.checked, call), args, kwargs)
+        with _Autograd(), torch.enable_grad():
+            return around(partial(with_functions, call), args, kwargs)
 
     return run
 

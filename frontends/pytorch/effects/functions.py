@@ -8,8 +8,7 @@ would run it after the whole model, so it runs once more then, and must make the
 import copy
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -30,10 +29,9 @@ from meshloom.frontends.pytorch.failures import tracing
 from meshloom.frontends.pytorch.source import place_here
 
 
-@contextmanager
-def traced_functions() -> Iterator["Calls"]:
+def with_functions(model: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
     """`Function.apply` ends in its base class, also where a model has bound it to a name."""
-    calls, thread = Calls(), threading.get_ident()
+    calls, thread = _Calls(), threading.get_ident()
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread:
@@ -45,8 +43,9 @@ def traced_functions() -> Iterator["Calls"]:
         return super(_SingleLevelFunction, function).apply(*args, **kwargs)
 
     with patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True):
-        yield calls
-    calls.check_reads()
+        result = model(*inputs, **named)
+        calls.check()
+    return result
 
 
 def _needs_gradient(value: object) -> bool:
@@ -131,18 +130,22 @@ def _by_storage(tree: Any) -> dict[torch.UntypedStorage, Tensor]:
     return {x.untyped_storage(): x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)}
 
 
-class Calls:
-    """Those of functions, in one trace."""
+class _Calls:
+    """Those of functions, in one call of a model."""
 
     def __init__(self) -> None:
         self._numbers = count()
         self._reads: list[tuple[str, Tensor, int]] = []
         self._traced: list[tuple[str, _Outside, Callable[[], tuple[_Outside, Any]]]] = []
 
-    def checked(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the model, and then each `backward` in PyTorch's order, outside the trace."""
-        self._traced = []
-        result = model(*args, **kwargs)
+    def check(self) -> None:
+        """Runs each `backward` again, in PyTorch's order and outside the trace."""
+        for name, tensor, version in self._reads:
+            if tensor._version != version:
+                raise ModelError(
+                    f"{name}.backward reads a tensor that the model overwrites before it runs; "
+                    "keep a clone for it"
+                )
         for name, first, run in reversed(self._traced):
             with disable_proxy_modes_tracing():
                 second, _ = run()
@@ -150,15 +153,6 @@ class Calls:
                 raise ModelError(
                     f"{name}.backward reads Python state that changes after {name}.forward; "
                     "pass what it needs to forward, and keep that in ctx"
-                )
-        return result
-
-    def check_reads(self) -> None:
-        for name, tensor, version in self._reads:
-            if tensor._version != version:
-                raise ModelError(
-                    f"{name}.backward reads a tensor that the model overwrites before it runs; "
-                    "keep a clone for it"
                 )
 
     def trace(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -186,7 +180,9 @@ class Calls:
             run = partial(_backward, function, context, args, outputs, seeds)
             (outside, pairs), name = run(), function.__name__
             self._reads += [(name, x, x._version) for x in outside.read.values()]
-            self._traced.append((name, outside, run))
+            # PyTorch's control flow has captured its functions, and makes new graphs in each run.
+            if not function.__module__.startswith(torch._higher_order_ops.__name__):
+                self._traced.append((name, outside, run))
         sources, gradients = [x for x, _ in pairs], [gradient for _, gradient in pairs]
         results = [y.detach() if _needs_gradient(y) else y for y in outputs]
         for position, seed in seeds.items() if pairs else ():

@@ -44,7 +44,7 @@ from meshloom.frontends.pytorch.loops.frames import (
 from meshloom.frontends.pytorch.loops.items import Builtin, Items
 from meshloom.frontends.pytorch.loops.layers import stand_in_for
 from meshloom.frontends.pytorch.loops.recording import Recording
-from meshloom.frontends.pytorch.loops.scans import STAND_INS, Recorder
+from meshloom.frontends.pytorch.loops.scans import STAND_INS, Recorder, in_training
 from meshloom.frontends.pytorch.loops.script import Departure, Playback, Rolled, Script
 from meshloom.frontends.pytorch.loops.steps import STEPS, Retrace, Site, Step, any_step, loop
 from meshloom.frontends.pytorch.loops.tape import Tape
@@ -359,7 +359,7 @@ class Loops(TorchFunctionMode):
         """Records the function of one of PyTorch's scans, unless that has failed before."""
         site = self._site_at(models_frame(), args[-1][0].shape[0])
         if site.reason or self._is_stepping:
-            return plain(*args, **options)
+            return (in_training(record, plain) if self._training else plain)(*args, **options)
         self._site, tape = site, Tape()
 
         def on_tape(function: Callable[[], Any]) -> Any:

@@ -57,6 +57,21 @@ def _scan(
     return pytree.tree_map_only(Tensor, lambda _: next(results), (after, outputs))  # type: ignore[no-any-return]
 
 
+def _step_by_step(_: object, step: Any, initial: list[Tensor], xs: list[Tensor]) -> tuple[Any, Any]:
+    state, outputs = initial, []
+    for position in range(xs[0].shape[0]):
+        state, output = step(*pytree.tree_leaves(state), *(x[position] for x in xs))
+        outputs.append(output)
+    return state, pytree.tree_map(lambda *ys: None if ys[0] is None else torch.stack(ys), *outputs)
+
+
+def in_training(record: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """For a scan that cannot be recorded. PyTorch's capture of a step would lose `no_grad`, and the
+    `backward` of an `autograd.Function`.
+    """
+    return _step_by_step if record is _scan else plain
+
+
 def _combined(recorder: Recorder, combine: Any, xs: list[Tensor]) -> tuple[list[Tensor], Any]:
     with disable_proxy_modes_tracing():
         slots = recorder.slots(pair := [_state(x, x.shape[1:]) for x in (*xs, *xs)])

@@ -114,9 +114,12 @@ class Script:
 
 
 def _another(x: Tensor) -> Tensor:
-    """A new object for the same fake tensor, made without an op."""
+    """A new object for the same fake tensor, made without an op unless autograd follows it."""
     if not isinstance(x, FakeTensor):
         return x
+    with torch._C.DisableTorchFunction(), torch.enable_grad():
+        if x.requires_grad:
+            return x.view_as(x)
     with torch._C.DisableTorchFunction(), in_kernel_invocation_manager(x.fake_mode):
         return FakeTensor(x.fake_mode, x, x.fake_device)
 
