@@ -307,7 +307,9 @@ def _noting_masks(windows: dict[Tensor, int]) -> Iterator[list[bool]]:
 
 @contextmanager
 def _only_causal_layers_append(model: Any, cache: _Recorder) -> Iterator[None]:
-    """Transformers drops a causal mask where it can, and the layer's `is_causal` then decides."""
+    """Transformers drops a causal mask where it can, and the layer's `is_causal` then decides.
+    A config that asks for eager attention keeps the mask, though the model was made without it.
+    """
 
     def watched(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
         before, result = len(cache.lengths), forward(*args, **options)
@@ -318,7 +320,9 @@ def _only_causal_layers_append(model: Any, cache: _Recorder) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in model.modules():
             kind = getattr(getattr(layer, "config", model.config), "_attn_implementation", None)
-            if getattr(layer, "is_causal", True) is False and kind == "sdpa":
+            if getattr(layer, "is_causal", True) is False and (
+                kind == "sdpa" or model._supports_sdpa
+            ):
                 undo.enter_context(patch.object(layer, "forward", partial(watched, layer.forward)))
         yield
 

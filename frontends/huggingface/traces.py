@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from inspect import currentframe
 from itertools import chain
+from numbers import Number
 from traceback import walk_stack
 from types import CodeType
 from typing import Any
@@ -14,6 +15,7 @@ from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from meshloom.frontends.huggingface.shapes import Shapes
@@ -47,6 +49,7 @@ class Tracer(TorchFunctionMode):
         self.current: Trace | None = None
         self._makers: dict[int, Trace] = {}
         self._versions: dict[int, int] = {}
+        self._objects: dict[int, object] = {}
         self._shapes = Shapes()
 
     @contextmanager
@@ -54,7 +57,10 @@ class Tracer(TorchFunctionMode):
         with ExitStack() as undo:
             for path, layer in model.named_modules():
                 if isinstance(layer, GradientCheckpointingLayer):
-                    traced = partial(self._call, path, layer, layer.forward)
+                    # A stand-in may later put a tensor that it has computed in a weight's place.
+                    held = chain(layer.named_parameters(), layer.named_buffers())
+                    names = {id(x): (name, x.shape, x.dtype) for name, x in held}
+                    traced = partial(self._call, path, layer, names, layer.forward)
                     undo.enter_context(patch.object(layer, "forward", traced))
             with self:
                 yield
@@ -80,12 +86,12 @@ class Tracer(TorchFunctionMode):
                     trace.names[id(made)] = len(trace.names)
         return result
 
-    def _call(self, path: str, layer: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, path: str, layer: nn.Module, names: Any, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if self.current is not None or not (args and isinstance(hidden := args[0], Tensor)):
             return forward(*args, **kwargs)
         self._described(hidden)
-        held = chain(layer.named_parameters(), layer.named_buffers())
-        names: dict[int, Hashable] = {id(x): (name, x.shape, x.dtype) for name, x in held}
         given = self._described((args[1:], kwargs))
         trace = Trace(path, names | {id(hidden): ("input", hidden.shape, hidden.dtype)})
         # A setting may matter only for other sizes than these.
@@ -124,7 +130,11 @@ class Tracer(TorchFunctionMode):
                 return "slice", self._described((given.start, given.stop, given.step))
             case int() if trace is not None and given == trace.keys:
                 return "keys"
-        return _plain(given)
+        if _is_value(given):
+            return repr(given)
+        # An object that is freed leaves its identity to the next.
+        self._objects[id(given)] = given
+        return id(given)
 
 
 class Route(TorchFunctionMode):
@@ -143,13 +153,22 @@ class Route(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _plain(given: object) -> Hashable:
-    """A number by its value and type, and any other object by its identity."""
-    is_value = type(given).__module__ in ("builtins", "torch") and not callable(given)
-    return repr(given) if is_value else id(given)
+def _is_value(given: object) -> bool:
+    """Whether its text says all about it, as that of a number or a dtype does."""
+    is_plain = type(given).__module__ in ("builtins", "torch") and not callable(given)
+    return is_plain or isinstance(given, Number)
 
 
 def _settings(module: nn.Module) -> Hashable:
-    plain = int | float | str | None
-    own = ((name, value) for name, value in vars(module).items() if isinstance(value, plain))
-    return type(module), *((name, value) for name, value in own if not _ITS_NUMBER.fullmatch(name))
+    own = (
+        (name, repr(vars(value) if isinstance(value, PreTrainedConfig) else value))
+        for name, value in vars(module).items()
+        if _is_setting(value) and not _ITS_NUMBER.fullmatch(name)
+    )
+    return type(module), *own
+
+
+def _is_setting(given: object) -> bool:
+    if isinstance(given, tuple | list):
+        return all(map(_is_setting, given))
+    return isinstance(given, Number | str | PreTrainedConfig | None)

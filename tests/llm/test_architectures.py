@@ -1,6 +1,7 @@
 """A model for each mechanism of attention and of the cache, against transformers."""
 
 import importlib.util
+import json
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import tiny_llama
 import torch
 import transformers
+from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.models.recurrent_gemma.modeling_recurrent_gemma import RecurrentGemmaMlp
 from transformers.models.rwkv.modeling_rwkv import RwkvFeedForward
 
@@ -179,6 +181,13 @@ def test_rope_scaling_reaches_past_the_trained_positions(tmp_path, kind):
             assert list(ours.generate(prompt, 10)) == tiny_llama.reference(folder, prompt, 10)[0]
 
 
+def repeats_among_four(folder, model_type="llama", **changes):
+    settings = tiny_llama.CONFIG | {"num_hidden_layers": 4} | changes
+    transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(folder)
+    found = CausalModel.read(folder, None).survey.repeats
+    return {int(path[-1]): int(earlier[-1]) for path, earlier in found.items()}
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes", "repeats"),
     [
@@ -190,10 +199,49 @@ def test_rope_scaling_reaches_past_the_trained_positions(tmp_path, kind):
     ],
 )
 def test_only_layers_that_do_the_same_are_exported_once(tmp_path, model_type, changes, repeats):
-    settings = tiny_llama.CONFIG | {"num_hidden_layers": 4} | changes
-    transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
-    found = CausalModel.read(tmp_path, None).survey.repeats
-    assert {int(path[-1]): int(earlier[-1]) for path, earlier in found.items()} == repeats
+    assert repeats_among_four(tmp_path, model_type, **changes) == repeats
+
+
+def test_layers_that_differ_in_a_number_from_numpy_are_told_apart(tmp_path, monkeypatch):
+    """Each such number is freed before the next is made, and so may have its identity."""
+
+    def forward(layer, *args, **options):
+        mixed, weights = plain(layer, *args, **options)
+        return mixed * np.sqrt(1 + layer.layer_idx // 2), weights
+
+    plain = LlamaAttention.forward
+    monkeypatch.setattr(LlamaAttention, "forward", forward)
+    assert repeats_among_four(tmp_path) == {1: 0, 3: 2}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [lambda n: (n, 0), lambda n: transformers.LlamaConfig(rope_theta=1e4 + n)],
+    ids=["a tuple", "a config"],
+)
+def test_a_setting_tells_layers_apart_even_if_a_short_step_ignores_it(
+    tmp_path, monkeypatch, setting
+):
+    def build(layer, config, layer_idx):
+        plain(layer, config, layer_idx)
+        layer.for_long_sequences = setting(layer_idx % 2)
+
+    plain = LlamaAttention.__init__
+    monkeypatch.setattr(LlamaAttention, "__init__", build)
+    assert repeats_among_four(tmp_path) == {2: 0, 3: 1}
+
+
+def test_layers_whose_weights_a_first_call_scales_are_told_apart(tmp_path, monkeypatch):
+    def forward(model, *args, **options):
+        if not hasattr(model, "total"):
+            model.layers[3].mlp.down_proj.weight.div_(2)
+            model.total = torch.zeros(1, 2, device="meta")
+        model.total = model.total + 1
+        return plain(model, *args, **options)
+
+    plain = transformers.LlamaModel.forward
+    monkeypatch.setattr(transformers.LlamaModel, "forward", forward)
+    assert repeats_among_four(tmp_path) == {1: 0, 2: 0}
 
 
 def test_a_repeated_layer_is_what_its_own_export_would_be(tmp_path):
@@ -222,9 +270,12 @@ def test_the_form_follows_from_the_models_code(tmp_path, model_type, is_stepwise
     assert (form.stepwise, form.growing) == (is_stepwise, False)
 
 
-def test_a_prompt_that_is_read_in_both_directions_is_refused(tmp_path):
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_prompt_that_is_read_in_both_directions_is_refused(tmp_path, attention):
     """The model asks for a causal mask all the same, as PaliGemma's does."""
-    sweep.build("gemma", use_bidirectional_attention=True).config.save_pretrained(tmp_path)
+    config = transformers.GemmaConfig(**tiny_llama.CONFIG, use_bidirectional_attention=True)
+    settings = config.to_dict() | {"attn_implementation": attention}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(ml.Error, match="its attention is not causal"):
         CausalModel.read(tmp_path, None)
 
