@@ -10,6 +10,9 @@ _STARTS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
 }
 
+VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
+"""Globs of the files that hold a tokenizer's words."""
+
 
 def mistaken_for(file: Path) -> str | None:
     """A phrase to follow the file's name, if it is one of these."""

@@ -13,16 +13,14 @@ import tokenizers
 import transformers
 
 from meshloom.core.errors import ModelError
-from meshloom.core.file_kinds import mistaken_for
+from meshloom.core.file_kinds import VOCABULARIES, mistaken_for
 from meshloom.frontends.failures import reported
 from meshloom.frontends.huggingface.chat import ChatTemplate, is_text_in_parts
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _METHODS = ("__call__", "encode", "_encode_plus", "decode", "_decode", "apply_chat_template")
 
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken")
-
-FILES = (*_VOCABULARIES, "*.json", "merges.txt", "*.jinja", "additional_chat_templates/*")
+FILES = (*VOCABULARIES, "*.json", "merges.txt", "*.jinja", "additional_chat_templates/*")
 """Globs of all that a tokenizer may be read from."""
 
 
@@ -48,7 +46,7 @@ class Tokenizer:
                 )
             return
         # Without its files, transformers would make a tokenizer that knows no words.
-        if not any(any(source.glob(files)) for files in _VOCABULARIES):
+        if not any(any(source.glob(files)) for files in VOCABULARIES):
             raise ModelError(f"{source} has no tokenizer: tokenizer.json is missing")
         for file in (file for files in FILES for file in source.glob(files)):
             if file.stem in ("tokenizer", "vocab", "spiece") and (kind := mistaken_for(file)):

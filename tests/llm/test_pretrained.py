@@ -131,6 +131,16 @@ def test_an_adapters_option_is_refused_by_name(llama, tmp_path, changes, message
         opened(llama, adapter=str(tmp_path))
 
 
+def test_an_adapters_tokenizer_may_be_in_an_older_format(llama, tmp_path):
+    adapt(llama, tmp_path)
+    assert locate(str(llama), print, adapter=str(tmp_path)).tokenizer == llama
+    (tmp_path / "vocab.json").write_text(json.dumps({"<|endoftext|>": 0, "a": 1, "b": 2}))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    settings = {"tokenizer_class": "GPT2Tokenizer", "chat_template": "b{{ messages[0].content }}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert opened(llama, adapter=str(tmp_path)).tokenizer.encode("a", chat=True) == [2, 1]
+
+
 def test_an_adapter_needs_its_own_base(llama, tmp_path):
     adapt(llama, lora := tmp_path / "lora")
     assert locate_config(str(lora), print) == llama

@@ -12,7 +12,7 @@ from huggingface_hub import errors, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from meshloom.core.errors import ModelError
-from meshloom.core.file_kinds import GGUF, mistaken_for
+from meshloom.core.file_kinds import GGUF, VOCABULARIES, mistaken_for
 from meshloom.frontends.failures import quiet, summary
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -63,7 +63,7 @@ def locate(
         base = _base_of(added, progress)
     base.expect_config()
     # An adapter that adds tokens or a chat template comes with its own tokenizer.
-    worded = added if added is not None and added.has("tokenizer.json") else base
+    worded = added if added is not None and added.has_tokenizer() else base
     weights = None if added is None else added.first_of(_ADAPTER_WEIGHTS)
     if added is not None and weights is None:
         raise added.lacking(f"has an {ADAPTER_CONFIG}, but no {_ADAPTER_WEIGHTS[0]}")
@@ -129,6 +129,11 @@ class _Source:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    def has_tokenizer(self) -> bool:
+        """A vocabulary in an older format needs the config that names its class."""
+        has_words = any(any(self.folder.glob(files)) for files in VOCABULARIES)
+        return self.has("tokenizer.json") or (has_words and self.has("tokenizer_config.json"))
 
     def first_of(self, files: tuple[str, ...]) -> Path | None:
         """Downloads no other than that, and the shards that it lists if it is an index."""
