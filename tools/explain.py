@@ -1,5 +1,5 @@
 """Show what each worker would hold and send, and why. It needs no weights and no GPU: of a language
-model, only config.json is read.
+model that is not quantised, only config.json is read.
 """
 
 from __future__ import annotations

@@ -65,9 +65,6 @@ class CausalModel:
         `divisors` are the shapes of the checkpoint's tensors that divide a module's result.
         """
         config = read_config(folder, trusts_code)
-        parts = config, config.get_text_config()
-        if stored is None and any(getattr(part, "quantization_config", None) for part in parts):
-            raise ModelError("the model is quantised, and only its checkpoint tells its size")
         builder, precision = auto_class(config, trusts_code), _NARROW.get(config.dtype, DType.F32)
         with (
             reported(f"cannot build the {config.model_type} model"),

@@ -16,6 +16,7 @@ import meshloom as ml
 from meshloom.core.executable import reads
 from meshloom.frontends.huggingface import locate
 from meshloom.llm.pretrained import Pretrained
+from meshloom.tools.meshloom import main
 
 PROMPT = [40, 69, 76, 76, 79]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
@@ -64,6 +65,19 @@ def test_logits_on_two_workers(tmp_path, model_type, changes, scheme, pattern):
     loaded = [read for weight in executable.weights for read in reads(weight.recipe)]
     values = [read for read in loaded if read.quantized and read.quantized.part == "values"]
     assert sum(np.prod(read.layout.shape) for read in values) == count
+
+
+def test_explain_counts_the_weights_as_they_are_packed(tmp_path, capsys):
+    folder = tiny_llama.save(tmp_path, **SIZES)
+    quantize(folder, *SCHEMES["gptq"], r"_proj\.weight")
+    command = ["explain", str(folder), "--target", "numpy", "--context", "16", "--json"]
+    assert main(command) == 0
+    explained = json.loads(capsys.readouterr().out)
+    with ml.compile_generator(folder, context=16, sampling=False, target="numpy") as generator:
+        assert explained["weight_bytes"] == list(generator.report.weight_bytes)
+    (folder / "model.safetensors").unlink()
+    assert main(command) == 1
+    assert "only its checkpoint tells its size; download it" in capsys.readouterr().err
 
 
 def test_awq_may_scale_an_activation(tmp_path):

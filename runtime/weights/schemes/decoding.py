@@ -21,7 +21,7 @@ _OF_ACTIVATIONS = re.compile(
 
 def decoded(checkpoint: Table, config: Mapping[str, Any]) -> Table:
     """`config` is the model's. Each quantised layer's tensors become one `Encoded` weight."""
-    if not (scheme := _scheme(config)):
+    if not (scheme := scheme_of(config)):
         return checkpoint
     entries = checkpoint.entries
     tensors = Tensors({n: each for n, each in entries.items() if not _OF_ACTIVATIONS.search(n)})
@@ -36,14 +36,15 @@ def decoded(checkpoint: Table, config: Mapping[str, Any]) -> Table:
 
 def untransposed(checkpoint: Table, config: Mapping[str, Any], names: Collection[str]) -> Table:
     """GPTQ stores a layer as if it were linear, also where the model has these as `[in, out]`."""
-    if not (scheme := _scheme(config)) or str(scheme["quant_method"]).lower() != "gptq":
+    if not (scheme := scheme_of(config)) or str(scheme["quant_method"]).lower() != "gptq":
         return checkpoint
     found = {name: checkpoint.entries.get(name) for name in names}
     turned = {name: steps.transpose([x]) for name, x in found.items() if isinstance(x, Encoded)}
     return Table({**checkpoint.entries, **turned})
 
 
-def _scheme(config: Mapping[str, Any]) -> Any:
+def scheme_of(config: Mapping[str, Any]) -> Any:
+    """The part of a model's config that says how it is quantised, if it is."""
     text = config.get("text_config")
     places = (config, text) if isinstance(text, Mapping) else (config,)
     keys = ("quantization_config", "compression_config")
