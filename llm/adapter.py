@@ -139,6 +139,9 @@ def _read_config(file: Path) -> dict[str, Any]:
     config = read_json(file)
     if (kind := config.get("peft_type")) != "LORA":
         raise ModelError(f"the adapter is of the type {kind}; only LORA is supported")
+    for key in ("use_rslora", "use_dora"):
+        if not isinstance(config.get(key), bool | None):
+            raise ModelError(f"the adapter's {key} is true or false, not {config[key]!r:.60}")
     refused = [key for key, value in config.items() if value and key not in _APPLIED | _SHOWN]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
         refused.append("init_lora_weights")

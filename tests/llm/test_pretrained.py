@@ -121,6 +121,7 @@ def test_an_adapter_in_the_models_folder_is_sharded_with_the_weights(llama, copy
         ({"init_lora_weights": "pissa"}, "init_lora_weights = 'pissa'"),
         ({"an_option_of_tomorrow": True}, "an_option_of_tomorrow"),
         ({"r": 5}, "for a rank of 5"),
+        ({"use_rslora": "false"}, "use_rslora is true or false"),
         ({"use_dora": True}, "not .*magnitude_vector"),
     ],
 )
