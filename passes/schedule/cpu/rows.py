@@ -15,6 +15,7 @@ from meshloom.dialects.tir.terms import (
     Term,
     loads,
     reductions,
+    replace_terms,
     sizes_in,
     substitute_term,
     transform,
@@ -56,13 +57,26 @@ def launch_rows(out: Launches, nest: Block, conditions: Conditions = ()) -> None
     lanes = out.target.cpu.lanes
     nest = _with_long_vectors(replace(nest, spatial=nest.in_memory_order), lanes)
     nest = replace(nest, value=one_range_each(transform(nest.value, _with_long_rows)))
-    if spread := _would_idle(nest, lanes):
+    if _would_idle(nest, lanes):
         nest = after_chunks(out, nest, partial(_launch, out, conditions=conditions), _outermost)
-    _launch(out, nest, conditions, spread)
+        if len(grid_axes(nest)) < len(nest.spatial):
+            nest = _with_long_vectors(_after_totals(out, nest, conditions), lanes)
+    _launch(out, nest, conditions)
 
 
-def _launch(out: Launches, nest: Block, conditions: Conditions, spread: bool = False) -> None:
-    outer = nest.spatial if spread else grid_axes(nest)
+def _after_totals(out: Launches, nest: Block, conditions: Conditions) -> Block:
+    """The chunks are combined once, and not by each program that takes a part of a long row."""
+    held: dict[Term, Term] = {}
+    for term in reductions(nest.value):
+        axes = used_by(term, nest.spatial)
+        total = out.new_workspace(term.combiner, term, axes)
+        _launch(out, Block(axes, total, replace_terms(term, held)), conditions)
+        held[term] = total
+    return replace(nest, value=replace_terms(nest.value, held))
+
+
+def _launch(out: Launches, nest: Block, conditions: Conditions) -> None:
+    outer = grid_axes(nest)
     if nest.target.operands and not reductions(nest.value):
         # One program makes all the stores that may collide, so the same one stays in every call.
         outer = tuple(axis for axis in outer if axis.var in leaves(*sizes_in(nest.target.index)))
