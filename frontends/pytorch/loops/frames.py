@@ -16,6 +16,12 @@ import torch
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _ENDS_A_HEADER = "STORE", "POP", "RETURN", "YIELD"
 _PASSING = "torch.", "meshloom.frontends.pytorch."
+_IDENTITY = "is_", "is_not"
+_INSPECTING = {
+    "LOAD_GLOBAL": ("id", "type", *_IDENTITY),
+    "LOAD_ATTR": _IDENTITY,
+    "LOAD_METHOD": _IDENTITY,
+}
 _LIBRARIES = sys.stdlib_module_names | {"meshloom", "sympy", "torch"}
 
 
@@ -59,14 +65,14 @@ def _loaded(body: Sequence[dis.Instruction], near: dis.Instruction) -> Iterator[
 
 
 def _inspected(body: Sequence[dis.Instruction]) -> frozenset[str]:
-    """The variables whose type or identity it may ask for: by `id`, by `type`, or by an `is` whose
-    other operand is no literal.
+    """The variables whose type or identity it may ask for: by `id`, `type` or `operator.is_`,
+    or by an `is` whose other operand is no literal.
     """
     found = set[str]()
     for at, each in enumerate(body):
         if each.opname == "IS_OP" and body[at - 1].opname != "LOAD_CONST":
             found.update(_loaded(body[: at + 1], each))
-        elif each.opname == "LOAD_GLOBAL" and each.argval in ("id", "type"):
+        elif each.argval in _INSPECTING.get(each.opname, ()):
             found.update(_loaded(body[at:], each))
     return frozenset(found)
 

@@ -416,6 +416,13 @@ def looking_up_a_late_step(a):
     return state
 
 
+def matching_a_late_step(a):
+    state = a[0]
+    for t in range(a.shape[0]):
+        state = state * 0.9 + a[t] * (operator.is_(t, 35) + 1)
+    return state
+
+
 def counting_in_an_attribute(a):
     state = a[0] * 1
     for t in range(a.shape[0]):
@@ -447,7 +454,9 @@ def test_a_loop_that_is_no_recurrence_is_unrolled(function):
     checked(function, ("t", 2), lengths=(17,), is_dynamic=False)
 
 
-@pytest.mark.parametrize("function", [looking_up_a_late_step, counting_in_an_attribute])
+@pytest.mark.parametrize(
+    "function", [looking_up_a_late_step, matching_a_late_step, counting_in_an_attribute]
+)
 def test_a_step_that_differs_late_is_noticed(function):
     with pytest.raises(ml.Error, match="fixes its length: a step"):
         checked(function, ("t", 2))
