@@ -55,6 +55,7 @@ from meshloom.passes.analysis.streaming import expected
 from meshloom.passes.analysis.structure import used_by
 from meshloom.passes.schedule.launches import Launches
 from meshloom.passes.schedule.tiling import share
+from meshloom.passes.schedule.workspace import sharing_workspace
 
 _IN_ORDER = 256
 """Up to this many values, one loop over them is faster than anything else."""
@@ -188,7 +189,7 @@ def _sorted(out: Launches, scatter: Scatter, launch: Callable[[Block], None]) ->
     kernel = k.finish(order, searchsorted(k, keys, wanted))
     own = (buffer for buffer in kernel.buffers if buffer not in kernel.inputs)
     kernel = kernel.with_buffers({b: replace(b, name=out.name(b.name)) for b in own})
-    for nest in nests(kernel):
+    for nest in sharing_workspace(nests(kernel), kernel.parameters):
         out.workspace += [nest.buffer] * (nest.buffer not in out.workspace)
         launch(nest)
     return list(kernel.outputs)
