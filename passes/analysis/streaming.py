@@ -14,13 +14,14 @@ from meshloom.dialects.tir.terms import (
     Reduce,
     Term,
     apply,
+    loads,
     reductions,
     replace_terms,
     substitute_term,
     transform,
     walk,
 )
-from meshloom.passes.analysis.attention import MAX_HEAD_WIDTH, Attention, looping
+from meshloom.passes.analysis.attention import MAX_HEAD_WIDTH, Attention, is_closed, looping
 from meshloom.passes.analysis.cost import multiplications
 from meshloom.passes.analysis.masks import compared_sizes, decided
 from meshloom.passes.analysis.structure import Matmul, has_at_most, most_points, used_by
@@ -115,15 +116,38 @@ def _passes(kernel: Kernel, is_plain: Callable[[Block], bool]) -> tuple[Block, .
     return tuple(found) if matches and is_lean else None
 
 
+def _across(nest: Block, outer: Reduce) -> Reduce | None:
+    """A pass over the other side of the scores that `outer` needs for each of its keys, as a
+    softmax over the queries does. That is worth it only for scores of one matmul, with nothing as
+    large held beside them. A backward pass would compute two matmuls again for each gradient.
+    """
+    around = nest.spatial + outer.axes
+    bound = (axis for term in reductions(nest.value) for axis in term.axes)
+    # A buffer for these keys would not cover a longer range of the same variable.
+    if any(axis.var in dict(outer.axes) and axis not in outer.axes for axis in bound):
+        return None
+    body = Block(around, nest.target, outer.body)
+    scores = [t for t in reductions(outer.body) if is_closed(t, body) and Matmul.match(t, around)]
+    if len(scores) != 1 or scores[0] in looping(body):
+        return None
+    spanned = {axis.var for axis in used_by(scores[0], around)}
+    if any(read.dtype.is_float and spanned <= read.leaves for read in loads(outer.body)):
+        return None
+    return next(iter(looping(body)), None)
+
+
 def _outlined(nest: Block, name: Namer) -> tuple[Block, Block] | None:
     """A first nest for what keeps this one from a single pass, and the rest."""
     if not (found := looping(nest)):
         return None
     first = found[0]
     part: Term
+    around = nest.spatial + first.axes
     inner = (term for term in reductions(first.body) if used_by(term, first.axes))
-    if not all(Matmul.match(term, (*nest.spatial, *first.axes)) for term in inner):
-        part, axes = first.body, used_by(first.body, nest.spatial + first.axes)
+    if across := _across(nest, first):
+        part, axes = across, used_by(across, around)
+    elif not all(Matmul.match(term, around) for term in inner):
+        part, axes = first.body, used_by(first.body, around)
     elif first.axes[1:]:
         # A reduction of all the scores takes each row first.
         part = replace(first, axes=first.axes[-1:])

@@ -81,6 +81,35 @@ def test_attention_multiplies_once_and_holds_no_scores(name, target):
     assert counts.programs[0] >= SMS
 
 
+def causal(s):
+    return s.masked_fill(torch.arange(s.shape[-1]) > torch.arange(s.shape[-2])[:, None], -math.inf)
+
+
+BOTH_SIDES = {
+    "a softmax over the queries": lambda s, v: causal(s).softmax(-2) @ v,
+    "each key's total weight": lambda s, v: ((p := causal(s).softmax(-1)) @ v, p.sum(-2)),
+    "a dual softmax": lambda s, v: 100 * (s.softmax(-2) * s.softmax(-1)) @ v,
+}
+
+
+@pytest.mark.parametrize("name", BOTH_SIDES)
+def test_reductions_along_both_sides_hold_no_scores(name):
+    model = Function(lambda q, k, v: BOTH_SIDES[name](scores(q, k), v)).eval()
+    inputs = [torch.randn(2, 1100, 8), *torch.randn(2, 2, 1030, 8)]
+    with ml.compile(model, (inputs,)) as program:
+        torch.testing.assert_close(program(inputs), model(inputs), atol=1e-4, rtol=1e-4)
+        assert program.report.arena_bytes[0] < 1100 * 1030 // 10
+
+
+def test_gradients_of_written_out_attention_do_not_repeat_its_matmuls():
+    def gradients(q, k, v, g):
+        p, dp = scores(q, k).softmax(-1), g @ v.mT
+        ds = p * (dp - (p * dp).sum(-1, keepdim=True))
+        return ds @ k, ds.mT @ q, p.mT @ g
+
+    assert sum(Counts(traced(gradients, *[(2, 1024, 64)] * 4), "cpu").flops) == 5 * 4 * 64 << 20
+
+
 @on_both
 def test_a_loss_holds_no_logits(target):
     def loss(x, labels, weight):
@@ -120,6 +149,17 @@ def test_the_heaviest_launch_fills_a_gpu(name):
 @on_both
 def test_the_stages_of_a_sort_share_their_workspace(target):
     assert Counts(traced(torch.argsort, (1 << 13,)), target).arena < 48 << 13
+
+
+def test_a_scatter_on_a_gpu_shares_the_workspace_of_its_sort():
+    module = traced(lambda x, at, v: x.index_add(0, at, v), (5000,), indices(1 << 15), (1 << 15,))
+    assert Counts(module, "cuda").arena < 64 << 15
+
+
+@pytest.mark.parametrize("shape", [(1 << 22,), (1 << 17, 64)])
+def test_the_chunks_of_a_long_reduction_are_combined_once_on_a_cpu(shape):
+    module = traced(lambda x: x - x.mean(0), shape)
+    assert scheduled_operations(module, "cpu") < 4 * math.prod(shape)
 
 
 def test_upsampling_gathers_each_row_of_its_input_once():
