@@ -248,7 +248,7 @@ def test_an_input_s_gradient_can_be_stopped_or_replaced_also_in_a_scan(function)
     x, scanning = torch.randn(3, 4, requires_grad=True), in_a_scan(function)
 
     def loss(x):
-        return (function(x) + scanning(x)).sum()
+        return (function(x) * x.data + scanning(x)).sum()
 
     close(*(torch.autograd.grad(each(x), x) for each in (compiled(loss, target="numpy"), loss)))
 

@@ -23,6 +23,8 @@ from meshloom.frontends.pytorch.dynamo.results import SET_GRAD_MODE, Results, ex
 from meshloom.frontends.pytorch.frontend import import_torch
 
 _PORTS = "placeholder", "output"
+_GET_DATA = attrgetter("_autograd._get_data_attr")(torch._C)
+"""Dynamo's op for `tensor.data`, which export cannot trace."""
 
 
 class Captured:
@@ -199,6 +201,8 @@ class Captured:
                     new.meta = _origin(node, places)
                     if training and node.target is torch.ops.higher_order.scan:
                         new.target = _scan
+                    if node.target is _GET_DATA:
+                        new.target = torch.detach
                     if node.op in ("get_attr", "call_module"):
                         new.target = prefix + node.target
                         held[new.target] = attrgetter(node.target)(module)

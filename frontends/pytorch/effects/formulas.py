@@ -58,7 +58,7 @@ def _bound(
     """Every argument, by position unless it can only be named."""
     later = (each for each in op._schema.arguments[len(args) :] if not each.kwarg_only)
     args = (*args, *(kwargs.get(each.name, each.default_value) for each in later))
-    return fill_defaults(op._schema, args, kwargs)  # type: ignore[no-any-return]
+    return fill_defaults(op._schema, args, kwargs)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _is_whole(value: object) -> bool:

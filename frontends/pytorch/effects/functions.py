@@ -175,7 +175,7 @@ class _Calls:
             if isinstance(y, Tensor) and y.is_floating_point()
             if not _is_among(y, context.non_differentiable)
         }
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         if seeds:
             run = partial(_backward, function, context, args, outputs, seeds)
             (outside, pairs), name = run(), function.__name__
