@@ -164,6 +164,9 @@ def after_chunks(
     stays where it is, and so does one of unknown length, unless that `is_dynamic`.
     """
     combined: dict[Term, Term] = {}
+    number = var("chunk.number")
+    while number in dict(nest.spatial):  # A chunk may be long enough to be cut again.
+        number = var(f"{number.leaf.name}.inner")
     for term in reductions(nest.value):
         points = most_points(term.axes)
         if not is_dynamic if points is None else points <= least:
@@ -176,7 +179,7 @@ def after_chunks(
             length = upper_bound(axis.extent) or 1
             size = power_of_two(length // min(points // least, _MOST_CHUNKS))
             count = -(length // -size)
-        chunk = Axis(var("chunk.number"), count)
+        chunk = Axis(number, count)
         inner = tuple(Axis(a.var, size) if a == axis else a for a in term.axes)
         at, axes = chunk.var * size + axis.var, (*used_by(term, nest.spatial), chunk)
         body = substitute_term(replace_terms(term.body, combined), {axis.var: at})

@@ -314,7 +314,7 @@ def test_an_internal_failure_can_be_reproduced(
         compiled(precision="bf16", target="numpy")
     (folder,) = tmp_path.iterdir()
     command = (folder / "command.sh").read_text().strip()
-    assert command in str(caught.value) and "fuse-kernels{rolling=true}" in command
+    assert command in str(caught.value) and 'fuse-kernels{rolling=true arch="avx2"}' in command
     assert "Traceback" in (folder / "traceback.txt").read_text()
     assert opt(shlex.split(command)[1:]) == 70 and cause in capsys.readouterr().err
     monkeypatch.undo()
