@@ -14,20 +14,16 @@ from meshloom.dialects.relax.rules import resized
 from meshloom.dialects.rewriting import Kernels
 from meshloom.dialects.tir.kernel import Block, Kernel
 from meshloom.dialects.tir.terms import (
-    Apply,
     Buffer,
-    Const,
-    Index,
     Load,
     Subscript,
     Term,
     cast,
     is_exact,
-    is_less,
     sizes_in,
     substitute_term,
-    transform,
 )
+from meshloom.passes.analysis.masks import decided
 
 
 def _is_element(term: Term, buffer: Buffer, index: Subscript, ranges: Ranges) -> bool:
@@ -67,21 +63,6 @@ def _transpose(block: Block, source: Buffer) -> Transform | None:
     return Transform("transpose", tuple(order), ()) if is_whole else None
 
 
-def _decided(root: Term, ranges: Ranges) -> Term:
-    """The term without the comparisons of indices that the ranges decide."""
-
-    def size(term: Index | Const) -> Size:
-        return term.size if isinstance(term, Index) else int(term.value)
-
-    def decide(term: Term) -> Term:
-        match term:
-            case Apply(_, "lt", (Index() | Const() as left, Index() | Const() as right)):
-                return term if left.dtype.is_float else is_less(size(left), size(right), ranges)
-        return term
-
-    return transform(root, decide)
-
-
 def _joins(block: Block, parts: tuple[Buffer, ...], dim: int) -> bool:
     """Whether each part, in turn, fills the next range of that dimension."""
     at, shape = block.target.index[dim], block.buffer.shape
@@ -91,7 +72,7 @@ def _joins(block: Block, parts: tuple[Buffer, ...], dim: int) -> bool:
     start: Size = 0
     for part in parts:
         ranges = tuple(Axis(at, part.shape[dim]) if a.var == at else a for a in block.spatial)
-        value = _decided(substitute_term(block.value, {at: at + start}), ranges)
+        value = decided(substitute_term(block.value, {at: at + start}), ranges)
         if not _is_element(value, part, block.target.index, ranges):
             return False
         start += part.shape[dim]

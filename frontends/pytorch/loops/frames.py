@@ -3,9 +3,11 @@
 import ctypes
 import dis
 import inspect
+import operator
 import sys
 from abc import ABCMeta
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise, takewhile
 from types import CodeType, FrameType
@@ -16,13 +18,16 @@ import torch
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _ENDS_A_HEADER = "STORE", "POP", "RETURN", "YIELD"
 _PASSING = "torch.", "meshloom.frontends.pytorch."
-_IDENTITY = "is_", "is_not"
-_INSPECTING = {
-    "LOAD_GLOBAL": ("id", "type", *_IDENTITY),
-    "LOAD_ATTR": _IDENTITY,
-    "LOAD_METHOD": _IDENTITY,
-}
+_INSPECTORS = id, type, operator.is_, operator.is_not
+_ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD"
 _LIBRARIES = sys.stdlib_module_names | {"meshloom", "sympy", "torch"}
+
+
+class Question(NamedTuple):
+    """A line may pass `variables` to whatever is named `callee`. Without one, it inspects them."""
+
+    callee: str | None
+    variables: frozenset[str]
 
 
 class For(NamedTuple):
@@ -37,7 +42,7 @@ class For(NamedTuple):
     stored: frozenset[str]
     fresh: frozenset[str]
     appended: frozenset[str]
-    inspected: frozenset[str]
+    questions: frozenset[Question]
     escapes: bool
     """Whether the body assigns a global, or hands control to the caller."""
 
@@ -55,31 +60,42 @@ def _is_straight(instruction: dis.Instruction) -> bool:
     return instruction.opcode not in _JUMPS
 
 
-def _loaded(body: Sequence[dis.Instruction], near: dis.Instruction) -> Iterator[str]:
-    """The variables that are read on that line, other than for an attribute."""
-    line = near.positions and near.positions.lineno
-    for each, following in pairwise(body):
-        is_near = each.positions and each.positions.lineno == line
-        if is_near and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield from (name for name, is_store in _variables(each) if not is_store)
+def _loaded(line: Sequence[dis.Instruction]) -> frozenset[str]:
+    """The variables that are read, other than for an attribute."""
+    whole = (each for each, following in pairwise(line) if following.opname not in _ATTRIBUTES)
+    return frozenset(name for each in whole for name, is_store in _variables(each) if not is_store)
 
 
-def _inspected(body: Sequence[dis.Instruction]) -> frozenset[str]:
-    """The variables whose type or identity it may ask for: by `id`, `type` or `operator.is_`,
-    or by an `is` whose other operand is no literal.
-    """
-    found = set[str]()
-    for at, each in enumerate(body):
-        if each.opname == "IS_OP" and body[at - 1].opname != "LOAD_CONST":
-            found.update(_loaded(body[: at + 1], each))
-        elif each.argval in _INSPECTING.get(each.opname, ()):
-            found.update(_loaded(body[at:], each))
-    return frozenset(found)
+def _questions(body: Sequence[dis.Instruction]) -> Iterator[Question]:
+    lines = defaultdict[object, list[dis.Instruction]](list)
+    for each in body:
+        lines[each.positions and each.positions.lineno].append(each)
+    for line in lines.values():
+        for at, each in enumerate(line):
+            if each.opname == "IS_OP" and line[at - 1].opname != "LOAD_CONST":
+                yield Question(None, _loaded(line[: at + 1]))
+            elif each.opname in _ATTRIBUTES and each.argval in ("is_", "is_not"):
+                yield Question(None, _loaded(line[at:]))
+            elif each.opname == "LOAD_GLOBAL":
+                yield Question(each.argval, _loaded(line[at:]))
+            else:
+                yield from (Question(name, _loaded(line[at:])) for name, _ in _variables(each))
 
 
 @lru_cache(maxsize=1 << 10)
-def inspected_by(code: CodeType) -> frozenset[str]:
-    return _inspected([e for e in dis.get_instructions(code) if e.opname != "EXTENDED_ARG"])
+def questions_in(code: CodeType) -> frozenset[Question]:
+    listed = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    return frozenset(_questions(listed))
+
+
+def inspected(frame: FrameType, questions: Iterable[Question]) -> Iterator[str]:
+    """The variables whose type or identity it may ask for: by `id`, `type` or `operator.is_`
+    under any name, or by an `is` whose other operand is no literal.
+    """
+    scope = frame.f_builtins | frame.f_globals | dict(frame.f_locals)
+    for callee, variables in questions:
+        if callee is None or any(scope.get(callee) is each for each in _INSPECTORS):
+            yield from variables
 
 
 @lru_cache(maxsize=1 << 10)
@@ -103,7 +119,7 @@ def for_statements(code: CodeType) -> tuple[For, ...]:
                 frozenset(name for name, is_store in uses if is_store),
                 frozenset(name for name, is_store in dict(first[::-1]).items() if is_store),
                 frozenset(_variables(each)[-1][0] for each in appends),
-                _inspected(body),
+                frozenset(_questions(body)),
                 any(each.opname.startswith(("STORE_GLOBAL", "YIELD")) for each in body),
             )
         )

@@ -27,11 +27,13 @@ from meshloom.frontends.pytorch.effects.reachable import Reachable
 from meshloom.frontends.pytorch.loops.collected import Collected, Lost, Run
 from meshloom.frontends.pytorch.loops.frames import (
     For,
+    Question,
     assign,
-    inspected_by,
+    inspected,
     is_models,
     is_models_question,
     is_sole_reference,
+    questions_in,
 )
 from meshloom.frontends.pytorch.loops.script import Rolled
 from meshloom.frontends.pytorch.loops.steps import Step
@@ -119,17 +121,17 @@ class Recording:
         sys.settrace(self._watch_function)
 
     def _watch_function(self, frame: FrameType, event: str, argument: object) -> Any:
-        """Follows, line by line, each function of the model's that a step calls, if it inspects."""
-        if not (is_models(frame) and (inspected := inspected_by(frame.f_code))):
+        """Follows, line by line, each function of the model's that a step calls."""
+        if not is_models(frame):
             return None
-        self._note_inspection(frame, inspected)
+        self._note_inspection(frame, questions_in(frame.f_code))
         return self._watch_function
 
-    def _note_inspection(self, frame: FrameType, names: Iterable[str]) -> None:
+    def _note_inspection(self, frame: FrameType, questions: Iterable[Question]) -> None:
         """Of a number that depends on the step's. Code that finds an `int` may go on to branch on
         its value, in any step, and the script is checked for only some.
         """
-        for name in names:
+        for name in inspected(frame, questions):
             for leaf in pytree.tree_leaves(frame.f_locals.get(name)):
                 is_symbolic = type(leaf) in (SymInt, torch.SymFloat, torch.SymBool)
                 if is_symbolic and leaf.node.expr.has(expression(self._index)):
@@ -248,7 +250,7 @@ class Recording:
         """`run` makes the op for a step, from the tensors that its operands start as."""
         if self._has_branched:
             raise ModelError("a step branches on its number or on a tensor")
-        self._note_inspection(self._frame, self._statement.inspected)
+        self._note_inspection(self._frame, self._statement.questions)
         if self._inspection:
             raise ModelError(self._inspection)
         found, values = self._outcome(), self.tape.values

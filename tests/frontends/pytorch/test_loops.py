@@ -423,6 +423,23 @@ def matching_a_late_step(a):
     return state
 
 
+def matching_under_another_name(a):
+    state, same = a[0], operator.is_
+    for t in range(a.shape[0]):
+        state = state * 0.9 + a[t] * (same(t, 35) + 1)
+    return state
+
+
+def matching_in_a_helper(a):
+    def gain(t, same=operator.is_):
+        return same(t, 35) + 1
+
+    state = a[0]
+    for t in range(a.shape[0]):
+        state = state * 0.9 + a[t] * gain(t)
+    return state
+
+
 def counting_in_an_attribute(a):
     state = a[0] * 1
     for t in range(a.shape[0]):
@@ -454,9 +471,13 @@ def test_a_loop_that_is_no_recurrence_is_unrolled(function):
     checked(function, ("t", 2), lengths=(17,), is_dynamic=False)
 
 
-@pytest.mark.parametrize(
-    "function", [looking_up_a_late_step, matching_a_late_step, counting_in_an_attribute]
-)
+LATE_STEPS = [
+    *(looking_up_a_late_step, matching_a_late_step, matching_under_another_name),
+    *(matching_in_a_helper, counting_in_an_attribute),
+]
+
+
+@pytest.mark.parametrize("function", LATE_STEPS)
 def test_a_step_that_differs_late_is_noticed(function):
     with pytest.raises(ml.Error, match="fixes its length: a step"):
         checked(function, ("t", 2))
