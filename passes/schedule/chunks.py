@@ -7,14 +7,18 @@ from typing import TypeVar
 from meshloom.core.bounds import Axis, is_nonnegative, upper_bound
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
-from meshloom.core.sizes import ceildiv, minimum, var
+from meshloom.core.sizes import ceildiv, minimum, product, var
 from meshloom.dialects.tir.kernel import Bind, Block, Kernel, Loop, Statement, buffers_used
+from meshloom.dialects.tir.lanes import known_factor
 from meshloom.dialects.tir.terms import Buffer, Load, Term, substitute_term
 from meshloom.passes.analysis.running import RunningTotal, running_totals
 
 T = TypeVar("T")
 
 _CHUNK = 512
+
+_MANY_ROWS = 32
+"""On a CPU, chunks more than double the work, which so many rows leave too few threads to repay."""
 
 
 def _step_dimension(block: Block, step: Axis) -> int | None:
@@ -28,6 +32,10 @@ def _is_exact(total: RunningTotal) -> bool:
     return total.combiner in ("min", "max") or total.block.buffer.dtype is not DType.F32
 
 
+def _has_many_rows(block: Block) -> bool:
+    return known_factor(product(axis.extent for axis in block.spatial)) >= _MANY_ROWS
+
+
 def _chunked(kernel: Kernel, position: int, name: Namer, is_native: bool) -> Kernel | None:
     loop = kernel.body[position]
     if not isinstance(loop, Loop) or loop.scratch or loop.grid:
@@ -37,6 +45,8 @@ def _chunked(kernel: Kernel, position: int, name: Namer, is_native: bool) -> Ker
         return None
     # On a CPU, splitting the exponents off costs about as much as a few threads would save.
     if is_native and any(each.is_scaled for each in totals.values()):
+        return None
+    if is_native and all(_has_many_rows(each.block) for each in totals.values()):
         return None
     (step,), results = loop.axes, [block for block in steps if block.buffer not in totals]
     dims = [_step_dimension(block, step) for block in results]
