@@ -170,6 +170,8 @@ class Tiler:
         """
         covered = {_derived(axis.var, "lane") for axis in whole}
         axes = (*(a for a in self.open_axes(like, last) if a.var not in covered), *whole)
+        if last in self._spans:
+            axes = tuple(sorted(axes, key=lambda axis: axis == self._spans[last]))
         buffer = self.new_scratch(name, tuple(axis.extent for axis in axes), like.dtype)
         return buffer[tuple(axis.var for axis in axes)]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from meshloom.core.bounds import Axis, Ranges, is_within, typical
-from meshloom.core.sizes import Expr, has_variables, leaves, power_of_two
+from meshloom.core.sizes import Expr, has_variables, leaves, power_of_two, product
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.lanes import is_transposed
 from meshloom.dialects.tir.terms import (
@@ -44,6 +44,8 @@ a stream of their own for the prefetcher.
 _FAR_STRIDE = 256
 _COLUMNS = 256
 """A reduction across rows reads at least this many neighbours of each."""
+
+_LEAST_PROGRAMS = 4
 
 _WHOLE_AXIS = 1 << 40
 """A stride that holds for this many lanes holds everywhere."""
@@ -111,11 +113,13 @@ def reduce_all(tiler: Tiler, root: Term, lanes: int, after: Ranges = ()) -> None
     pending = sorted((t for t in tiler.unknown(root) if isinstance(t, Reduce)), key=height)
     for n, term in enumerate(pending):
         readers = [*((later.axes, later.body) for later in pending[n + 1 :]), (after, root)]
-        keep = partial(_keep_shared, tiler, term, readers)
+        keep = partial(_keep_shared, tiler, term, readers, lanes)
         reduce_in_tiles(tiler, term, _reduction_tiles(term, lanes), prepare=keep)
 
 
-def _keep_shared(tiler: Tiler, term: Reduce, readers: Sequence[tuple[Ranges, Term]]) -> None:
+def _keep_shared(
+    tiler: Tiler, term: Reduce, readers: Sequence[tuple[Ranges, Term]], lanes: int
+) -> None:
     """Keeps for the whole row a costly part of the body that a later pass over the row needs too,
     such as the exponentials of a softmax.
     """
@@ -131,16 +135,23 @@ def _keep_shared(tiler: Tiler, term: Reduce, readers: Sequence[tuple[Ranges, Ter
         if used_by(part, term.axes) != term.axes or not is_costly(part):
             continue
         if shared := [names for names, held in passes if substitute_term(part, names) in held]:
-            element = tiler.allocate("kept", part, term.axes)
+            around = () if _along_row(term, lanes) else _around(part)
+            across = (a.var for a in around if strides(loads(part), a, lanes) == {1})
+            element = tiler.allocate("kept", part, term.axes, last=next(across, None))
             tiler.emit(element, part)
             for names in ({}, *shared):
                 tiler.computed[substitute_term(part, names)] = substitute_term(element, names)
             return
 
 
+def _around(term: Term) -> Ranges:
+    """The axes that it varies along, without their extents."""
+    names = sorted((name for name in term.leaves if name.leaf.kind == "var"), key=str)
+    return tuple(Axis(name, 0) for name in names)
+
+
 def _along_row(term: Reduce, lanes: int) -> Axis | None:
-    around = tuple(Axis(name, 0) for name in term.leaves if name.leaf.kind == "var")
-    return reduction_lanes(loads(term.body), around, term.axes, lanes)
+    return reduction_lanes(loads(term.body), _around(term), term.axes, lanes)
 
 
 def _reduction_tiles(term: Reduce, lanes: int) -> dict[Expr, int]:
@@ -157,7 +168,12 @@ def _tiles(nest: Block, outer: Ranges, lanes: int, budget: int) -> dict[Expr, in
         longest = power_of_two(max(volume(_reduction_tiles(term, lanes)) for term in found))
         if all(_along_row(term, lanes) for term in found):
             return after | share(outer, budget // max(volume(after), longest))
-        return after | share(outer, max(4 * budget // longest, _COLUMNS))
+        if after:
+            # The columns are read again, so all their rows should stay in the second cache.
+            least, most = 4 * lanes, 16 * budget // max(_points(term.axes) for term in found)
+        else:
+            least, most = _COLUMNS, _points(outer) // _LEAST_PROGRAMS
+        return after | share(outer, max(min(4 * budget // longest, power_of_two(most)), least))
     axes = nest.spatial
     for across in axes[:-1]:
         if any(is_transposed(r, axes[-1].var, across.var, lanes, ()) for r in nest.reads):
@@ -165,6 +181,10 @@ def _tiles(nest: Block, outer: Ranges, lanes: int, budget: int) -> dict[Expr, in
             others = tuple(axis for axis in axes if axis != across)
             return square | share(others, budget // volume(square))
     return share(axes, budget)
+
+
+def _points(axes: Ranges) -> int:
+    return max(typical(product(axis.extent for axis in axes)), 1)
 
 
 def _counts(term: Term, axis: Axis) -> bool:
