@@ -10,6 +10,9 @@ _COLLECTIVE_SECONDS = 2e-6
 
 _LAUNCH_SECONDS, _STEP_SECONDS = 5e-7, 2e-9
 
+_LINE = 16
+"""The f32 values in a cache line."""
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -42,6 +45,20 @@ class Cpu:
     def panel(self) -> int:
         """The columns of a packed weight that lie side by side in memory: two vectors."""
         return 2 * self.lanes
+
+    @property
+    def columns(self) -> int:
+        """Those of a GEMM's register tile, if they divide its result. Two panels by half the rows
+        need fewer loads, which counts where each load takes a whole cache line.
+        """
+        return self.panel * (2 if self.lanes >= _LINE else 1)
+
+    @property
+    def depth(self) -> int:
+        """The steps of a matmul's sum between stores. One panel of this depth stays in the first
+        cache while all the rows pass it. Two come from the second in any case, so they go deeper.
+        """
+        return 256 * self.columns // self.panel
 
     @staticmethod
     def named(arch: str) -> "Cpu":

@@ -130,6 +130,7 @@ _CONVOLUTIONS = {
 }
 
 GRAPHS = {
+    "gemm of whole tiles": partial(matmul, layout="NN", rows=53, depth=601, columns=128),
     **{f"gemm {t}": partial(matmul, layout=t, rows=53) for t in ("NN", "NT", "TN", "TT", "NNT")},
     **{f"gemv {t}": partial(matmul, layout=t, rows=1) for t in ("NN", "NT")},
     "few rows": partial(matmul, layout="NN", rows=7),

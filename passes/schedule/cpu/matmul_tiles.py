@@ -19,9 +19,6 @@ from meshloom.passes.schedule.cpu.matmul_sides import (
 )
 from meshloom.passes.schedule.tiling import Tiling
 
-DEPTH = 256
-"""A panel of this depth stays in the first cache while all the rows of a tile pass it."""
-
 FEW_ROWS = 24
 """Up to here the weights stream from memory past the rows, and are widened where they are used."""
 
@@ -109,11 +106,15 @@ def tilings(sides: Sides, cpu: Cpu, most_rows: int | None) -> list[Tiling]:
         grid = Grid(prefetch=_STREAM_AHEAD)
     else:
         shapes = _INTEGER_TILES if sides.rounded else _gemm_tiles(sides, cpu)
-        ahead = DEPTH * cpu.panel * 4 if (most_rows or math.inf) <= _SOME_ROWS else 0
+        ahead = cpu.depth * cpu.panel * 4 if (most_rows or math.inf) <= _SOME_ROWS else 0
         grid = Grid(prefetch=ahead, early_results=_is_straight(sides, cpu))
     padded, found = ceildiv(column.extent, cpu.panel) * cpu.panel, []
+    # A store that transposes needs tiles that start where a vector of rows does.
+    step = cpu.rows if is_few or _is_straight(sides, cpu) else math.lcm(cpu.rows, cpu.lanes)
     for rows, panels in shapes:
-        tiles = {column.var: max(even_tile(padded, panels * cpu.panel, cpu.panel), cpu.panel)}
-        tiles |= {axis.var: even_tile(axis.extent, rows, cpu.rows) for axis in sides.rows[-1:]}
+        most = panels * cpu.panel
+        width = cpu.columns if padded % cpu.columns == most % cpu.columns == 0 else cpu.panel
+        tiles = {column.var: max(even_tile(padded, most, width), cpu.panel)}
+        tiles |= {axis.var: even_tile(axis.extent, rows, step) for axis in sides.rows[-1:]}
         found.append(Tiling(tiles, grid))
     return found

@@ -54,7 +54,6 @@ from meshloom.passes.schedule.cpu.matmul_sides import (
     relative_cost,
 )
 from meshloom.passes.schedule.cpu.matmul_tiles import (
-    DEPTH,
     FEW_ROWS,
     depth_chunks,
     has_few_rows,
@@ -219,7 +218,7 @@ def _sum(
         sum_in_integers(tiler, term, left, sides.rounded[left.buffer], weight, column.var, stage)
     else:
         reduce_in_tiles(
-            tiler, term, depth_tiles(depth, DEPTH), depth, lambda: stage and stage(right)
+            tiler, term, depth_tiles(depth, cpu.depth), depth, lambda: stage and stage(right)
         )
 
 

@@ -42,6 +42,9 @@ _SMALL_BODY = 48
 _TILE_OVERHEAD = 0.5
 """What a register tile costs besides its rows, in rows."""
 
+_WAY, _EVICTIONS = 1024, 8
+"""Lanes that store so far apart share one set of the first cache, which costs that much more."""
+
 _TINY = 256
 """Work on fewer points than these would not repay the time to compile it unrolled."""
 
@@ -110,6 +113,8 @@ class _Vectoriser:
                     return 2 * abs(stride)
                 if repeats(each, {along.var: lanes * along.var + LANE}, lanes):
                     return 2
+            elif isinstance(stride, int) and stride % _WAY == 0:
+                return 3 * lanes + _EVICTIONS
             return 3 * lanes
 
         vector = arithmetic(block.value) + sum(map(access, block.reads))
@@ -185,8 +190,16 @@ class _Vectoriser:
         # Integers need registers for their products too, and their sums have no latency to hide.
         is_float = block.value.dtype.is_float
         most, chains = (cpu.rows, _CHAINS) if is_float else (2 * cpu.rows // 3, _CHAINS // 2)
+        sums = 2 * most
+        if (
+            is_float
+            and row
+            and _length(row) > sums
+            and known_factor(along.extent) % cpu.columns == 0
+        ):
+            most = sums * cpu.lanes // cpu.columns
         rows = _even_rows(row, most) if row else 1
-        count = self._vectors(along, min(most * 2 // rows, chains))
+        count = self._vectors(along, min(sums // rows, chains))
         steps = _period(block, depth.var)
         if steps == 1 and isinstance(depth.extent, int) and depth.extent <= _MOST_TAPS:
             steps = max(depth.extent, 1)

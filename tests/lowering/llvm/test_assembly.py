@@ -69,7 +69,7 @@ def check_register_tile(arch, launches):
     assert not re.search(r"(16|32|64)-byte (Folded )?(Spill|Reload)", loop), loop
 
 
-@pytest.mark.parametrize("name", ["gemm NN", "gemm NT", "2d convolution"])
+@pytest.mark.parametrize("name", ["gemm NN", "gemm NT", "gemm of whole tiles", "2d convolution"])
 def test_a_gemm_keeps_its_sums_in_vector_registers(arch, name):
     check_register_tile(arch, assembly(arch, g := Graph(), GRAPHS[name](g)))
 

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -14,6 +15,7 @@ from targets import TRITON
 from torch.utils.flop_counter import FlopCounterMode
 
 import meshloom as ml
+from meshloom.core.cpus import CPUS
 from meshloom.core.executable import Launch
 from meshloom.core.sizes import evaluate, leaves
 from meshloom.core.targets import Target
@@ -160,6 +162,30 @@ def test_a_scatter_on_a_gpu_shares_the_workspace_of_its_sort():
 def test_the_chunks_of_a_long_reduction_are_combined_once_on_a_cpu(shape):
     module = traced(lambda x: x - x.mean(0), shape)
     assert scheduled_operations(module, "cpu") < 4 * math.prod(shape)
+
+
+@pytest.mark.parametrize("function", [torch.softmax, torch.sum])
+def test_threads_share_the_columns_of_a_reduction(function):
+    (programs,) = Counts(traced(lambda x: function(x, 0), (2048, 2048)), "cpu").programs
+    assert programs >= 4
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(1, 3), (64, 1)])
+def test_only_a_scan_of_few_rows_is_cut_into_chunks_on_a_cpu(rows, launches):
+    assert Counts(traced(lambda x: x.cumsum(1), (rows, 4096)), "cpu").launches == launches
+
+
+@pytest.mark.parametrize("arch", CPUS)
+@pytest.mark.parametrize("side", [56, 100, 224])
+def test_a_convolution_stores_whole_vectors_of_pixels(arch, side):
+    convolve = partial(F.conv2d, stride=2, padding=3)
+    module = traced(convolve, (4, 3, side, 64), weights=[(64, 3, 7, 7)])
+    *_, last = (
+        s
+        for s in build_executable(module, Target.named("cpu", arch)).steps
+        if isinstance(s, Launch)
+    )
+    assert "store <" in last.kernel.source and "store float" not in last.kernel.source
 
 
 def test_upsampling_gathers_each_row_of_its_input_once():
