@@ -146,7 +146,9 @@ def check_fit(
 def explaining_limit(recompile: Recompile, mesh: Mesh) -> Iterator[None]:
     """Adds a worker's figures and the smallest mesh to a refusal for the user's memory limit."""
 
-    def needed(other: Mesh) -> int:
+    def needed(refusal: OverLimitError, other: Mesh) -> int:
+        if other.size == mesh.size:
+            return refusal.needed
         try:
             recompile(other)
         except OverLimitError as error:
@@ -166,7 +168,7 @@ def explaining_limit(recompile: Recompile, mesh: Mesh) -> Iterator[None]:
         fullest = max(footprints(executable, expected_sizes(description)), key=sum)
         held = ", ".join(f"{name} {rounded_bytes(n)}" for name, n in fullest._asdict().items())
         axes = _dividing_axes(executable) or [_free_axis(mesh)]
-        found = _smallest(mesh, axes, needed, error.limit)
+        found = _smallest(mesh, axes, partial(needed, error), error.limit)
         remedy = f"the smallest mesh that would fit is {found[0]}" if found else _NO_MESH
         raise ShardingError(
             f"{error}\n  without the limit, the fullest worker holds: {held}\n  {remedy}"

@@ -46,6 +46,9 @@ _ROUNDS = 256
 _PATIENCE = 16
 """After so many rounds without a lower peak, the limit counts as out of reach."""
 
+_MOST_SLOWDOWN = 4
+"""It does past this slowdown too, as where each gradient would need its own backward pass."""
+
 
 class _Candidate(NamedTuple):
     """`value` is dropped until the op at `until`, before which the ops of `chain` run again.
@@ -107,6 +110,9 @@ class _Timeline:
 
     def nbytes(self, value: SSAValue) -> int:
         return self._size(spec_of(value).nbytes)
+
+    def duration(self) -> float:
+        return sum(map(self._time, self.ops))
 
     def candidates(self) -> Iterator[_Candidate]:
         """The values that lie in memory at the peak, and are not used there."""
@@ -213,7 +219,8 @@ class Recompute(ModulePass):
 
     It always does so for gathered parameters, and for a value of `min_bytes` or more that one
     memory-bound kernel makes from values which are kept anyway. With a `dist.memory_limit` it
-    goes on, by the least time for each byte, until the weights, the state and the arena fit.
+    goes on, by the least time for each byte, until the weights, the state and the arena fit,
+    or the step takes four times as long.
     """
 
     name = "recompute"
@@ -241,9 +248,10 @@ class Recompute(ModulePass):
         kept = (p for p in parameters(function) if ACCUMULATOR not in p.attributes)
         held = (size(spec_of(p.value).nbytes) for p in kept if p.role != "input")
         room, target, peaks = limit - sum(held), timeline.peak, list[int]()
+        longest = _MOST_SLOWDOWN * timeline.duration()
         for timeline in rounds():
             peaks.append(timeline.peak)
-            if len(peaks) - peaks.index(min(peaks)) > _PATIENCE:
+            if len(peaks) - peaks.index(min(peaks)) > _PATIENCE or timeline.duration() > longest:
                 break
             # The arena differs from the peak by its gaps, and by the results that overwrite inputs.
             if timeline.peak <= target:

@@ -109,6 +109,22 @@ def test_a_limit_that_no_recomputation_meets_is_refused():
         ml.compile_training(model, batch, memory_limit=3 * 4 * 8 * 8 + 64, **options)
 
 
+def test_a_limit_below_the_gradients_does_not_repeat_the_backward_pass_for_each():
+    class Ops(ml.Instrument):
+        def after_pass(self, step, module):
+            counts.append(len(list(module.walk())))
+
+    counts, model = [], WithLoss(*(nn.Linear(64, 64, bias=False) for _ in range(24)))
+    batch = torch.randn(4, 64), torch.randn(4, 64)
+    options = {"optimizer": adamw(model), "shard": {}, "target": "numpy"}
+    with ml.PassContext(instruments=[Ops()]):
+        with ml.compile_training(model, batch, **options) as trainer:
+            unlimited, limit = max(counts), trainer.report.state_bytes[0] + 4 * 64 * 64
+        with pytest.raises(ml.Error, match="over the memory limit"):
+            ml.compile_training(model, batch, memory_limit=limit, **options)
+    assert max(counts) < 3 * unlimited
+
+
 def test_explain_and_profile_show_the_step_and_change_nothing():
     model, (batch, _) = deep(8), data(4, 8)
     options = {"mesh": ml.Mesh(dp=2), "shard": {"*": "S[0]"}, "target": "numpy"}
