@@ -110,19 +110,17 @@ def test_a_limit_that_no_recomputation_meets_is_refused():
 
 
 def test_a_limit_below_the_gradients_does_not_repeat_the_backward_pass_for_each():
-    class Ops(ml.Instrument):
+    class Calls(ml.Instrument):
         def after_pass(self, step, module):
-            counts.append(len(list(module.walk())))
+            if step.name == "recompute":
+                counts.append(sum(op.name == "relax.call_tir" for op in module.walk()))
 
-    counts, model = [], WithLoss(*(nn.Linear(64, 64, bias=False) for _ in range(24)))
-    batch = torch.randn(4, 64), torch.randn(4, 64)
-    options = {"optimizer": adamw(model), "shard": {}, "target": "numpy"}
-    with ml.PassContext(instruments=[Ops()]):
-        with ml.compile_training(model, batch, **options) as trainer:
-            unlimited, limit = max(counts), trainer.report.state_bytes[0] + 4 * 64 * 64
-        with pytest.raises(ml.Error, match="over the memory limit"):
-            ml.compile_training(model, batch, memory_limit=limit, **options)
-    assert max(counts) < 3 * unlimited
+    counts, model = [], WithLoss(*(nn.Linear(256, 256, bias=False) for _ in range(48)))
+    (batch, _), options = data(64, 256), {"optimizer": adamw(model), "shard": {}, "target": "cpu"}
+    limit = (3 * 48 + 1) * 4 * 256 * 256
+    with ml.PassContext(instruments=[Calls()]), pytest.raises(ml.Error, match="over the memory"):
+        ml.compile_training(model, batch, memory_limit=limit, **options)
+    assert max(counts) < 5 * min(counts), counts
 
 
 def test_explain_and_profile_show_the_step_and_change_nothing():
