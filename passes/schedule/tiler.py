@@ -166,10 +166,10 @@ class Tiler:
 
     def allocate(self, name: str, like: Term, whole: Ranges = (), last: Expr | None = None) -> Load:
         """An element of new scratch, for a value that varies as `like` does, and along all of the
-        axes `whole`.
+        axes `whole`. The open axis `last` is innermost.
         """
         covered = {_derived(axis.var, "lane") for axis in whole}
-        axes = (*(a for a in self.open_axes(like, last) if a.var not in covered), *whole)
+        axes = (*(a for a in self.open_axes(like) if a.var not in covered), *whole)
         if last in self._spans:
             axes = tuple(sorted(axes, key=lambda axis: axis == self._spans[last]))
         buffer = self.new_scratch(name, tuple(axis.extent for axis in axes), like.dtype)
