@@ -21,6 +21,7 @@ from meshloom.core.sizes import (
     map_atoms,
     maximum,
     of,
+    product,
     substitute,
     terms,
 )
@@ -247,3 +248,7 @@ def _least(divisor: Size) -> int:
 def typical(size: Size) -> int:
     """The size on the first worker with a middling value for each symbol, to compare costs."""
     return evaluate(size, {n: 0 if n.leaf.kind == "rank" else TYPICAL_SIZE for n in leaves(size)})
+
+
+def typical_points(axes: Ranges) -> int:
+    return typical(product(axis.extent for axis in axes))

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from xdsl.ir import SSAValue
 
-from meshloom.core.bounds import Axis, Ranges, typical
+from meshloom.core.bounds import Axis, typical, typical_points
 from meshloom.core.dtypes import DType
 from meshloom.core.errors import ModelError
 from meshloom.core.naming import Namer
@@ -288,15 +288,15 @@ def _like(new: Value, old: Value) -> Value:
     return new.fit(old.shape)
 
 
-def _points(axes: Ranges) -> int:
-    return typical(product(axis.extent for axis in axes))
-
-
 def _is_light(kernel: Kernel, loop: Loop) -> bool:
     """Whether a step is a few passes over the state, of which each program can hold its part."""
     # A result that is filled step by step is carried too, but fusion removes its copies.
     filled = {b.buffer.shape for b in blocks(loop.body) if not b.defines_buffer}
-    sizes = (_points(b.axes) for b in blocks(loop.body) if b.reduce or b.buffer.shape not in filled)
+    sizes = (
+        typical_points(b.axes)
+        for b in blocks(loop.body)
+        if b.reduce or b.buffer.shape not in filled
+    )
     heaviest, private = max(sizes, default=0), frozenset(kernel.buffers) - {*kernel.parameters}
     rows = typical(product(axis.extent for axis in parallel_axes(kernel.body, private)))
     state = sum(typical(product(b.shape)) for b in kernel.scratch if b.shape not in filled)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from meshloom.core.bounds import typical
+from meshloom.core.bounds import typical, typical_points
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block, Kernel, buffers_used
 from meshloom.dialects.tir.terms import (
@@ -27,7 +27,7 @@ def pays_to_inline(block: Block, readers: list[Block]) -> bool:
     for reader in readers:
         accesses = [access for access in reader.reads if access.buffer is block.buffer]
         spans = [used_by(access, reader.spatial) for access in accesses]
-        work = sum(typical(product(axis.extent for axis in span)) for span in spans)
+        work = sum(typical_points(span) for span in spans)
         if work > typical(product(block.buffer.shape)):
             return False
         if any(used_by(access, reader.reduce) for access in accesses):

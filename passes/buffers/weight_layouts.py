@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from meshloom.core.bounds import Ranges, typical
+from meshloom.core.bounds import Ranges, typical, typical_points
 from meshloom.core.dtypes import DType
 from meshloom.core.executable import Recipe, Transform
 from meshloom.core.quantization import WORD_BITS
-from meshloom.core.sizes import Size, leaves, product
+from meshloom.core.sizes import Size, leaves
 from meshloom.dialects.syntax import Spec
 from meshloom.dialects.tir.kernel import Kernel, map_blocks
 from meshloom.dialects.tir.terms import (
@@ -41,10 +41,6 @@ class MatmulRead:
     depth: int
 
 
-def _points(axes: Ranges) -> int:
-    return typical(product(axis.extent for axis in axes))
-
-
 def _along(access: Load, dim: int, axes: Ranges) -> Ranges:
     entry = access.index[dim]
     used = entry.leaves if isinstance(entry, Term) else leaves(entry)
@@ -56,14 +52,14 @@ def _matmul_read(access: Load, columns: Ranges, reduce: Ranges) -> MatmulRead | 
     dims = range(len(access.index))
     summed = tuple(dim for dim in dims if _along(access, dim, reduce))
     widths = [
-        (min(_points(axes), typical(access.buffer.shape[dim])), dim)
+        (min(typical_points(axes), typical(access.buffer.shape[dim])), dim)
         for dim in dims
         if dim not in summed and (axes := _along(access, dim, columns))
     ]
     if not (summed and widths):
         return None
     width, dim = max(widths)
-    return MatmulRead(dim, summed, width, _points(reduce))
+    return MatmulRead(dim, summed, width, typical_points(reduce))
 
 
 def _matmul_reads(kernel: Kernel, weights: set[Buffer]) -> Iterator[tuple[Buffer, MatmulRead]]:

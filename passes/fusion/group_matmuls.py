@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from meshloom.core.bounds import Axis, Ranges, is_nonnegative, simplify, typical
+from meshloom.core.bounds import Axis, Ranges, is_nonnegative, simplify, typical, typical_points
 from meshloom.core.dtypes import DType
 from meshloom.core.naming import Namer
 from meshloom.core.sizes import Shape, Size, leaves, minimum, product, var
@@ -207,7 +207,7 @@ def _grouping(kernel: Kernel) -> _Grouping | None:
             return None
     experts = next(table.shape[dim] for table, dim in tables.items())
     count = rows[0].extent
-    few: Size = typical(experts) // max(typical(product(axis.extent for axis in rows[1:])), 1)
+    few: Size = typical(experts) // max(typical_points(rows[1:]), 1)
     if is_nonnegative(few - count):
         return None
     few = 0 if is_nonnegative(count - few - 1) else simplify(minimum(count, few), ())

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from meshloom.core.bounds import Axis, Ranges, typical
-from meshloom.core.sizes import product
+from meshloom.core.bounds import Axis, typical_points
 from meshloom.dialects.tir.axes import batched
 from meshloom.dialects.tir.kernel import (
     Block,
@@ -24,10 +23,6 @@ Body = tuple[Statement, ...]
 
 _DEEP = 16
 """From this depth on, a matmul with weights is faster for all steps at once."""
-
-
-def points(axes: Ranges) -> int:
-    return typical(product(axis.extent for axis in axes))
 
 
 def _copied(statement: Statement) -> Buffer | None:
@@ -74,8 +69,12 @@ def _updating_in_place(loop: Loop, only_copies: bool) -> Loop:
 
 
 def _repeats_nothing(block: Block, readers: list[Block]) -> bool:
-    uses = (points(r.axes) for r in readers for each in r.reads if each.buffer is block.buffer)
-    return not block.reduce and (not has_arithmetic(block.value) or sum(uses) <= points(block.axes))
+    uses = (
+        typical_points(r.axes) for r in readers for each in r.reads if each.buffer is block.buffer
+    )
+    return not block.reduce and (
+        not has_arithmetic(block.value) or sum(uses) <= typical_points(block.axes)
+    )
 
 
 def _inlined(loop: Loop) -> Loop:
@@ -99,7 +98,7 @@ def multiplies_weights(block: Block, step: Axis, written: set[Buffer]) -> bool:
     moving = [read for read in block.reads if read not in fixed and used_by(read, block.reduce)]
     columns = {a for r in fixed if used_by(r, block.reduce) for a in used_by(r, block.spatial)}
     is_shared = any(all(a.var not in read.leaves for read in moving) for a in columns)
-    return bool(moving) and is_shared and points(block.reduce) >= _DEEP
+    return bool(moving) and is_shared and typical_points(block.reduce) >= _DEEP
 
 
 def _movable(steps: Sequence[Block], loop: Loop) -> tuple[list[Block], list[Block]]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from xdsl.dialects import func
 
-from meshloom.core.bounds import Axis, typical
+from meshloom.core.bounds import Axis, typical, typical_points
 from meshloom.core.sizes import product
 from meshloom.dialects.relax.function import CHECK, is_overwritten
 from meshloom.dialects.relax.ops import CallTIROp
@@ -18,7 +18,7 @@ from meshloom.dialects.tir.kernel import Block, Kernel, Loop, blocks, buffers_us
 from meshloom.dialects.tir.terms import Buffer, Load, substitute_term
 from meshloom.passes.fusion.groups import composed, ends_of, replace_group
 from meshloom.passes.fusion.inlining import inline_pointwise
-from meshloom.passes.fusion.loop_bodies import multiplies_weights, points
+from meshloom.passes.fusion.loop_bodies import multiplies_weights
 
 _MOST_JOINED, _LEAST_ROWS = 256, 16
 """A reduction inside the loop may join so many of its parallel rows, and must leave so many."""
@@ -66,7 +66,7 @@ def _with_reader_inside(kernel: Kernel, stacked: Buffer) -> Kernel | None:
     longer = replace(loop, body=(*loop.body, moved))
     body = (*kernel.body[:at], longer, *kernel.body[at + 1 : end], *kernel.body[end + 1 :])
     fused = replace(kernel, body=body)
-    least = max(points(stores[0].spatial) // _MOST_JOINED, _LEAST_ROWS)
+    least = max(typical_points(stores[0].spatial) // _MOST_JOINED, _LEAST_ROWS)
     shared = replace(fused, outputs=(*fused.outputs, moved.buffer))
     return fused if _rows(shared, longer) >= least else None
 

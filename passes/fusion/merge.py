@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
-from meshloom.core.bounds import typical
+from meshloom.core.bounds import typical, typical_points
 from meshloom.core.naming import Namer
 from meshloom.core.rates import Rates
 from meshloom.core.sizes import Call, Size, atoms, has_variables, of, product
@@ -117,7 +117,7 @@ def _into_loops(kernel: Kernel, between: Buffer) -> Kernel | None:
     # A block that stands in two loops has no one scope.
     if len(scopes) < len(kernel.blocks) - 1 or any(b.buffer is between for b in scopes):
         return None
-    uses = sum(typical(product(a.extent for a in scopes[b] + b.axes)) for _, b in reads)
+    uses = sum(typical_points(scopes[b] + b.axes) for _, b in reads)
     if has_arithmetic(first.value) and uses > typical(product(between.shape)):
         return None
     body = map_blocks(tuple(rest), lambda block: inlined_into(block, first, scopes[block]))

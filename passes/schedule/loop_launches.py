@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from meshloom.core.bounds import Axis, Ranges, typical
-from meshloom.core.sizes import Expr, power_of_two, product, var
+from meshloom.core.bounds import Axis, Ranges, typical_points
+from meshloom.core.sizes import Expr, power_of_two, var
 from meshloom.dialects.tir.axes import ParallelAxis, parallel_axes
 from meshloom.dialects.tir.kernel import (
     Bind,
@@ -143,13 +143,9 @@ def _grouped(
     whole, alone = _group(body, state | tiles), _group((loop,), set() if is_gpu else own)
     fits = not is_gpu or (whole.inner or _IN_REGISTERS + 1) <= _IN_REGISTERS
     has_bind = any(isinstance(s, Bind) for s, _ in statements(body))
-    if fits and not has_bind and _points(whole.axes) >= _points(alone.axes):
+    if fits and not has_bind and typical_points(whole.axes) >= typical_points(alone.axes):
         return places, whole
     return [at], alone
-
-
-def _points(axes: Ranges) -> int:
-    return typical(product(axis.extent for axis in axes))
 
 
 def _group(body: Body, private: Collection[Buffer]) -> _Group:
@@ -193,7 +189,7 @@ def _gpu_tiles(out: Launches, group: _Group) -> tuple[Tiles, Grid]:
     if not group.private:
         return share(group.axes, _THREADS if group.inner == 1 else 1), Grid()
     inner = group.inner or 1
-    each = power_of_two(_points(group.axes) * inner // (8 * out.target.gpu.processors))
+    each = power_of_two(typical_points(group.axes) * inner // (8 * out.target.gpu.processors))
     tiles = share(group.axes, max(min(each, _IN_REGISTERS // 2), _THREADS) // inner)
     return tiles, Grid(warps=min(max(volume(tiles) * inner // 512, 1), 8))
 
@@ -206,7 +202,7 @@ def _cpu_tiles(out: Launches, group: _Group) -> Tiles:
         # A scatter's steps do not wait for each other, and its rows would share cache sets.
         is_scatter = any(target.operands for target in targets)
         return share(axes, _COLUMNS if is_across else 1 if is_scatter else _ROWS)
-    most = min(_CACHED // (group.inner or _CACHED), _points(axes) // _LEAST_PROGRAMS)
+    most = min(_CACHED // (group.inner or _CACHED), typical_points(axes) // _LEAST_PROGRAMS)
     return share(axes, max(power_of_two(most + 1) // 2, 4 * lanes))
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from meshloom.core.bounds import Ranges, typical
+from meshloom.core.bounds import Ranges, typical, typical_points
 from meshloom.core.gpus import Gpu
 from meshloom.core.sizes import product
 from meshloom.dialects.tir.kernel import Block
@@ -77,7 +77,7 @@ def _is_dear(out: Launches, operand: Term, axes: Ranges, others: Ranges) -> bool
     """Whether each tile along the other axes should not compute it again. One that is larger than
     what it reads, as a window or a quantised weight is, never goes to memory.
     """
-    size, across = (typical(product(axis.extent for axis in each)) for each in (axes, others))
+    size, across = (typical_points(each) for each in (axes, others))
     read = sum(typical(buffer.spec.nbytes) for buffer in {each.buffer for each in loads(operand)})
     is_small = size * operand.dtype.itemsize <= read and has_arithmetic(operand)
     return is_small and pays_to_stage(operand, axes, across // _USUAL_TILE, out.target.gpu.rates)

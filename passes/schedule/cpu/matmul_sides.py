@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from meshloom.core.bounds import Axis, Ranges, is_within, typical
+from meshloom.core.bounds import Axis, Ranges, is_within, typical, typical_points
 from meshloom.core.cpus import Cpu
-from meshloom.core.sizes import Call, atoms, has_variables, product
+from meshloom.core.sizes import Call, atoms, has_variables
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Apply,
@@ -133,7 +133,7 @@ def is_packed_ahead(right: Term, sides: Sides, depth: Ranges, cpu: Cpu) -> bool:
     axes, reads = used_by(right, sides.nest.spatial + depth), loads(right)
     is_whole = any(used_by(read, axes) == axes for read in reads)
     is_regular = not any(has_variables(axis.extent) for axis in axes)
-    is_tall = typical(product(axis.extent for axis in sides.rows)) > USUAL_ROWS
+    is_tall = typical_points(sides.rows) > USUAL_ROWS
     return is_tall and is_whole and is_regular and not any(read.operands for read in reads)
 
 
@@ -142,7 +142,7 @@ def relative_cost(sides: Sides, cpu: Cpu) -> float:
     (term, left, right), *_ = sides.operands()
     column, depth = sides.columns[-1], depth_axes(term)
     rows = max(typical(sides.rows[-1].extent), 1) if sides.rows else 1
-    columns, deep = (max(typical(product(a.extent for a in x)), 1) for x in ((column,), depth))
+    columns, deep = (max(typical_points(x), 1) for x in ((column,), depth))
     cost = -(columns // -cpu.panel) * cpu.panel / columns * max(cpu.rows / rows, 1)
     if not is_read_in_place(left, sides.nest.spatial + depth, depth[-1]):
         cost += _COPY / columns

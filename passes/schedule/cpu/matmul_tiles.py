@@ -2,10 +2,10 @@
 
 import math
 
-from meshloom.core.bounds import typical
+from meshloom.core.bounds import typical, typical_points
 from meshloom.core.cpus import Cpu
 from meshloom.core.dtypes import DType
-from meshloom.core.sizes import ceildiv, product
+from meshloom.core.sizes import ceildiv
 from meshloom.dialects.tir.kernel import Grid
 from meshloom.dialects.tir.terms import loads, reductions
 from meshloom.passes.analysis.structure import most_points, result_mask, used_by
@@ -91,7 +91,7 @@ def _gemm_tiles(sides: Sides, cpu: Cpu) -> tuple[tuple[int, int], ...]:
         is_panel(right, depth_axes(term)[-1], cpu) and is_contiguous(right, column, cpu.lanes)
         for term, _, right in operands
     )
-    depth = sum(typical(product(axis.extent for axis in term.axes)) for term, *_ in operands)
+    depth = sum(typical_points(term.axes) for term, *_ in operands)
     is_cached = depth * typical(column.extent) <= _CACHED
     best = _LARGE if not is_direct else _SHORT if is_cached else _WIDE
     fitting = (tile for tile in (best, _WIDE) if _programs(sides, tile, cpu) >= _MANY_PROGRAMS)

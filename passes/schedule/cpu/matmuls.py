@@ -8,9 +8,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from meshloom.core.bounds import Axis, Ranges, typical, upper_bound
+from meshloom.core.bounds import Axis, Ranges, typical_points, upper_bound
 from meshloom.core.cpus import Cpu
-from meshloom.core.sizes import Size, ceildiv, leaves, product, var
+from meshloom.core.sizes import Size, ceildiv, leaves, var
 from meshloom.dialects.tir.kernel import Block
 from meshloom.dialects.tir.terms import (
     Buffer,
@@ -146,7 +146,7 @@ def _is_gathered_often(right: Term, sides: Sides, depth: Ranges, out: Launches) 
     if is_packed(right, cpu) or any(read.operands for read in loads(right)):
         return False
     is_gathered = not any(is_contiguous(right, axis, cpu.lanes) for axis in axes)
-    is_tall = typical(product(axis.extent for axis in sides.rows)) > USUAL_ROWS
+    is_tall = typical_points(sides.rows) > USUAL_ROWS
     return is_gathered and is_tall and not is_windowed(right, sides.columns, depth)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from meshloom.core.bounds import Axis, Ranges, is_within, typical
-from meshloom.core.sizes import Expr, has_variables, leaves, power_of_two, product
+from meshloom.core.bounds import Axis, Ranges, is_within, typical, typical_points
+from meshloom.core.sizes import Expr, has_variables, leaves, power_of_two
 from meshloom.dialects.tir.kernel import Block, Grid
 from meshloom.dialects.tir.lanes import is_transposed
 from meshloom.dialects.tir.terms import (
@@ -170,9 +170,10 @@ def _tiles(nest: Block, outer: Ranges, lanes: int, budget: int) -> dict[Expr, in
             return after | share(outer, budget // max(volume(after), longest))
         if after:
             # The columns are read again, so all their rows should stay in the second cache.
-            least, most = 4 * lanes, 16 * budget // max(_points(term.axes) for term in found)
+            rows = max(1, *(typical_points(term.axes) for term in found))
+            least, most = 4 * lanes, 16 * budget // rows
         else:
-            least, most = _COLUMNS, _points(outer) // _LEAST_PROGRAMS
+            least, most = _COLUMNS, typical_points(outer) // _LEAST_PROGRAMS
         return after | share(outer, max(min(4 * budget // longest, power_of_two(most)), least))
     axes = nest.spatial
     for across in axes[:-1]:
@@ -181,10 +182,6 @@ def _tiles(nest: Block, outer: Ranges, lanes: int, budget: int) -> dict[Expr, in
             others = tuple(axis for axis in axes if axis != across)
             return square | share(others, budget // volume(square))
     return share(axes, budget)
-
-
-def _points(axes: Ranges) -> int:
-    return max(typical(product(axis.extent for axis in axes)), 1)
 
 
 def _counts(term: Term, axis: Axis) -> bool:
